@@ -1,0 +1,41 @@
+"""The `kneegate` command. Each subcommand is a module with `main(argv)`, imported on use."""
+
+import argparse
+import sys
+from importlib import import_module
+
+from gateway.errors import UsageError
+
+COMMANDS = {
+    "serve": ("gateway.serve", "run the gateway"),
+    "demo": ("gateway.demo", "run the gateway on simulated replicas, with traffic"),
+    "check": ("gateway.check", "validate the settings, and probe each replica and Redis"),
+    "sim": ("gateway.simulator.command", "serve simulated replicas over HTTP"),
+    "schedule": ("gateway.loadtest.commands.schedule", "freeze arrivals into a file"),
+    "load": ("gateway.loadtest.commands.load", "play a schedule against a URL"),
+    "replay": ("gateway.loadtest.commands.replay", "play a schedule in virtual time"),
+    "report": ("gateway.loadtest.commands.report", "compare runs in a table and an HTML page"),
+    "compare": ("gateway.loadtest.commands.compare", "test three admission rules on two loads"),
+    "knee": ("gateway.loadtest.commands.knee", "sweep a replica to find its knee"),
+    "plan": ("gateway.loadtest.commands.plan", "count the replicas that a schedule needs"),
+}
+
+
+def main() -> int:
+    listing = "\n".join(f"  {name:<10}{summary}" for name, (_, summary) in COMMANDS.items())
+    parser = argparse.ArgumentParser(
+        prog="kneegate",
+        description="An admission-control gateway for LLM engine replicas.",
+        epilog=f"commands:\n{listing}\n\n`kneegate COMMAND --help` lists a command's options.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("command", choices=COMMANDS, metavar="COMMAND")
+    command = parser.parse_args(sys.argv[1:2] or ["--help"]).command
+    try:
+        status: int = import_module(COMMANDS[command][0]).main(sys.argv[2:])
+    except UsageError as error:
+        print(f"kneegate {command}: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    return status
