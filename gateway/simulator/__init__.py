@@ -1,0 +1,1 @@
+"""Models of LLM engines, step by step, and the HTTP face that serves them."""

@@ -1,0 +1,72 @@
+"""What makes one simulated engine differ from another: its limits and the cost of a step."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True, slots=True)
+class StepCost:
+    """Seconds that one forward pass takes, as a sum over what is in it."""
+
+    base_s: float
+    decoder_s: float = 0.0
+    held_token_s: float = 0.0
+    """For each KV token that the decoders read."""
+    prefill_token_s: float = 0.0
+    chunk_s: float = 0.0
+    attention_s: float = 0.0
+    """For each pair of a prefill token and a token before it."""
+    floor_token_s: float = 0.0
+    """A compute-bound step takes this for each token in it, if that is longer than the sum."""
+
+
+@dataclass(frozen=True, slots=True)
+class Profile:
+    model: str
+    cost: StepCost
+    pool_tokens: int
+    context_tokens: int
+    block_tokens: int = 16
+    step_tokens: int = 2048
+    max_sequences: int = 256
+    request_delay_s: float = 0.0
+    """Time outside the scheduler before a request joins its queue."""
+    jitter: float = 0.0
+    """Standard deviation of the logarithm of a step's time."""
+    scheduler: Literal["vllm", "sglang", "gmlx"] = "vllm"
+    pin_waiting: bool = False
+    """vLLM: keep a waiting request's cached prefix from eviction."""
+    decode_prefill_ratio: float | Literal["auto"] = "auto"
+    """gmlx: decode time between two chunks, as a multiple of the last chunk's time."""
+    prefill_tick_ms: float = 500.0
+    """gmlx: halve a chunk until it should take no longer than this. Zero turns it off."""
+
+    @property
+    def longest_tokens(self) -> int:
+        """The most that a prompt and its answer may come to."""
+        return min(self.context_tokens, self.pool_tokens - self.pool_tokens % self.block_tokens)
+
+
+PROFILES = {
+    "l4-qwen3-8b": Profile(
+        model="Qwen/Qwen3-8B",
+        cost=StepCost(base_s=0.06, decoder_s=2.5e-4, held_token_s=6.5e-7, prefill_token_s=2.6e-4),
+        pool_tokens=24_096,
+        context_tokens=16_384,
+    ),
+    "a100-qwen3-8b": Profile(
+        model="Qwen/Qwen3-8B",
+        cost=StepCost(
+            base_s=0.004,
+            decoder_s=4.1053e-5,
+            held_token_s=1.3786e-7,
+            prefill_token_s=5.1527e-5,
+            attention_s=4.0196e-9,
+        ),
+        pool_tokens=128_160,
+        context_tokens=40_960,
+        step_tokens=512,
+        max_sequences=64,
+        request_delay_s=0.04,
+    ),
+}
