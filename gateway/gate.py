@@ -1,0 +1,121 @@
+"""Admission on an event loop: it gives the policies a clock and a ledger, and lets callers wait.
+
+`serve` and `replay` both go through this one object.
+"""
+
+import asyncio
+from collections.abc import Collection
+
+from gateway.ledger import Ledger
+from policies.admission import Admission, budget_lease, place_lease
+from policies.refusal import Refused
+from policies.replica import Facts, Reading, Replica
+from policies.rules import Rules
+from policies.ticket import Outcome, Ticket, Usage
+
+
+class Gate:
+    def __init__(self, rules: Rules, ledger: Ledger) -> None:
+        self.admission = Admission(rules, ledger)
+        self.fleet = self.admission.fleet
+        self.ledger = ledger
+        ledger.on_change = self._counters_changed
+        self._loop = asyncio.get_running_loop()
+        self._waiters: dict[Ticket, asyncio.Future[None]] = {}
+
+    async def admit(self, ticket: Ticket) -> Replica:
+        """Wait for a seat, which the caller must then give back with `finish`.
+
+        If this raises `Refused` or is cancelled, the ticket is already finished.
+        """
+        return await self._wait_for_seat(ticket, first_try=True)
+
+    async def readmit(self, ticket: Ticket) -> Replica:
+        """As `admit`, for a request whose replica failed before it began. It is charged once."""
+        return await self._wait_for_seat(ticket, first_try=False)
+
+    def progress(self, ticket: Ticket, tokens: int, now: float) -> None:
+        """Count output that a streamed request has produced. `now` is the loop's time."""
+        ticket.generated_tokens += tokens
+        ticket.last_token_at = now
+        if ticket.first_token_at is None:
+            self.admission.first_token(ticket, now)
+            self._decide()
+
+    def finish(self, ticket: Ticket, outcome: Outcome, usage: Usage | None = None) -> None:
+        """Free the seat and settle the budget. It never waits, and only the first call counts."""
+        self.admission.finish(ticket, outcome, usage, self._loop.time())
+        self._decide()
+
+    def update(self, name: str, facts: Facts, ease_in: bool = False) -> None:
+        """Add a replica, or say what has changed about it."""
+        self.fleet.update(name, facts, self._loop.time(), ease_in)
+        self._decide()
+
+    def observe(self, name: str, reading: Reading) -> None:
+        """Call this about once a second for every replica, with an empty reading if need be."""
+        self.fleet.replicas[name].observe(reading, self._loop.time())
+        self._decide()
+
+    def remove(self, name: str) -> None:
+        self.fleet.remove(name)
+        self._decide()
+
+    def drain(self) -> None:
+        """Refuse new requests. Those that wait keep their places."""
+        self.admission.draining = True
+
+    def refuse_waiting(self) -> None:
+        self.admission.refuse_all()
+        self._decide()
+
+    async def _wait_for_seat(self, ticket: Ticket, first_try: bool) -> Replica:
+        try:
+            if first_try:
+                self.admission.arrive(ticket, self._loop.time())
+            else:
+                ticket.admitted_at = None
+                self.admission.requeue(ticket, self._loop.time(), elsewhere=True)
+            self._decide()
+            denial = await self.ledger.confirm(budget_lease(ticket))
+            if denial or (denial := await self.ledger.confirm(place_lease(ticket))):
+                raise self.admission.budget_refusal(ticket, denial)
+            while True:
+                if ticket.waiting:
+                    await self._wait(ticket)
+                if ticket.refusal:
+                    raise ticket.refusal
+                if await self.ledger.confirm(ticket.id) is None:
+                    break
+                self.admission.requeue(ticket, self._loop.time(), elsewhere=False)
+                self._decide()
+        except BaseException as error:
+            self.finish(
+                ticket, Outcome.REFUSED if isinstance(error, Refused) else Outcome.CANCELLED
+            )
+            raise
+        assert ticket.replica is not None
+        ticket.admitted_at = self._loop.time()
+        return ticket.replica
+
+    async def _wait(self, ticket: Ticket) -> None:
+        waiter = self._waiters[ticket] = self._loop.create_future()
+        timer = self._loop.call_at(ticket.deadline, self._expire, ticket)
+        try:
+            await waiter
+        finally:
+            timer.cancel()
+            del self._waiters[ticket]
+
+    def _expire(self, ticket: Ticket) -> None:
+        self.admission.expire(ticket)
+        self._decide()
+
+    def _counters_changed(self, counters: Collection[str] | None) -> None:
+        self.admission.counters_changed(counters)
+        self._decide()
+
+    def _decide(self) -> None:
+        for ticket in self.admission.decide(self._loop.time()):
+            if (waiter := self._waiters.get(ticket)) and not waiter.done():
+                waiter.set_result(None)

@@ -1,0 +1,77 @@
+"""What policies ask of the counters that all gateways share. Nothing here knows of LLMs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+
+@dataclass(slots=True)
+class Hold:
+    """An amount that counts against a limit until its lease is released."""
+
+    counter: str
+    amount: int
+    limit: int | None = None
+
+
+@dataclass(slots=True)
+class Spend:
+    """An amount drawn from a budget that refills by `capacity` every period.
+
+    It stays spent after its lease is released. Resizing the lease corrects it.
+    """
+
+    counter: str
+    amount: int
+    capacity: int
+    period_s: float
+
+
+@dataclass(slots=True)
+class Turn:
+    """A condition: no other gateway has posted a rank below this one."""
+
+    counter: str
+    rank: float
+
+
+Claim = Hold | Spend | Turn
+
+
+@dataclass(frozen=True, slots=True)
+class Denial:
+    """The claim that did not fit, and for a `Spend` the time until it will."""
+
+    claim: Claim
+    retry_after_s: float = 0.0
+
+
+class Counters(Protocol):
+    """The fleet's counters as this gateway last knew them. No method waits or does I/O."""
+
+    epoch_s: float
+    """Add this to `now` for a time that means the same on every gateway."""
+
+    def take(self, lease: str, claims: Sequence[Claim], now: float) -> Denial | None:
+        """Take every claim or none. Taking a lease that is already held changes nothing."""
+
+    def resize(self, lease: str, claims: Sequence[Claim], now: float) -> None:
+        """Make these the lease's claims, whatever the limits. A `Spend` left out is refunded."""
+
+    def release(self, lease: str) -> None:
+        """Give back what the lease holds, if it still exists."""
+
+    def held(self, counter: str) -> int:
+        """Return what all gateways hold of a counter."""
+
+    def room(self, counter: str, limit: int) -> int:
+        """Return how much more of a counter this gateway may hold."""
+
+    def left(self, spend: Spend, now: float) -> float:
+        """Return what remains of a budget. It is negative after an overdraft."""
+
+    def post(self, counter: str, rank: float | None) -> None:
+        """Show this gateway's rank to the others, or with None withdraw it."""
+
+    def lowest(self, counter: str) -> float:
+        """Return the lowest rank that another gateway has posted, or infinity."""

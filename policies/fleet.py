@@ -1,0 +1,60 @@
+"""Which replicas there are, and which models they serve."""
+
+from policies.claims import Counters
+from policies.model import Model
+from policies.principal import Principal
+from policies.refusal import Reason, Refused
+from policies.replica import Facts, Replica
+from policies.rules import Rules
+
+NO_REPLICA_RETRY_S = 2.0
+
+
+class Fleet:
+    def __init__(self, rules: Rules, counters: Counters) -> None:
+        self.replicas: dict[str, Replica] = {}
+        self.models: dict[str, Model] = {}
+        self.by_counter: dict[str, Replica] = {}
+        self._rules = rules
+        self._counters = counters
+
+    def update(self, name: str, facts: Facts, now: float, ease_in: bool) -> None:
+        replica = self.replicas.get(name)
+        if replica is None:
+            replica = self.replicas[name] = Replica(name, self._counters, now if ease_in else None)
+            self.by_counter[replica.slot_counter] = self.by_counter[replica.kv_counter] = replica
+        before = replica.facts
+        replica.update(facts, now)
+        if facts != before:
+            self._regroup({*before.models, *facts.models})
+
+    def remove(self, name: str) -> None:
+        """Forget a replica. What still runs on it ends as usual."""
+        if replica := self.replicas.pop(name, None):
+            del self.by_counter[replica.slot_counter], self.by_counter[replica.kv_counter]
+            self._regroup(set(replica.facts.models))
+
+    def model_for(self, name: str | None, principal: Principal) -> Model:
+        model = self.models.get(name) if name else self._only_model()
+        if model is None and not any(replica.facts.models for replica in self.replicas.values()):
+            raise Refused(Reason.NO_REPLICA, "No replica has answered yet.", NO_REPLICA_RETRY_S)
+        if model is None and not name:
+            raise Refused(Reason.MODEL_REQUIRED, "Several models are served here: name one.")
+        if model is None or (principal.models is not None and model.name not in principal.models):
+            raise Refused(Reason.UNKNOWN_MODEL, "No such model is served to you: see /v1/models.")
+        if not model.serving:
+            raise Refused(Reason.NO_REPLICA, "No replica of this model is up.", NO_REPLICA_RETRY_S)
+        return model
+
+    def _only_model(self) -> Model | None:
+        """An engine lists its base model first, and takes that where a request names none."""
+        names = {each.facts.models[0] for each in self.replicas.values() if each.facts.models}
+        return self.models[names.pop()] if len(names) == 1 else None
+
+    def _regroup(self, names: set[str]) -> None:
+        # A model outlives its replicas: its callers get 503 through a redeployment, not 404.
+        for name in sorted(names):
+            if name not in self.models:
+                self.models[name] = Model(name, self._rules)
+            replicas = [each for each in self.replicas.values() if name in each.facts.models]
+            self.models[name].set_replicas(replicas)

@@ -1,0 +1,91 @@
+"""One served model: its replicas, its queue, and what its traffic has taught."""
+
+from policies.lengths import AnswerLengths
+from policies.prompts import PromptEstimator
+from policies.queue import Queue
+from policies.refusal import Reason, Refused
+from policies.replica import Replica
+from policies.rules import Order, Rules
+from policies.ticket import Outcome, Ticket, Usage
+
+_LONGEST_RETRY_S = 60.0  # The official clients ignore a longer hint, or give up.
+_GOLDEN_RATIO = 0.6180339887
+
+
+class Model:
+    def __init__(self, name: str, rules: Rules) -> None:
+        self.name = name
+        self.queue = Queue(fair=rules.order is not Order.FCFS)
+        self.lengths = AnswerLengths()
+        self.turn_counter = f"queue:{name}"
+        self.replicas: list[Replica] = []
+        self.serving: list[Replica] = []
+        self._longest_prompt = 0.0
+        self._rules = rules
+        self._prompts = PromptEstimator()
+        self._mean_run_s: float | None = None
+        self._mean_output_tokens = 0.0
+
+    @property
+    def replicas_needed(self) -> float:
+        """Return how many replicas the demand of late would keep busy."""
+        return float(len(self.serving))
+
+    def set_replicas(self, replicas: list[Replica]) -> None:
+        self.replicas = replicas
+        self.serving = [replica for replica in replicas if replica.serving]
+        self._longest_prompt = max((replica.longest_prompt for replica in replicas), default=0)
+
+    def size(self, ticket: Ticket) -> None:
+        """Fill in the ticket's forecast, or refuse a prompt that no replica could ever hold."""
+        demand = ticket.demand
+        if demand.exact_longest_prompt > self._longest_prompt:
+            raise Refused(
+                Reason.NEVER_FITS,
+                f"The prompt has {demand.exact_longest_prompt} tokens, and the largest replica "
+                f"holds {self._longest_prompt:.0f}.",
+            )
+        ticket.sequences = demand.prompts * demand.choices
+        ticket.prompt_tokens = self._prompts.estimate(demand)
+        limit = self._rules.max_new_tokens_clip
+        if demand.max_new_tokens is not None:
+            limit = min(limit, demand.max_new_tokens)
+        context_left = self._longest_prompt - ticket.prompt_tokens // demand.prompts
+        ticket.limit_tokens = int(min(limit, max(1, context_left)))
+        self.forecast(ticket)
+
+    def forecast(self, ticket: Ticket) -> None:
+        ticket.output_tokens = self.lengths.expect(ticket, 0.5)
+        ticket.kv_tokens = (
+            ticket.prompt_tokens * ticket.demand.choices + ticket.output_tokens * ticket.sequences
+        )
+
+    def learn(self, ticket: Ticket, usage: Usage, reported: bool, run_s: float) -> None:
+        if reported:
+            self._prompts.learn(ticket.demand, usage.prompt_tokens)
+        self.lengths.learn(ticket, usage.output_tokens)
+        weight = 0.1 if self._mean_run_s else 1.0
+        self._mean_run_s = (1 - weight) * (self._mean_run_s or 0.0) + weight * run_s
+        self._mean_output_tokens += weight * (usage.output_tokens - self._mean_output_tokens)
+
+    def guess_usage(self, ticket: Ticket, outcome: Outcome, run_s: float) -> Usage:
+        """Return what a request cost when the engine did not say."""
+        if ticket.generated_tokens:
+            return Usage(ticket.prompt_tokens, ticket.generated_tokens)
+        if outcome is Outcome.FAILED:
+            return Usage(0, 0)
+        if ticket.demand.streamed:
+            return Usage(ticket.prompt_tokens, 0)
+        tokens_per_s = self._mean_output_tokens / self._mean_run_s if self._mean_run_s else 50
+        each = min(ticket.limit_tokens, round(run_s * tokens_per_s))
+        return Usage(ticket.prompt_tokens, each * ticket.sequences)
+
+    def retry_after_s(self, ticket: Ticket) -> float:
+        """Return the time that the present queue takes to drain, by Little's law.
+
+        Clients obey the hint to the millisecond, so it is spread out lest they return as one.
+        """
+        in_flight = sum(replica.in_flight for replica in self.serving)
+        drain_s = (len(self.queue) + 1) * (self._mean_run_s or 1.0) / max(1, in_flight)
+        spread = 1 + 0.25 * (ticket.number * _GOLDEN_RATIO % 1)
+        return min(drain_s, _LONGEST_RETRY_S / 1.25) * spread

@@ -1,0 +1,27 @@
+"""Who is calling, and within which limits."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+
+class ServiceClass(StrEnum):
+    INTERACTIVE = "interactive"
+    BATCH = "batch"
+
+
+@dataclass(frozen=True, slots=True)
+class Principal:
+    name: str
+    listed: bool = True  # False for a name that came in a header: it must not become a label.
+    service_class: ServiceClass = ServiceClass.INTERACTIVE
+    weight: float = 1.0
+    requests_per_minute: int | None = None
+    tokens_per_minute: int | None = None
+    tokens_per_day: int | None = None
+    max_concurrent: int | None = None
+    max_kv_tokens: int | None = None
+    max_queued: int | None = None
+    models: frozenset[str] | None = None
+
+
+ANONYMOUS = Principal("anonymous")

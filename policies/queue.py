@@ -1,0 +1,118 @@
+"""One model's waiting requests: a lane for each principal and class, and whose turn it is."""
+
+from bisect import bisect_left, insort
+from dataclasses import dataclass, field
+from heapq import heapify, heappop, heappush
+from operator import attrgetter
+
+from policies.principal import ServiceClass
+from policies.ticket import Ticket
+
+_OUTPUT_TOKEN_COST = 2  # As in VTC: generating a token costs twice what reading one does.
+_number = attrgetter("number")
+
+Rank = tuple[bool, float, int]
+
+
+@dataclass(slots=True, eq=False)
+class Lane:
+    tickets: list[Ticket] = field(default_factory=list)  # Oldest first.
+    rank: Rank | None = None  # None while it is empty, or held by its principal's own limit.
+
+
+class Queue:
+    """Interactive before batch; then by arrival or, if `fair`, by weighted tokens served."""
+
+    def __init__(self, fair: bool) -> None:
+        self.lanes: dict[tuple[str, ServiceClass], Lane] = {}
+        self._fair = fair
+        self._size = 0
+        self._turns: list[tuple[Rank, int, Lane]] = []  # A heap; stale entries are skipped.
+        self._served: dict[str, float] = {}
+        self._served_floor = 0.0
+        self._longest = Lane()
+
+    def __len__(self) -> int:
+        return self._size
+
+    def add(self, ticket: Ticket) -> None:
+        lane = self.lanes.setdefault((ticket.principal.name, ticket.service_class), Lane())
+        insort(lane.tickets, ticket, key=_number)
+        self._size += 1
+        if len(lane.tickets) >= len(self._longest.tickets):
+            self._longest = lane
+        if lane.tickets[0] is ticket:
+            self._rank(lane)
+
+    def remove(self, ticket: Ticket) -> None:
+        key = (ticket.principal.name, ticket.service_class)
+        lane = self.lanes[key]
+        del lane.tickets[bisect_left(lane.tickets, ticket.number, key=_number)]
+        self._size -= 1
+        if lane.tickets:
+            self._rank(lane)
+        else:
+            lane.rank = None
+            del self.lanes[key]
+        if not self._size:
+            self._turns.clear()
+            self._served.clear()
+
+    def next_lane(self) -> Lane | None:
+        while self._turns:
+            rank, _, lane = self._turns[0]
+            if lane.rank is rank:
+                return lane
+            heappop(self._turns)
+        return None
+
+    def hold(self, lane: Lane) -> None:
+        """Pass over a lane until `resume`."""
+        lane.rank = None
+
+    def resume(self, lane: Lane) -> None:
+        if lane.tickets and lane.rank is None:
+            self._rank(lane)
+
+    def newest_of_longest_lane(self, newcomer: Ticket) -> Ticket:
+        """Return who leaves a full queue, so that one principal cannot fill it for all."""
+        own = self.lanes[newcomer.principal.name, newcomer.service_class].tickets
+        return self._longest.tickets[-1] if len(self._longest.tickets) > len(own) else newcomer
+
+    def count_admission(self, ticket: Ticket) -> None:
+        """Count the forecast as served, before the ticket is removed."""
+        if self._fair:
+            name = ticket.principal.name
+            self._served_floor = self._served[name] = self._served_by(name)
+            self.count_service(
+                ticket, ticket.prompt_tokens, ticket.output_tokens * ticket.sequences
+            )
+
+    def count_service(self, ticket: Ticket, prompt_tokens: int, output_tokens: int) -> None:
+        """Add to what a principal was served, or with negative counts correct a forecast."""
+        name = ticket.principal.name
+        if name not in self._served:
+            return
+        cost = prompt_tokens + _OUTPUT_TOKEN_COST * output_tokens
+        self._served[name] += cost / ticket.principal.weight
+        for service_class in ServiceClass:
+            if (lane := self.lanes.get((name, service_class))) and lane.rank:
+                self._rank(lane)
+
+    def _served_by(self, name: str) -> float:
+        # A principal that was away rejoins level with the others: absence banks no credit.
+        return max(self._served.get(name, 0.0), self._served_floor)
+
+    def _rank(self, lane: Lane) -> None:
+        head = lane.tickets[0]
+        served = self._served_by(head.principal.name) if self._fair else 0.0
+        lane.rank = (head.service_class is ServiceClass.BATCH, served, head.number)
+        heappush(self._turns, (lane.rank, id(lane), lane))
+        if len(self._turns) + len(self._served) > 8 * len(self.lanes) + 1024:
+            self._forget()
+
+    def _forget(self) -> None:
+        self._turns = [turn for turn in self._turns if turn[2].rank is turn[0]]
+        heapify(self._turns)
+        waiting = {name for name, _ in self.lanes}
+        self._served = {name: served for name, served in self._served.items() if name in waiting}

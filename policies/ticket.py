@@ -1,0 +1,79 @@
+"""A request as admission sees it: what it asks for, and how far it has come."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import TYPE_CHECKING
+
+from policies.principal import Principal, ServiceClass
+from policies.refusal import Refused
+
+if TYPE_CHECKING:
+    from policies.replica import Replica
+
+
+@dataclass(slots=True)
+class Demand:
+    """The size of a request. Prompt figures are totals over all of its prompts."""
+
+    model: str | None
+    max_new_tokens: int | None  # For each sequence. None: no limit given. 0: embeddings.
+    streamed: bool
+    counted_tokens: int = 0  # Token ids, or text that a tokenizer has counted.
+    text_bytes: int = 0  # Text that nobody has counted, in UTF-8.
+    messages: int = 0  # Each is wrapped in a chat template.
+    media_items: int = 0
+    hidden_context: bool = False  # The engine adds to the prompt or cuts it in ways unseen.
+    exact_longest_prompt: int = 0  # In tokens, where the engine cannot count fewer.
+    prompts: int = 1
+    choices: int = 1
+    forced: bool = False  # It will run to its limit, as with `ignore_eos`.
+    body_bytes: int = 0
+    prefix: Sequence[int] = ()  # `fingerprint` of the first prompt, in the order it is read.
+    prefix_bytes: int = 0  # The length of what was fingerprinted; a token id takes four bytes.
+
+
+@dataclass(slots=True)
+class Usage:
+    """Token counts as the engine reported them."""
+
+    prompt_tokens: int
+    output_tokens: int
+    cached_tokens: int | None = None
+
+
+class Outcome(StrEnum):
+    COMPLETED = "completed"
+    CANCELLED = "cancelled"  # The caller left.
+    FAILED = "failed"  # The replica broke off or answered with an error.
+    REFUSED = "refused"
+
+
+@dataclass(slots=True, eq=False)
+class Ticket:
+    id: str  # Unique within this gateway.
+    principal: Principal
+    demand: Demand
+    service_class: ServiceClass = ServiceClass.INTERACTIVE
+    only_replica: str | None = None  # Set for a request that builds on one replica's state.
+
+    # Admission fills in the rest.
+    model: str = ""
+    number: int = 0
+    sequences: int = 1
+    prompt_tokens: int = 0
+    limit_tokens: int = 0  # The most that one sequence is taken to generate.
+    output_tokens: int = 0  # The forecast for one sequence.
+    kv_tokens: int = 0  # The forecast for the whole request.
+    arrived_at: float = 0.0
+    deadline: float = 0.0
+    waiting: bool = False
+    refusal: Refused | None = None
+    replica: "Replica | None" = None
+    tried: tuple["Replica", ...] = ()
+    admitted_at: float | None = None
+    first_token_at: float | None = None
+    last_token_at: float = 0.0
+    generated_tokens: int = 0  # Seen so far, over all sequences.
+    charged: Usage | None = None  # What it cost in the end.
+    outcome: Outcome | None = None
