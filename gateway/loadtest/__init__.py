@@ -1,0 +1,1 @@
+"""The queue test: frozen schedules, one open-loop player, and honest reports."""

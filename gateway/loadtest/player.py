@@ -1,0 +1,119 @@
+"""Plays a schedule open loop, on the event loop's clock, be it real or virtual."""
+
+import asyncio
+import heapq
+import math
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Sequence
+
+from gateway.loadtest.records import Outcome, Record
+from gateway.loadtest.schedule import Request
+
+Clock = Callable[[], float]
+Send = Callable[[Request, Record, Clock], Awaitable[Outcome]]
+"""Sends a request and notes its output in the record. When cancelled, it hangs up."""
+
+
+class Player:
+    """Keeps `records` true at every instant, so that the run can be cut off at any of them."""
+
+    def __init__(
+        self,
+        requests: Sequence[Request],
+        send: Send,
+        *,
+        timeout_s: float | None = None,
+        max_open: float = math.inf,
+        on_change: Callable[[Record], None] = lambda record: None,
+    ) -> None:
+        self.records = [Record(r.id, r.principal, r.class_name, r.prompt_tokens) for r in requests]
+        self._requests = requests
+        self._send = send
+        self._timeout_s = timeout_s
+        self._max_open = max_open
+        self._on_change = on_change
+        self._due: list[tuple[float, int]] = []
+        self._followers: dict[str, list[int]] = defaultdict(list)
+        self._open: set[asyncio.Task[None]] = set()
+        self._loop = asyncio.get_running_loop()
+        self._over: asyncio.Future[None] = self._loop.create_future()
+        self._alarm: asyncio.TimerHandle | None = None
+        for index, request in enumerate(requests):
+            if request.after is None:
+                self._plan(index, request.offset_s)
+            else:
+                self._followers[request.after].append(index)
+                self.records[index].reason = "earlier_turn_unanswered"
+        self._start = self._loop.time()
+
+    @property
+    def open_requests(self) -> int:
+        return len(self._open)
+
+    def now_s(self) -> float:
+        return self._loop.time() - self._start
+
+    async def play(self, cutoff_s: float | None = None) -> float:
+        """Play to the end, the cutoff or `stop`, hang up on what is open, and return the time."""
+        self._start = self._loop.time()
+        self._dispatch()
+        try:
+            await asyncio.wait([self._over], timeout=cutoff_s)
+            self.stop()
+            self._over.result()
+            return self.now_s()
+        finally:
+            self.stop()
+            await asyncio.gather(*self._open, return_exceptions=True)
+
+    def stop(self) -> None:
+        if not self._over.done():
+            self._over.set_result(None)
+        for task in self._open:
+            if not task.cancelling():
+                task.cancel()
+
+    def _plan(self, index: int, planned_s: float) -> None:
+        self.records[index].planned_s = planned_s
+        self.records[index].reason = "cutoff"
+        heapq.heappush(self._due, (planned_s, index))
+
+    def _dispatch(self, now_s: float = 0.0) -> None:
+        """Start what is due. A request that has to wait keeps its planned time."""
+        if self._alarm is not None:
+            self._alarm.cancel()
+        if self._over.done():
+            return
+        now_s = max(now_s, self.now_s())
+        while self._due and len(self._open) < self._max_open:
+            planned_s, index = self._due[0]
+            if planned_s > now_s:
+                self._alarm = self._loop.call_at(self._start + planned_s, self._dispatch, planned_s)
+                return
+            heapq.heappop(self._due)
+            task = self._loop.create_task(self._follow(self._requests[index], self.records[index]))
+            self._open.add(task)
+            task.add_done_callback(self._closed)
+        if not self._open:
+            self.stop()
+
+    async def _follow(self, request: Request, record: Record) -> None:
+        record.outcome, record.reason, record.dispatched_s = Outcome.IN_FLIGHT, None, self.now_s()
+        self._on_change(record)
+        try:
+            async with asyncio.timeout(self._timeout_s):
+                record.outcome = await self._send(request, record, self.now_s)
+        except TimeoutError:
+            record.outcome = Outcome.TIMED_OUT
+        record.ended_s = self.now_s()
+        self._on_change(record)
+        if record.outcome is Outcome.COMPLETED:
+            for index in self._followers.pop(request.id, ()):
+                follower = self._requests[index]
+                self._plan(index, max(follower.offset_s, record.ended_s + follower.think_s))
+
+    def _closed(self, task: asyncio.Task[None]) -> None:
+        self._open.remove(task)
+        if not task.cancelled() and (error := task.exception()) and not self._over.done():
+            self._over.set_exception(error)
+        self._dispatch()

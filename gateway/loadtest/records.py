@@ -1,0 +1,128 @@
+"""What a run observes: one record for each planned request, and readings of the engines."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+
+class Outcome(StrEnum):
+    COMPLETED = "completed"
+    TIMED_OUT = "timed_out"
+    REJECTED = "rejected"
+    FAILED = "failed"
+    NOT_DISPATCHED = "not_dispatched"
+    IN_FLIGHT = "in_flight"
+
+
+@dataclass(frozen=True, slots=True)
+class Targets:
+    ttft_s: float = 2.0
+    tpot_s: float = 0.1
+
+
+@dataclass(slots=True)
+class Record:
+    """Times are seconds from the start of the run, on one monotonic clock.
+
+    `planned_s` is unknown for a turn whose previous turn never completed. `ended_s` is when the
+    answer, refusal, failure or timeout came. `gaps_ms` counts gaps by their length in whole ms.
+    """
+
+    id: str
+    principal: str
+    class_name: str
+    prompt_tokens: int
+    outcome: Outcome = Outcome.NOT_DISPATCHED
+    reason: str | None = None
+    planned_s: float | None = None
+    dispatched_s: float | None = None
+    first_output_s: float | None = None
+    last_output_s: float | None = None
+    ended_s: float | None = None
+    output_tokens: int = 0
+    counted_prompt_tokens: int | None = None
+    cached_tokens: int | None = None
+    replica: str | None = None
+    gaps_ms: dict[int, int] = field(default_factory=lambda: defaultdict(int))
+
+    def output(self, now_s: float) -> None:
+        """Note one piece of content."""
+        if self.last_output_s is None:
+            self.first_output_s = now_s
+        else:
+            self.gaps_ms[round((now_s - self.last_output_s) * 1000)] += 1
+        self.last_output_s = now_s
+        self.output_tokens += 1
+
+    @property
+    def lag_s(self) -> float | None:
+        return _between(self.planned_s, self.dispatched_s)
+
+    @property
+    def ttft_s(self) -> float | None:
+        """Time to first output, from the planned arrival."""
+        return _between(self.planned_s, self.first_output_s)
+
+    @property
+    def dispatch_ttft_s(self) -> float | None:
+        return _between(self.dispatched_s, self.first_output_s)
+
+    @property
+    def latency_s(self) -> float | None:
+        return _between(self.planned_s, self.ended_s)
+
+    @property
+    def dispatch_latency_s(self) -> float | None:
+        return _between(self.dispatched_s, self.ended_s)
+
+    @property
+    def tpot_s(self) -> float | None:
+        """Mean time per token after the first."""
+        decode_s = _between(self.first_output_s, self.last_output_s)
+        if decode_s is None or self.output_tokens < 2:
+            return None
+        return decode_s / (self.output_tokens - 1)
+
+    def is_good(self, targets: Targets) -> bool:
+        return (
+            self.outcome is Outcome.COMPLETED
+            and (ttft_s := self.ttft_s) is not None
+            and ttft_s <= targets.ttft_s
+            and (self.tpot_s or 0.0) <= targets.tpot_s
+        )
+
+
+def _between(start_s: float | None, end_s: float | None) -> float | None:
+    return None if start_s is None or end_s is None else end_s - start_s
+
+
+@dataclass(frozen=True, slots=True)
+class EngineSample:
+    """One reading of all the engines, beside the requests that the generator then had open."""
+
+    at_s: float
+    open_requests: int
+    running: float | None
+    waiting: float | None
+    kv_usage: float | None
+    retractions: float | None
+
+    @property
+    def orphans(self) -> float:
+        """Requests that the engines hold though no client waits for them."""
+        return max(0.0, (self.running or 0) + (self.waiting or 0) - self.open_requests)
+
+
+@dataclass(frozen=True, slots=True)
+class EngineLoad:
+    """Totals over the engines, but for the mean of `kv_usage`. Retractions are the run's own."""
+
+    running: float | None
+    waiting: float | None
+    kv_usage: float | None
+    retractions: float | None
+
+    def sample(self, at_s: float, open_requests: int) -> EngineSample:
+        return EngineSample(
+            at_s, open_requests, self.running, self.waiting, self.kv_usage, self.retractions
+        )

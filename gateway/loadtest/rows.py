@@ -1,0 +1,166 @@
+"""Rows of a JSON Lines or CSV file as people save it, with the line that each came from."""
+
+import csv
+import io
+import math
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import orjson
+
+from gateway.errors import UsageError
+
+_SEPARATORS = ",;\t|"
+_HEADER_WITHIN_LINES = 50
+_GROUPED = re.compile(r"[1-9]\d{0,2}(?:([,. '’\u00a0\u202f_])\d{3})(?:\1\d{3})*")  # noqa: RUF001
+_SPACING = re.compile(r"[ '’\u00a0\u202f]")  # noqa: RUF001
+
+
+@dataclass(slots=True)
+class Row:
+    path: Path
+    line: int
+    cells: dict[str, Any]
+
+    def error(self, cause: str) -> UsageError:
+        return UsageError(f"{self.path}, line {self.line}: {cause}")
+
+    def text(self, name: str) -> str | None:
+        value = self.cells.get(name)
+        if isinstance(value, list | dict):
+            raise self.error(f"{name} must be a name or a number")
+        return None if value is None else str(value)
+
+    def count(self, name: str, most: int) -> int:
+        value = self.cells.get(name)
+        if isinstance(value, str) and not value.isdigit() and _GROUPED.fullmatch(value):
+            if value[-4:] == ".000" and value.count(".") == 1:
+                raise self.error(f"{name} {value!r} may be thousands or not: write digits only")
+            number: float = int(re.sub(r"\D", "", value))
+        else:
+            number = self.number(name)
+        if number != int(number) or number > most:
+            raise self.error(f"{name} must be a whole number up to {most:,}, not {value!r:.40}")
+        return int(number)
+
+    def number(self, name: str, decimal_comma: bool = False) -> float:
+        """Read a number of zero or more. `decimal_comma` settles what `1,234` means."""
+        value = self.cells.get(name)
+        if value is None:
+            raise self.error(f"{name} is missing")
+        try:
+            number = float(value)
+        except (ValueError, TypeError):
+            number = self._spelled_number(name, str(value), decimal_comma)
+        if isinstance(value, bool) or not 0 <= number < math.inf:
+            raise self.error(f"{name} must be a number of zero or more, not {value!r:.40}")
+        return number
+
+    def _spelled_number(self, name: str, text: str, decimal_comma: bool) -> float:
+        digits = _SPACING.sub("", text)
+        if digits.count(",") == 1 and _GROUPED.fullmatch(digits) and not decimal_comma:
+            raise self.error(f"{name} {text!r} may be thousands or decimals: use a decimal point")
+        if digits.count(",") == 1 and digits.rfind(",") > digits.rfind("."):
+            digits = digits.replace(".", "").replace(",", ".")
+        try:
+            return float(digits.replace(",", ""))
+        except ValueError:
+            return math.nan
+
+
+def numbers(rows: list[Row], name: str) -> list[float]:
+    """Read a column of numbers. One plain decimal comma in it settles the rest."""
+    cells = (row.cells.get(name) for row in rows)
+    decimal_comma = any(
+        isinstance(cell, str) and re.search(r",\d+$", cell) and not _GROUPED.fullmatch(cell)
+        for cell in cells
+    )
+    return [row.number(name, decimal_comma) for row in rows]
+
+
+def read_rows(path: Path, columns: Mapping[str, str], required: Collection[str]) -> Iterator[Row]:
+    """Yield each row's filled cells under the names that `columns` gives their headings.
+
+    A heading is looked up in lower case, with its letters and digits only.
+    """
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise UsageError(f"{path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise UsageError(f"{path}: not UTF-8 text; save it as CSV UTF-8 or JSON Lines") from None
+    if re.match(r"(\s*(#|//).*\n)*+\s*\{", text):
+        return _json_rows(path, text, columns)
+    if re.match(r"\s*\[\s*\{", text):
+        raise UsageError(f"{path}: this is a JSON array; write one object a line (jq -c '.[]')")
+    return _csv_rows(path, text, columns, required)
+
+
+@lru_cache(maxsize=1024)
+def _plain(heading: str) -> str:
+    return re.sub(r"[\W_]", "", heading.lower())
+
+
+def _filled(names: list[str | None], values: Iterable[Any]) -> dict[str, Any]:
+    cells = {}
+    for name, value in zip(names, values, strict=False):
+        if isinstance(value, str):
+            value = value.strip() or None
+        if name and value is not None:
+            cells[name] = value
+    return cells
+
+
+def _json_rows(path: Path, text: str, columns: Mapping[str, str]) -> Iterator[Row]:
+    for number, line in enumerate(text.split("\n"), start=1):
+        line = line.strip()
+        if not line or line.startswith(("#", "//")):
+            continue
+        row = Row(path, number, {})
+        try:
+            fields = orjson.loads(line)
+        except orjson.JSONDecodeError as error:
+            raise row.error(f"not one JSON object: {error.msg} at column {error.colno}") from None
+        if not isinstance(fields, dict):
+            raise row.error("not a JSON object")
+        row.cells = _filled([columns.get(_plain(key)) for key in fields], fields.values())
+        yield row
+
+
+def _csv_rows(
+    path: Path, text: str, columns: Mapping[str, str], required: Collection[str]
+) -> Iterator[Row]:
+    file = io.StringIO(text)
+    header_line, separator, header = _find_header(path, file, columns, required)
+    names = [columns.get(_plain(heading)) for heading in header]
+    for name in filter(None, names):
+        if names.count(name) > 1:
+            raise UsageError(f"{path}, line {header_line}: two columns give {name}; remove one")
+    reader = csv.reader(file, delimiter=separator, skipinitialspace=True, strict=True)
+    try:
+        for values in reader:
+            row = Row(path, header_line + reader.line_num, _filled(names, values))
+            is_comment = values and values[0].startswith("#") and len(values) != len(header)
+            if not row.cells or is_comment or values == header:
+                continue
+            if "".join(values[len(header) :]).strip():
+                raise row.error(f"{len(values)} cells under {len(header)} headings")
+            yield row
+    except csv.Error as error:
+        raise UsageError(f"{path}, line {header_line + reader.line_num}: {error}") from None
+
+
+def _find_header(
+    path: Path, file: io.StringIO, columns: Mapping[str, str], required: Collection[str]
+) -> tuple[int, str, list[str]]:
+    for number in range(1, _HEADER_WITHIN_LINES + 1):
+        line = file.readline()[: csv.field_size_limit()]
+        for separator in _SEPARATORS:
+            header = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+            if {columns.get(_plain(heading)) for heading in header} >= set(required):
+                return number, separator, header
+    raise UsageError(f"{path}: found no header row with the columns {' and '.join(required)}")

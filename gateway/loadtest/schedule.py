@@ -1,0 +1,80 @@
+"""A schedule: every request of a test, frozen before the run."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import orjson
+
+DEFAULT_PRINCIPAL = "anonymous"
+DEFAULT_CLASS = "default"
+MAX_TOKENS = 10_000_000
+MAX_REQUESTS = 5_000_000
+
+Prefix = tuple[tuple[str, int], ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """One planned request.
+
+    A request that names another in `after` is due `think_s` after that one completes, and no
+    earlier than `offset_s`. The prompt opens with the runs in `prefix`, each the first so many
+    tokens of a named text. The rest of it is shared with no other request.
+    """
+
+    id: str
+    offset_s: float
+    prompt_tokens: int
+    output_tokens: int
+    principal: str = DEFAULT_PRINCIPAL
+    class_name: str = DEFAULT_CLASS
+    max_tokens: int | None = None
+    after: str | None = None
+    think_s: float = 0.0
+    prefix: Prefix = ()
+
+    @property
+    def token_limit(self) -> int:
+        """The limit that the request declares. Its answer ends at `output_tokens`."""
+        return self.max_tokens or self.output_tokens
+
+    @property
+    def prompt_runs(self) -> Prefix:
+        """The whole prompt as runs of named texts."""
+        own_tokens = self.prompt_tokens - sum(tokens for _, tokens in self.prefix)
+        return (*self.prefix, (f"\0{self.id}", own_tokens)) if own_tokens else self.prefix
+
+
+def schedule_lines(requests: Sequence[Request]) -> Iterator[bytes]:
+    """Yield the file's lines. Stored runs hold a hash of these, so their form must not change."""
+    for request in requests:
+        fields: dict[str, object] = {
+            "id": request.id,
+            "offset_s": float(request.offset_s),
+            "prompt_tokens": request.prompt_tokens,
+            "output_tokens": request.output_tokens,
+        }
+        if request.principal != DEFAULT_PRINCIPAL:
+            fields["principal"] = request.principal
+        if request.class_name != DEFAULT_CLASS:
+            fields["class"] = request.class_name
+        if request.max_tokens is not None:
+            fields["max_tokens"] = request.max_tokens
+        if request.after is not None:
+            fields |= {"after": request.after, "think_s": float(request.think_s)}
+        if request.prefix:
+            fields["prefix"] = request.prefix
+        yield orjson.dumps(fields, option=orjson.OPT_APPEND_NEWLINE)
+
+
+def write_schedule(requests: Sequence[Request], path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("wb") as file:
+        file.writelines(schedule_lines(requests))
+
+
+def schedule_hash(requests: Sequence[Request]) -> str:
+    """Return a SHA-256 of what is planned, however the file was spelled or ordered."""
+    return hashlib.sha256(b"".join(sorted(schedule_lines(requests)))).hexdigest()

@@ -1,0 +1,221 @@
+"""The figures of a run. No latency appears without its count and the outcome counts."""
+
+import math
+from bisect import bisect_left
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from statistics import fmean
+from typing import TypeVar
+
+from gateway.loadtest.records import EngineSample, Outcome, Record, Targets
+
+K = TypeVar("K", str, int)
+
+LINGER_ALLOWANCE_S = 5.0
+"""SGLang, the slowest engine to notice a hang-up, looks for one every four seconds."""
+
+_SHORTEST_BAND_TOKENS = 256
+
+
+@dataclass(frozen=True, slots=True)
+class Spread:
+    """Nearest-rank percentiles in seconds, unknown where `count` is zero."""
+
+    count: int = 0
+    mean: float | None = None
+    p50: float | None = None
+    p90: float | None = None
+    p99: float | None = None
+    max: float | None = None
+
+
+def spread(counts: Mapping[float, int]) -> Spread:
+    if not counts:
+        return Spread()
+    values = sorted(counts)
+    ranks = list(accumulate(counts[value] for value in values))
+    p50, p90, p99 = (
+        values[bisect_left(ranks, math.ceil(p * ranks[-1] / 100))] for p in (50, 90, 99)
+    )
+    mean = sum(value * count for value, count in counts.items()) / ranks[-1]
+    return Spread(ranks[-1], mean, p50, p90, p99, values[-1])
+
+
+def _spread_of(values: Iterable[float | None]) -> Spread:
+    return spread(Counter(value for value in values if value is not None))
+
+
+@dataclass(frozen=True, slots=True)
+class Service:
+    """How some requests fared. Latencies are those of the completed ones, lag of all sent."""
+
+    planned: int
+    outcomes: dict[str, int]
+    reasons: dict[str, int]
+    good: int
+    good_share: float
+    goodput_per_s: float
+    good_output_tokens: int
+    output_tokens: int
+    kv_token_s: float
+    ttft_s: Spread
+    dispatch_ttft_s: Spread
+    latency_s: Spread
+    dispatch_latency_s: Spread
+    tpot_s: Spread
+    gap_s: Spread
+    lag_s: Spread
+
+
+@dataclass(frozen=True, slots=True)
+class Engines:
+    """What the engines' own metrics showed. A figure that they do not report is unknown."""
+
+    kv_usage_mean: float | None
+    kv_usage_max: float | None
+    waiting_max: float | None
+    retractions: float | None
+    cancelled: int
+    lingered_s: float | None
+    cancelled_left: bool | None
+
+
+@dataclass(frozen=True, slots=True)
+class Summary:
+    targets: Targets
+    duration_s: float
+    window_s: float
+    total: Service
+    output_tokens_per_s: float
+    fairness: float | None
+    engines: Engines
+    by_principal: dict[str, Service]
+    by_class: dict[str, Service]
+    by_prompt_length: dict[str, Service]
+
+
+def summarize(
+    records: Sequence[Record],
+    targets: Targets,
+    duration_s: float,
+    window_s: float,
+    samples: Sequence[EngineSample] = (),
+) -> Summary:
+    """`window_s` is the time that goodput is counted over."""
+    total = _service(records, targets, window_s)
+
+    def by(key: Callable[[Record], K]) -> dict[K, Service]:
+        groups: dict[K, list[Record]] = defaultdict(list)
+        for record in records:
+            groups[key(record)].append(record)
+        if len(groups) == 1:
+            return dict.fromkeys(groups, total)
+        return {name: _service(groups[name], targets, window_s) for name in sorted(groups)}
+
+    by_principal = by(lambda record: record.principal)
+    by_band = by(lambda record: _band_top(record.prompt_tokens))
+    return Summary(
+        targets=targets,
+        duration_s=duration_s,
+        window_s=window_s,
+        total=total,
+        output_tokens_per_s=total.output_tokens / duration_s if duration_s else 0.0,
+        fairness=_fairness(by_principal.values()),
+        engines=_engines(samples, duration_s, total),
+        by_principal=by_principal,
+        by_class=by(lambda record: record.class_name),
+        by_prompt_length={_band_name(top): service for top, service in by_band.items()},
+    )
+
+
+def _service(records: Sequence[Record], targets: Targets, window_s: float) -> Service:
+    outcomes = Counter(record.outcome for record in records)
+    completed = [record for record in records if record.outcome is Outcome.COMPLETED]
+    good = [record for record in completed if record.is_good(targets)]
+    gaps_ms: dict[int, int] = defaultdict(int)
+    for record in completed:
+        for gap_ms, count in record.gaps_ms.items():
+            gaps_ms[gap_ms] += count
+    return Service(
+        planned=len(records),
+        outcomes={outcome.value: outcomes[outcome] for outcome in Outcome},
+        reasons=dict(Counter(record.reason for record in records if record.reason).most_common()),
+        good=len(good),
+        good_share=len(good) / len(records),
+        goodput_per_s=len(good) / window_s if window_s else 0.0,
+        good_output_tokens=sum(record.output_tokens for record in good),
+        output_tokens=sum(record.output_tokens for record in completed),
+        kv_token_s=sum(map(_kv_token_s, records)),
+        ttft_s=_spread_of(record.ttft_s for record in completed),
+        dispatch_ttft_s=_spread_of(record.dispatch_ttft_s for record in completed),
+        latency_s=_spread_of(record.latency_s for record in completed),
+        dispatch_latency_s=_spread_of(record.dispatch_latency_s for record in completed),
+        tpot_s=_spread_of(record.tpot_s for record in completed),
+        gap_s=spread({gap_ms / 1000: count for gap_ms, count in gaps_ms.items()}),
+        lag_s=_spread_of(record.lag_s for record in records),
+    )
+
+
+def _kv_token_s(record: Record) -> float:
+    """Return the KV tokens that a request held while it decoded, times that time."""
+    if record.first_output_s is None or record.last_output_s is None:
+        return 0.0
+    mean_tokens = record.prompt_tokens + record.output_tokens / 2
+    return mean_tokens * (record.last_output_s - record.first_output_s)
+
+
+def _band_top(prompt_tokens: int) -> int:
+    return max(_SHORTEST_BAND_TOKENS, 1 << (prompt_tokens - 1).bit_length())
+
+
+def _band_name(top: int) -> str:
+    return f"{top // 2 + 1 if top > _SHORTEST_BAND_TOKENS else 1}-{top}"
+
+
+def _fairness(principals: Iterable[Service]) -> float | None:
+    """Return Jain's index of good requests, each principal's against its max-min fair share.
+
+    So a flood that is cut back to what the others leave over counts as fair.
+    """
+    services = sorted(principals, key=lambda service: service.planned)
+    unshared = float(sum(service.good for service in services))
+    if len(services) < 2 or not unshared:
+        return None
+    ratios = []
+    for index, service in enumerate(services):
+        fair_share = min(service.planned, unshared / (len(services) - index))
+        unshared -= fair_share
+        ratios.append(service.good / fair_share)
+    return sum(ratios) ** 2 / (len(ratios) * sum(ratio**2 for ratio in ratios))
+
+
+def _engines(samples: Sequence[EngineSample], duration_s: float, total: Service) -> Engines:
+    kv_usage = [s.kv_usage for s in samples if s.kv_usage is not None and s.at_s <= duration_s]
+    retractions = [s.retractions for s in samples if s.retractions is not None]
+    cancelled = total.outcomes[Outcome.TIMED_OUT] + total.outcomes[Outcome.IN_FLIGHT]
+    lingered_s = _lingered_s(samples) if cancelled else None
+    return Engines(
+        kv_usage_mean=fmean(kv_usage) if kv_usage else None,
+        kv_usage_max=max(kv_usage, default=None),
+        waiting_max=max((s.waiting for s in samples if s.waiting is not None), default=None),
+        retractions=retractions[-1] if retractions else None,
+        cancelled=cancelled,
+        lingered_s=lingered_s,
+        cancelled_left=None if lingered_s is None else lingered_s < LINGER_ALLOWANCE_S,
+    )
+
+
+def _lingered_s(samples: Sequence[EngineSample]) -> float | None:
+    """Return the longest stretch in which the engines held more than the generator had open."""
+    longest_s, since_s = None, None
+    for sample in samples:
+        if sample.running is None:
+            continue
+        if not sample.orphans:
+            since_s = None
+        elif since_s is None:
+            since_s = sample.at_s
+        longest_s = max(longest_s or 0.0, 0.0 if since_s is None else sample.at_s - since_s)
+    return longest_s

@@ -1,0 +1,91 @@
+"""A column of arrival times, as seconds after the first."""
+
+import re
+from contextlib import suppress
+from datetime import UTC, datetime
+from functools import lru_cache
+
+from gateway.loadtest.rows import Row, numbers
+
+TIME_UNITS_S = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "s": 1.0, "days": 86_400.0}
+
+_STAMP = re.compile(
+    r"(?P<date>.*?)[ T,]*(?:at )?(?P<hour>\d{1,2}):(?P<minute>[0-5]\d)"
+    r"(?::(?P<second>[0-5]\d(?:[.,]\d+)?))?\s*(?P<half>[AP]M)?\s*(?:Z|UTC|GMT)?"
+    r"\s*(?:(?P<zone_sign>[+-])(?P<zone_hour>\d\d):?(?P<zone_minute>\d\d)?)?",
+    re.IGNORECASE,
+)
+_NAMED_MONTHS = ("%Y %m %d", "%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y", "%d %b %y")
+_DAY_FIRST = (*_NAMED_MONTHS, "%d %m %Y", "%d %m %y")
+_MONTH_FIRST = (*_NAMED_MONTHS, "%m %d %Y", "%m %d %y")
+_LONGEST_STAMP = 60
+_UNIX_TIMES_S = range(10**9, 4 * 10**9)
+
+
+def offsets_s(rows: list[Row], name: str, unit: str | None) -> list[float]:
+    """Read dates, or numbers in `unit`. Unix times show their own unit."""
+    if ":" in (rows[0].text(name) or ""):
+        return _date_offsets_s(rows, name)
+    values = numbers(rows, name)
+    first = min(values)
+    unit = unit or next(
+        (
+            unit
+            for unit in ("s", "ms", "us", "ns")
+            if int(first * TIME_UNITS_S[unit]) in _UNIX_TIMES_S
+        ),
+        None,
+    )
+    if unit is None:
+        raise rows[0].error(
+            f"the unit of {name} is unknown: name the column offset_s or offset_ms, "
+            "or convert the file with `kneegate schedule import --time-unit`"
+        )
+    return [round((value - first) * TIME_UNITS_S[unit], 6) for value in values]
+
+
+def _date_offsets_s(rows: list[Row], name: str) -> list[float]:
+    dates, clocks_s = zip(*(_split(row, name) for row in rows), strict=True)
+    readings = []
+    for formats in (_DAY_FIRST, _MONTH_FIRST):
+        days_s = [_midnight_s(date, formats) for date in dates]
+        known_s = [day_s for day_s in days_s if day_s is not None]
+        if len(known_s) == len(rows):
+            times_s = [day_s - known_s[0] + s for day_s, s in zip(known_s, clocks_s, strict=True)]
+            first_s = min(times_s)
+            readings.append([round(time_s - first_s, 6) for time_s in times_s])
+    if not readings:
+        raise _unreadable(rows[days_s.index(None)], name)
+    if readings[0] != readings[-1]:
+        raise rows[0].error(
+            f"{name} {rows[0].text(name)!r} may be day first or month first: write 2024-01-31"
+        )
+    return readings[0]
+
+
+def _split(row: Row, name: str) -> tuple[str, float]:
+    """Return a stamp's date, and the seconds from midnight UTC on that date."""
+    text = row.text(name) or ""
+    stamp = _STAMP.fullmatch(text) if len(text) <= _LONGEST_STAMP else None
+    if stamp is None or (hour := int(stamp["hour"])) > 23:
+        raise _unreadable(row, name)
+    if stamp["half"]:
+        hour = hour % 12 + 12 * (stamp["half"].upper() == "PM")
+    minutes = 60 * hour + int(stamp["minute"])
+    if stamp["zone_sign"]:
+        zone_minutes = 60 * int(stamp["zone_hour"]) + int(stamp["zone_minute"] or 0)
+        minutes -= zone_minutes if stamp["zone_sign"] == "+" else -zone_minutes
+    return stamp["date"], 60 * minutes + float((stamp["second"] or "0").replace(",", "."))
+
+
+@lru_cache(maxsize=4096)
+def _midnight_s(date: str, formats: tuple[str, ...]) -> float | None:
+    words = " ".join(re.findall(r"\w+", date))
+    for date_format in formats:
+        with suppress(ValueError):
+            return datetime.strptime(words, date_format).replace(tzinfo=UTC).timestamp()
+    return None
+
+
+def _unreadable(row: Row, name: str) -> Exception:
+    return row.error(f"{name} {row.text(name)!r:.70} is not a time like 2024-01-31 18:15:46.68")

@@ -1,0 +1,90 @@
+"""One trial of a schedule: plays it, reads the engines meanwhile, and returns the run."""
+
+import asyncio
+import math
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+
+from gateway.loadtest.player import Player, Send
+from gateway.loadtest.records import EngineLoad, EngineSample, Outcome, Record, Targets
+from gateway.loadtest.runs import Run
+from gateway.loadtest.schedule import Request
+from gateway.loadtest.summary import LINGER_ALLOWANCE_S
+
+SAMPLE_EVERY_S = 1.0
+_DRAIN_SAMPLE_EVERY_S = 0.25
+
+ReadEngines = Callable[[], Awaitable[EngineLoad | None]]
+
+
+@dataclass(frozen=True, slots=True)
+class Terms:
+    """How a run is judged, and when its clients give up. `max_open` is the generator's limit."""
+
+    targets: Targets = Targets()
+    cutoff_s: float | None = None
+    timeout_s: float | None = None
+    max_open: float = math.inf
+
+
+class Onlooker:
+    """Is told how a trial goes. This one does nothing about it."""
+
+    interrupted = False
+
+    def started(self, player: Player, blank: Run) -> None: ...
+
+    def changed(self, record: Record) -> None: ...
+
+    def ticked(self, now_s: float, sample: EngineSample | None) -> None: ...
+
+
+async def run_trial(
+    requests: Sequence[Request],
+    send: Send,
+    read_engines: ReadEngines,
+    terms: Terms,
+    onlooker: Onlooker | None = None,
+) -> Run:
+    onlooker = onlooker or Onlooker()
+    player = Player(
+        requests,
+        send,
+        timeout_s=terms.timeout_s,
+        max_open=terms.max_open,
+        on_change=onlooker.changed,
+    )
+    samples: list[EngineSample] = []
+    window_s = _window_s(requests)
+
+    async def sample() -> EngineSample | None:
+        open_before = player.open_requests
+        if (load := await read_engines()) is None:
+            return None
+        samples.append(load.sample(player.now_s(), max(open_before, player.open_requests)))
+        return samples[-1]
+
+    async def watch() -> None:
+        while True:
+            await asyncio.sleep(SAMPLE_EVERY_S)
+            latest = await sample()
+            onlooker.ticked(player.now_s(), latest)
+
+    onlooker.started(player, Run(player.records, [], terms.targets, 0.0, window_s, True))
+    async with asyncio.TaskGroup() as group:
+        watching = group.create_task(watch())
+        duration_s = await player.play(terms.cutoff_s)
+        watching.cancel()
+
+    hung_up = any(r.outcome in (Outcome.TIMED_OUT, Outcome.IN_FLIGHT) for r in player.records)
+    give_up_s = duration_s + LINGER_ALLOWANCE_S + 1
+    while (last := await sample()) and last.orphans and hung_up and last.at_s < give_up_s:
+        await asyncio.sleep(_DRAIN_SAMPLE_EVERY_S)
+    return Run(player.records, samples, terms.targets, duration_s, window_s, onlooker.interrupted)
+
+
+def _window_s(requests: Sequence[Request]) -> float | None:
+    """Return the time in which requests are due. With turns, the answers decide that."""
+    if any(request.after is not None for request in requests):
+        return None
+    return max(request.offset_s for request in requests) or None
