@@ -14,6 +14,11 @@ class Outcome(StrEnum):
     IN_FLIGHT = "in_flight"
 
 
+def outcome_of_error(status: object) -> Outcome:
+    """Only an answer of "too busy" is a rejection. Any other error is a failure."""
+    return Outcome.REJECTED if status in (429, 503) else Outcome.FAILED
+
+
 @dataclass(frozen=True, slots=True)
 class Targets:
     ttft_s: float = 2.0

@@ -41,6 +41,11 @@ class Request:
         return self.max_tokens or self.output_tokens
 
     @property
+    def forced(self) -> bool:
+        """Whether the answer runs to its limit, and so is sent with `ignore_eos`."""
+        return self.token_limit == self.output_tokens
+
+    @property
     def prompt_runs(self) -> Prefix:
         """The whole prompt as runs of named texts."""
         own_tokens = self.prompt_tokens - sum(tokens for _, tokens in self.prefix)

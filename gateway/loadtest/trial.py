@@ -3,7 +3,7 @@
 import asyncio
 import math
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from gateway.loadtest.player import Player, Send
 from gateway.loadtest.records import EngineLoad, EngineSample, Outcome, Record, Targets
@@ -21,7 +21,7 @@ ReadEngines = Callable[[], Awaitable[EngineLoad | None]]
 class Terms:
     """How a run is judged, and when its clients give up. `max_open` is the generator's limit."""
 
-    targets: Targets = Targets()
+    targets: Targets = field(default_factory=Targets)
     cutoff_s: float | None = None
     timeout_s: float | None = None
     max_open: float = math.inf

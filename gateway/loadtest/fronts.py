@@ -1,0 +1,191 @@
+"""What stands between the player and simulated replicas in a replay: gateways, or nothing."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import count, cycle
+from typing import Protocol
+
+from gateway.gate import Gate
+from gateway.ledger import Ledger
+from gateway.ledger.memory import MemoryLedger
+from gateway.loadtest.player import Clock, Send
+from gateway.loadtest.records import Outcome, Record, outcome_of_error
+from gateway.loadtest.schedule import Request
+from gateway.simulator.driver import Driver
+from gateway.simulator.engine import PromptTooLong
+from gateway.simulator.job import Job
+from policies import ticket as tickets
+from policies.prefix import fingerprint
+from policies.principal import ANONYMOUS, Principal, ServiceClass
+from policies.refusal import Refused
+from policies.replica import Facts, Reading
+from policies.rules import Rules
+
+_READING_EVERY_S = 1.0
+_BYTES_PER_TOKEN = 4
+
+
+class Front(Protocol):
+    def connect(self, replicas: Mapping[str, Driver]) -> Send:
+        """Set up on the running loop, and return the way in."""
+
+
+async def answer(
+    replica: Driver,
+    request: Request,
+    record: Record,
+    clock: Clock,
+    on_token: Callable[[], None] | None = None,
+) -> Outcome:
+    """Run a request on a replica. An `on_token` takes over the job of noting its output."""
+    job = Job(
+        request.prompt_tokens,
+        request.output_tokens,
+        max_tokens=request.token_limit,
+        ignore_eos=request.forced,
+        prefix=request.prefix,
+        on_token=on_token or (lambda: record.output(clock())),
+    )
+    try:
+        await replica.generate(job)
+    except PromptTooLong:
+        record.reason = "http_400"
+        return Outcome.FAILED
+    record.counted_prompt_tokens, record.cached_tokens = job.prompt_tokens, job.cached_tokens
+    return Outcome.COMPLETED
+
+
+class NoGateway:
+    """Sends each request at once to the replica with the fewest open."""
+
+    def connect(self, replicas: Mapping[str, Driver]) -> Send:
+        open_requests = dict.fromkeys(replicas, 0)
+
+        async def send(request: Request, record: Record, clock: Clock) -> Outcome:
+            name = record.replica = min(open_requests, key=open_requests.__getitem__)
+            open_requests[name] = open_requests.pop(name) + 1  # To the back, so ties take turns.
+            try:
+                return await answer(replicas[name], request, record, clock)
+            finally:
+                open_requests[name] -= 1
+
+        return send
+
+
+@dataclass(frozen=True, slots=True)
+class Gateways:
+    """The gateway's own admission, with one gate for each ledger. Requests take them in turn.
+
+    `knee` and `kv_tokens` hold for every replica, or are given for each. Pools are discovered
+    unless given. With `streamed` off the gates see no tokens, but the records still do.
+    """
+
+    rules: Rules = field(default_factory=Rules)
+    knee: int | Sequence[int | None] | None = None
+    kv_tokens: int | Sequence[int | None] | None = None
+    principals: Mapping[str, Principal] = field(default_factory=dict)
+    streamed: bool = True
+    ledgers: Callable[[], Sequence[Ledger]] = lambda: [MemoryLedger()]
+    on_gate: Callable[[Gate], object] = lambda gate: None
+
+    def connect(self, replicas: Mapping[str, Driver]) -> Send:
+        gates = [Gate(self.rules, ledger) for ledger in self.ledgers()]
+        for gate in gates:
+            for index, (name, replica) in enumerate(replicas.items()):
+                gate.update(name, self._facts(index, replica))
+            _watch(gate, replicas)
+            self.on_gate(gate)
+        return _Relay(self, gates, replicas).send
+
+    def _facts(self, index: int, replica: Driver) -> Facts:
+        knee, kv_tokens = (
+            limit[index] if isinstance(limit, Sequence) else limit
+            for limit in (self.knee, self.kv_tokens)
+        )
+        return Facts(
+            models=("replayed",),
+            healthy=True,
+            knee=knee,
+            kv_tokens=kv_tokens or replica.profile.pool_tokens,
+            block_tokens=replica.profile.block_tokens,
+            context_tokens=replica.profile.longest_tokens,
+        )
+
+
+def _watch(gate: Gate, replicas: Mapping[str, Driver]) -> None:
+    for name, replica in replicas.items():
+        stats = replica.stats()
+        reading = Reading(
+            running=stats.running,
+            waiting=stats.waiting,
+            kv_used_share=stats.kv_usage,
+            retractions_total=stats.preemptions,
+            prefix_hit_tokens_total=stats.prefix_hits,
+            prefix_query_tokens_total=stats.prefix_queries,
+        )
+        gate.observe(name, reading)
+    asyncio.get_running_loop().call_later(_READING_EVERY_S, _watch, gate, replicas)
+
+
+class _Relay:
+    """Tells a gate what the proxy would tell it of the request that `load` sends."""
+
+    def __init__(
+        self, setup: Gateways, gates: Sequence[Gate], replicas: Mapping[str, Driver]
+    ) -> None:
+        self._setup = setup
+        self._gates = cycle(gates)
+        self._replicas = replicas
+        self._text_numbers: dict[str, int] = defaultdict(count().__next__)
+
+    async def send(self, request: Request, record: Record, clock: Clock) -> Outcome:
+        gate, ticket = next(self._gates), self._ticket(request)
+        try:
+            record.replica = (await gate.admit(ticket)).name
+        except Refused as refusal:
+            record.reason = refusal.reason.value
+            return outcome_of_error(refusal.reason.status)
+
+        loop_time, note, progress = asyncio.get_running_loop().time, record.output, gate.progress
+        start = loop_time() - clock()
+
+        def relay_token() -> None:
+            now = loop_time()
+            note(now - start)
+            progress(ticket, 1, now)
+
+        on_token = relay_token if self._setup.streamed else None
+        try:
+            outcome = await answer(self._replicas[record.replica], request, record, clock, on_token)
+        except asyncio.CancelledError:
+            gate.finish(ticket, tickets.Outcome.CANCELLED)
+            raise
+        if outcome is Outcome.COMPLETED:
+            usage = tickets.Usage(request.prompt_tokens, record.output_tokens, record.cached_tokens)
+            gate.finish(ticket, tickets.Outcome.COMPLETED, usage)
+        else:
+            gate.finish(ticket, tickets.Outcome.FAILED)
+        return outcome
+
+    def _ticket(self, request: Request) -> tickets.Ticket:
+        # As long as the text that `load` sends, and equal to others' just as far, but cheaper.
+        prompt = b"".join(
+            self._text_numbers[text].to_bytes(_BYTES_PER_TOKEN) * tokens
+            for text, tokens in request.prompt_runs
+        )
+        demand = tickets.Demand(
+            model=None,
+            max_new_tokens=request.token_limit,
+            streamed=self._setup.streamed,
+            text_bytes=len(prompt),
+            forced=request.forced,
+            body_bytes=len(prompt),
+            prefix=fingerprint(prompt),
+            prefix_bytes=len(prompt),
+        )
+        principal = self._setup.principals.get(request.principal, ANONYMOUS)
+        batch = request.class_name == ServiceClass.BATCH
+        service_class = ServiceClass.BATCH if batch else principal.service_class
+        return tickets.Ticket(request.id, principal, demand, service_class)

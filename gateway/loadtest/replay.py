@@ -1,0 +1,61 @@
+"""Plays a schedule in virtual time, on simulated replicas."""
+
+import asyncio
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+from gateway import virtual_time
+from gateway.loadtest.fronts import Front
+from gateway.loadtest.records import EngineLoad
+from gateway.loadtest.runs import Run
+from gateway.loadtest.schedule import Request
+from gateway.loadtest.trial import Onlooker, Terms, run_trial
+from gateway.simulator.driver import Driver
+from gateway.simulator.profile import Profile
+
+
+@dataclass(frozen=True, slots=True)
+class SpeedChange:
+    """From `at_s` on, a replica runs at this multiple of its profile's speed."""
+
+    at_s: float
+    replica: int
+    speed: float
+
+
+def replay(
+    requests: Sequence[Request],
+    profiles: Sequence[Profile],
+    front: Front,
+    terms: Terms | None = None,
+    *,
+    changes: Sequence[SpeedChange] = (),
+    seed: int = 0,
+    onlooker: Onlooker | None = None,
+) -> Run:
+    """Return the run on one replica for each profile. The same arguments give the same run."""
+
+    async def trial() -> Run:
+        drivers = [
+            Driver(profile, seed=seed * len(profiles) + index)
+            for index, profile in enumerate(profiles)
+        ]
+        for change in changes:
+            asyncio.get_running_loop().call_at(
+                change.at_s, setattr, drivers[change.replica], "speed", change.speed
+            )
+
+        async def read_engines() -> EngineLoad:
+            stats = [driver.stats() for driver in drivers]
+            return EngineLoad(
+                running=sum(each.running for each in stats),
+                waiting=sum(each.waiting for each in stats),
+                kv_usage=fmean([each.kv_usage for each in stats]),
+                retractions=sum(each.preemptions for each in stats),
+            )
+
+        send = front.connect({f"sim-{index}": driver for index, driver in enumerate(drivers)})
+        return await run_trial(requests, send, read_engines, terms or Terms(), onlooker)
+
+    return virtual_time.run(trial())
