@@ -42,6 +42,11 @@ class Batch:
         self.prefix_queries = 0
         self.prefix_hits = 0
 
+    @property
+    def prefilling(self) -> Job | None:
+        """The job that is partway through its prompt."""
+        return self.running[-1] if self.running and not self.running[-1].decoding else None
+
     def blocks(self, tokens: int) -> int:
         return -(-tokens // self.block_tokens)
 
@@ -79,6 +84,18 @@ class Batch:
         job.computed += tokens
         self._cache(job)
 
+    def decode_fits(self) -> bool:
+        return self._decode_growth() <= self.pool.free_blocks
+
+    def decode(self) -> Step:
+        """Return a step that only decodes."""
+        self.pool.allocate(self._decode_growth())
+        step = Step(decoders=[job for job in self.running if job.decoding])
+        for job in step.decoders:
+            job.computed += 1
+            step.held_tokens += job.computed
+        return step
+
     def release(self, job: Job, *, cache_output: bool = True) -> None:
         if cache_output:
             self._cache(job)
@@ -93,6 +110,10 @@ class Batch:
         self.release(job, cache_output=cache_output)
         job.preemptions += 1
         self.preemptions += 1
+
+    def _decode_growth(self) -> int:
+        block_tokens = self.block_tokens
+        return len([1 for job in self.running if not job.computed % block_tokens and job.decoding])
 
     def _cache(self, job: Job) -> None:
         full_blocks = job.computed // self.block_tokens

@@ -65,7 +65,7 @@ class Driver:
     def _start_step(self, now: float) -> None:
         self._stepping = self._speed > 0 and not self.engine.idle
         if self._stepping:
-            due = now + self.engine.start_step(now) / self._speed
+            due = now + self.engine.start_step() / self._speed
             self._loop.call_at(due, self._finish_step, due)
 
     def _finish_step(self, due: float) -> None:

@@ -59,7 +59,8 @@ class Engine:
         self._jobs += 1
         own_text = (("job", self._jobs), self.profile.longest_tokens)
         job.path = path_of([*job.prefix, own_text], self.profile.block_tokens)
-        self._scheduler.enqueue(job, now)
+        job.queued_at = now
+        self._scheduler.enqueue(job)
 
     def abort(self, job: Job) -> None:
         """Drop a job wherever it is. Harmless if it has ended."""
@@ -71,9 +72,9 @@ class Engine:
                 place.remove(job)
                 self.batch.release(job)
 
-    def start_step(self, now: float) -> float:
+    def start_step(self) -> float:
         """Return the seconds after which `finish_step` is due."""
-        self._step = self._scheduler.plan(now)
+        self._step = self._scheduler.plan()
         seconds = self._step.seconds(self.profile.cost)
         if self.profile.jitter:
             seconds *= self._random.lognormvariate(0, self.profile.jitter)

@@ -30,6 +30,9 @@ class Job:
     preemptions: int = field(default=0, init=False)
     done: bool = field(default=False, init=False)
 
+    queued_at: float = field(default=0.0, init=False)
+    paced_s: float = field(default=0.0, init=False)
+    """How long its prompt has been held back in favour of running streams."""
     limit: int = field(default=0, init=False)
     """The most tokens it may generate, which is all that a scheduler knows of its end."""
     stop_at: int = field(default=0, init=False)

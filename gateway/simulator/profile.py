@@ -1,44 +1,52 @@
 """What makes one simulated engine differ from another: its limits and the cost of a step."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Literal
+
+from pydantic import ConfigDict, Field, with_config
+
+Amount = Annotated[float, Field(ge=0)]
+Count = Annotated[int, Field(gt=0, le=10**9)]
+_checked_when_read = with_config(ConfigDict(extra="forbid", allow_inf_nan=False))
 
 
+@_checked_when_read
 @dataclass(frozen=True, slots=True)
 class StepCost:
     """Seconds that one forward pass takes, as a sum over what is in it."""
 
-    base_s: float
-    decoder_s: float = 0.0
-    held_token_s: float = 0.0
+    base_s: Annotated[float, Field(gt=0)]
+    decoder_s: Amount = 0.0
+    held_token_s: Amount = 0.0
     """For each KV token that the decoders read."""
-    prefill_token_s: float = 0.0
-    chunk_s: float = 0.0
-    attention_s: float = 0.0
+    prefill_token_s: Amount = 0.0
+    chunk_s: Amount = 0.0
+    attention_s: Amount = 0.0
     """For each pair of a prefill token and a token before it."""
-    floor_token_s: float = 0.0
+    floor_token_s: Amount = 0.0
     """A compute-bound step takes this for each token in it, if that is longer than the sum."""
 
 
+@_checked_when_read
 @dataclass(frozen=True, slots=True)
 class Profile:
     model: str
     cost: StepCost
-    pool_tokens: int
-    context_tokens: int
-    block_tokens: int = 16
-    step_tokens: int = 2048
-    max_sequences: int = 256
-    request_delay_s: float = 0.0
+    pool_tokens: Count
+    context_tokens: Count
+    block_tokens: Count = 16
+    step_tokens: Count = 2048
+    max_sequences: Count = 256
+    request_delay_s: Amount = 0.0
     """Time outside the scheduler before a request joins its queue."""
-    jitter: float = 0.0
+    jitter: Annotated[float, Field(ge=0, le=1)] = 0.0
     """Standard deviation of the logarithm of a step's time."""
     scheduler: Literal["vllm", "sglang", "gmlx"] = "vllm"
     pin_waiting: bool = False
     """vLLM: keep a waiting request's cached prefix from eviction."""
-    decode_prefill_ratio: float | Literal["auto"] = "auto"
+    decode_prefill_ratio: Amount | Literal["auto"] = "auto"
     """gmlx: decode time between two chunks, as a multiple of the last chunk's time."""
-    prefill_tick_ms: float = 500.0
+    prefill_tick_ms: Amount = 500.0
     """gmlx: halve a chunk until it should take no longer than this. Zero turns it off."""
 
     @property
@@ -50,7 +58,13 @@ class Profile:
 PROFILES = {
     "l4-qwen3-8b": Profile(
         model="Qwen/Qwen3-8B",
-        cost=StepCost(base_s=0.06, decoder_s=2.5e-4, held_token_s=6.5e-7, prefill_token_s=2.6e-4),
+        cost=StepCost(
+            base_s=0.06,
+            decoder_s=2.5e-4,
+            held_token_s=6.5e-7,
+            prefill_token_s=2.6e-4,
+            attention_s=1.1e-8,
+        ),
         pool_tokens=24_096,
         context_tokens=16_384,
     ),
@@ -68,5 +82,12 @@ PROFILES = {
         step_tokens=512,
         max_sequences=64,
         request_delay_s=0.04,
+    ),
+    "synthetic-cliff": Profile(
+        model="synthetic",
+        cost=StepCost(base_s=2e-4, held_token_s=2e-9, floor_token_s=2e-5),
+        pool_tokens=64_000,
+        context_tokens=64_000,
+        max_sequences=16,
     ),
 }

@@ -12,12 +12,12 @@ class Vllm:
     profile: Profile
     batch: Batch
 
-    def enqueue(self, job: Job, now: float) -> None:
+    def enqueue(self, job: Job) -> None:
         self.batch.waiting.append(job)
         if self.profile.pin_waiting:
             self.batch.hold_prefix(job, self.batch.match(job)[0])
 
-    def plan(self, now: float) -> Step:
+    def plan(self) -> Step:
         step = Step()
         preemptions = self.batch.preemptions
         self._advance_running(step)

@@ -1,0 +1,87 @@
+"""SGLang: prefill runs first and alone, and admission holds memory back for a forecast."""
+
+from dataclasses import dataclass
+
+from gateway.simulator.batch import Batch, Step
+from gateway.simulator.job import Job
+from gateway.simulator.profile import Profile
+from policies.forecast import Footprint, peak_kv_tokens
+
+CLIP_TOKENS = 4096
+START_RATIO = 0.7
+FLOOR_RATIO = 0.098
+DECAY_STEPS = 600
+RETRACTION_MARGIN_TOKENS = 20
+
+
+@dataclass(slots=True)
+class Sglang:
+    profile: Profile
+    batch: Batch
+    ratio: float = START_RATIO
+    """The share of its remaining limit that a running job is expected to use."""
+
+    def enqueue(self, job: Job) -> None:
+        if not (self.batch.running or self.batch.waiting):
+            self.ratio = START_RATIO
+        self.batch.waiting.append(job)
+
+    def plan(self) -> Step:
+        step = self._prefill()
+        return step if step.chunks else self._decode()
+
+    def _prefill(self) -> Step:
+        batch, budget, step = self.batch, self.profile.step_tokens, Step()
+        if job := batch.prefilling:
+            batch.prefill(job, min(job.uncomputed, budget), step)
+        while (
+            batch.waiting
+            and step.prefill_tokens < budget
+            and len(batch.running) < self.profile.max_sequences
+        ):
+            job = batch.waiting[0]
+            hit_blocks, needed_blocks = batch.match(job)
+            room = (batch.pool.free_blocks - needed_blocks) * batch.block_tokens
+            if batch.running and not self._forecast_fits(job, room):
+                break
+            batch.admit(hit_blocks)
+            batch.prefill(job, min(job.uncomputed, budget - step.prefill_tokens), step)
+        return step
+
+    def _forecast_fits(self, newcomer: Job, room_tokens: int) -> bool:
+        """Say whether output will fit in the room that is left beside the newcomer's prompt."""
+        if room_tokens <= 0:
+            return False
+        running = self.batch.running
+        if not newcomer.ignore_eos:
+            growth = _left(newcomer) + sum(map(self._expected, running))
+            return growth + self.batch.block_tokens < room_tokens
+        known = [
+            Footprint(int(self._expected(job)), job.known_tokens) for job in (*running, newcomer)
+        ]
+        return peak_kv_tokens(known) - sum(job.held_tokens for job in known) < room_tokens
+
+    def _expected(self, job: Job) -> float:
+        if job.ignore_eos:
+            return job.limit - job.generated
+        return _left(job) * (self.ratio if job.decoding else 1)
+
+    def _decode(self) -> Step:
+        if self.batch.decode_fits():
+            self.ratio = max(FLOOR_RATIO, self.ratio - (START_RATIO - FLOOR_RATIO) / DECAY_STEPS)
+        else:
+            self._retract()
+        return self.batch.decode()
+
+    def _retract(self) -> None:
+        batch = self.batch
+        while not batch.decode_fits():
+            victim = min(batch.running, key=lambda job: (job.generated, -job.prompt_tokens))
+            batch.preempt(victim, cache_output=False)
+            batch.waiting.append(victim)
+        used = sum(job.generated + RETRACTION_MARGIN_TOKENS for job in batch.running)
+        self.ratio = min(1, used / (sum(job.limit for job in batch.running) + 1))
+
+
+def _left(job: Job) -> int:
+    return min(job.limit - job.generated, CLIP_TOKENS)
