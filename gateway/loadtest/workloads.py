@@ -132,7 +132,7 @@ def resized(
     output_scale: float = 1.0,
     longest_prompt: float = math.inf,
 ) -> list[Request]:
-    """Scale the lengths and cut long prompts short. Shared prefixes scale along."""
+    """Scale the lengths and cut long prompts short. Prefixes scale along, and limits stay."""
 
     def resize(request: Request) -> Request:
         prompt_tokens = max(1, round(min(request.prompt_tokens * prompt_scale, longest_prompt)))
@@ -145,8 +145,7 @@ def resized(
         return replace(
             request,
             prompt_tokens=prompt_tokens,
-            output_tokens=output_tokens,
-            max_tokens=request.max_tokens and max(request.max_tokens, output_tokens),
+            output_tokens=min(output_tokens, request.max_tokens or output_tokens),
             prefix=tuple(prefix),
         )
 

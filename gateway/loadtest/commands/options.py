@@ -1,0 +1,81 @@
+"""Flags that several commands share, and the checks on them."""
+
+import argparse
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from gateway.durations import duration
+from gateway.errors import UsageError
+from gateway.loadtest.records import Targets
+
+
+def seconds(text: str) -> float:
+    try:
+        return duration(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def positive_seconds(text: str) -> float:
+    if not (value := seconds(text)):
+        raise argparse.ArgumentTypeError("must be more than zero")
+    return value
+
+
+def positive(text: str) -> float:
+    if not 0 < (value := float(text)) < math.inf:
+        raise argparse.ArgumentTypeError("must be more than zero")
+    return value
+
+
+def whole(most: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not text.isdecimal() or not 0 < int(text) <= most:
+            raise argparse.ArgumentTypeError(f"must be a whole number from 1 to {most:,}")
+        return int(text)
+
+    return parse
+
+
+def server_url(text: str) -> str:
+    """Return a server's root, given that or one of its usual routes."""
+    parts = urlsplit(text.strip())
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+        raise argparse.ArgumentTypeError("give a URL like http://127.0.0.1:8080")
+    if parts.username is not None or parts.query:
+        raise argparse.ArgumentTypeError("give a URL without a password or query; see --api-key")
+    path = parts.path.rstrip("/")
+    for route in ("/metrics", "/completions", "/chat", "/v1"):
+        path = path.removesuffix(route)
+    return f"{parts.scheme}://{parts.netloc}{path}"
+
+
+def add_targets(parser: argparse.ArgumentParser, ttft: str = "2s", tpot: str = "100ms") -> None:
+    parser.add_argument(
+        "--ttft",
+        type=positive_seconds,
+        metavar="TIME",
+        help=f"judge by this time to first output, from the planned arrival (default: {ttft})",
+    )
+    parser.add_argument(
+        "--tpot",
+        type=positive_seconds,
+        metavar="TIME",
+        help=f"judge by this mean time for each later token (default: {tpot})",
+    )
+
+
+def targets(arguments: argparse.Namespace, default: Targets | None = None) -> Targets:
+    default = default or Targets()
+    return Targets(arguments.ttft or default.ttft_s, arguments.tpot or default.tpot_s)
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UsageError(f"cannot write {error.filename or path}: {error.strerror}") from None

@@ -1,0 +1,98 @@
+"""Who watches a run from the command line: progress, Ctrl-C, and a journal on disk."""
+
+import asyncio
+import signal
+import sys
+import time
+from collections import Counter
+from pathlib import Path
+from typing import Self
+
+from gateway.loadtest import runs
+from gateway.loadtest.player import Player
+from gateway.loadtest.records import EngineSample, Outcome, Record
+from gateway.loadtest.trial import Onlooker
+
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_TERMINAL_EVERY_S = 0.5
+_LOG_EVERY_S = 10.0
+
+
+class Progress(Onlooker):
+    """Shows how far the run has come. Inside `with`, a signal cuts the run off in good order."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._planned = 0
+        self._changes: Counter[Outcome] = Counter()
+        self._on_terminal = sys.stderr.isatty()
+        self._shown_at = time.monotonic()
+
+    def __enter__(self) -> Self:
+        self._handlers = {number: signal.getsignal(number) for number in _STOP_SIGNALS}
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._handlers.items():
+            signal.signal(number, handler)
+        if self._on_terminal:
+            print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+
+    def started(self, player: Player, blank: runs.Run) -> None:
+        self._planned = len(player.records)
+        loop = asyncio.get_running_loop()
+
+        def interrupt(*_: object) -> None:
+            self.interrupted = True
+            if not loop.is_closed():
+                loop.call_soon_threadsafe(player.stop)
+
+        for number, handler in self._handlers.items():
+            if handler is not signal.SIG_IGN:
+                signal.signal(number, interrupt)
+
+    def changed(self, record: Record) -> None:
+        self._changes[record.outcome] += 1
+
+    def ticked(self, now_s: float, sample: EngineSample | None) -> None:
+        every_s = _TERMINAL_EVERY_S if self._on_terminal else _LOG_EVERY_S
+        if time.monotonic() - self._shown_at < every_s:
+            return
+        self._shown_at = time.monotonic()
+        sent, completed = self._changes[Outcome.IN_FLIGHT], self._changes[Outcome.COMPLETED]
+        ended = self._changes.total() - sent
+        line = (
+            f"{self._name}: {now_s:,.0f} s, sent {sent:,} of {self._planned:,}, "
+            f"{sent - ended:,} open, {completed:,} completed, {ended - completed:,} unanswered"
+        )
+        start, end = ("\r\x1b[K", "") if self._on_terminal else ("", "\n")
+        print(start + line, end=end, file=sys.stderr, flush=True)
+
+
+class Journal(Progress):
+    """Also appends every change to the run's directory, so that even a kill loses little."""
+
+    def __init__(self, directory: Path, about: runs.About) -> None:
+        super().__init__(about.name)
+        self._directory = directory
+        self._about = about
+        self._lines: list[bytes] = []
+
+    def started(self, player: Player, blank: runs.Run) -> None:
+        runs.write_observations(self._directory, self._about, blank)
+        super().started(player, blank)
+
+    def changed(self, record: Record) -> None:
+        super().changed(record)
+        self._lines.append(runs.json_line(record))
+
+    def ticked(self, now_s: float, sample: EngineSample | None) -> None:
+        super().ticked(now_s, sample)
+        self._append(runs.RECORDS_FILE, self._lines)
+        self._lines = []
+        if sample is not None:
+            self._append(runs.ENGINES_FILE, [runs.json_line(sample)])
+
+    def _append(self, name: str, lines: list[bytes]) -> None:
+        with (self._directory / name).open("ab") as file:
+            file.writelines(lines)

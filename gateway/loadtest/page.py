@@ -1,0 +1,193 @@
+"""The HTML report: one page that needs no network and runs no script."""
+
+from collections.abc import Sequence
+from html import escape
+
+from gateway.loadtest import comparison as compared
+from gateway.loadtest import plots
+from gateway.loadtest.comparison import GROUPINGS, OUTCOME_NAMES, Comparison, Table
+from gateway.loadtest.records import Outcome, Record
+from gateway.loadtest.runs import Run
+
+_MOST_PLOTTED_GROUPS = 8
+_SOONEST_PLOTTED_S = 0.01
+_FATE_COLOURS = {
+    "on target": "#1a7f4b",
+    "completed late": "#c98a00",
+    "timed out": "#8e44ad",
+    "rejected": "#6b7785",
+    "failed": "#c0271d",
+    "not dispatched": "#22262b",
+    "in flight": "#2f7fc1",
+}
+_STYLE = """
+body { font: 15px/1.5 system-ui, sans-serif; color: #222; background: #fff;
+       max-width: 1180px; margin: 0 auto; padding: 8px 20px 48px; overflow-wrap: anywhere }
+h2 { margin: 36px 0 4px; padding-top: 16px; border-top: 2px solid #222 }
+.verdict { font-size: 17px; padding: 10px 16px; background: #eef6f1;
+           border-left: 4px solid #1a7f4b }
+.note { color: #555; font-size: 13px; margin: 4px 0 }
+.plots { display: grid; gap: 16px; margin: 16px 0; align-items: start;
+         grid-template-columns: repeat(auto-fill, minmax(min(100%, 460px), 1fr)) }
+.table { overflow-x: auto; margin: 8px 0 }
+table { border-collapse: collapse; font-size: 13px; font-variant-numeric: tabular-nums }
+th, td { padding: 3px 10px; border-bottom: 1px solid #e4e4e4; text-align: right;
+         white-space: nowrap }
+th:first-child, td:first-child { text-align: left; padding-left: 0 }
+summary { cursor: pointer; font-weight: 600; margin-top: 10px }
+"""
+
+
+def report_page(comparisons: Sequence[Comparison], overview: Table | None = None) -> str:
+    body = [_element("h1", "Queue test")]
+    if overview:
+        body.append(_table(overview))
+    body += map(_section, comparisons)
+    return (
+        '<!doctype html><html lang="en"><meta charset="utf-8">'
+        '<meta name="viewport" content="width=device-width, initial-scale=1">'
+        f"<title>kneegate queue test</title><style>{_STYLE}</style>\n"
+        + "\n".join(body)
+        + "</html>\n"
+    )
+
+
+def _section(comparison: Comparison) -> str:
+    simulated = [label for label, about in comparison.abouts.items() if about.simulated]
+    kinds = [kind for kind, grouping in GROUPINGS.items() if len(comparison.groups(grouping)) > 1]
+    charts = [
+        _fates_chart(comparison),
+        _first_output_chart(comparison),
+        *_engine_charts(comparison),
+        *(_group_chart(comparison, kind) for kind in kinds),
+    ]
+    percentiles_note = _note(compared.PERCENTILES_NOTE)
+    return "\n".join(
+        [
+            _element(
+                "h2", comparison.title + " (simulated)" * bool(simulated == [*comparison.runs])
+            ),
+            _note(comparison.terms),
+            f'<p class="verdict">{"<br>".join(map(escape, compared.verdict(comparison)))}</p>',
+            f'<div class="plots">{"".join(charts)}</div>',
+            _details(
+                "All figures",
+                _table(compared.overall_table(comparison)),
+                percentiles_note,
+                *map(_note, compared.reasons(comparison)),
+            ),
+            *(
+                _details(
+                    f"By {kind}", _table(compared.group_table(comparison, kind)), percentiles_note
+                )
+                for kind in kinds
+            ),
+            _details("Settings and versions", _table(_settings_table(comparison))),
+        ]
+    )
+
+
+def _fates_chart(comparison: Comparison) -> str:
+    bars = {}
+    for label, summary in comparison.summaries.items():
+        fates = {OUTCOME_NAMES[key]: count for key, count in summary.total.outcomes.items()}
+        late = fates.pop(Outcome.COMPLETED) - summary.total.good
+        bars[label] = {"on target": summary.total.good, "completed late": late, **fates}
+    return plots.stacked_chart("What became of every planned request", bars, _FATE_COLOURS)
+
+
+def _first_output_chart(comparison: Comparison) -> str:
+    curves = {label: _first_output_curve(run.records) for label, run in comparison.runs.items()}
+    target_s = next(iter(comparison.runs.values())).targets.ttft_s
+    end_s = max([target_s, *(curve[-1][0] for curve in curves.values() if curve)])
+    return plots.line_chart(
+        "First output of the completed (count), as a share of all planned",
+        {
+            f"{label} ({len(curve):,})": [*curve, (end_s, curve[-1][1])] if curve else []
+            for label, curve in curves.items()
+        },
+        "seconds from planned arrival to first output",
+        log_x=True,
+        percent=True,
+        x_marks={"target": target_s},
+    )
+
+
+def _first_output_curve(records: Sequence[Record]) -> plots.Points:
+    """The curve is over all planned requests, so it levels off short by the unanswered ones."""
+    times_s = sorted(
+        max(_SOONEST_PLOTTED_S, record.ttft_s or 0.0)
+        for record in records
+        if record.outcome is Outcome.COMPLETED
+    )
+    return [(time_s, rank / len(records)) for rank, time_s in enumerate(times_s, start=1)]
+
+
+def _group_chart(comparison: Comparison, kind: str) -> str:
+    grouping, summaries = GROUPINGS[kind], comparison.summaries
+    groups = {
+        f"{group} ({planned:,})": {
+            label: grouping(summary)[group].good_share for label, summary in summaries.items()
+        }
+        for group, planned in comparison.groups(grouping, _MOST_PLOTTED_GROUPS).items()
+    }
+    return plots.bar_chart(f"On target, by {kind} (requests planned)", groups, percent=True)
+
+
+def _engine_charts(comparison: Comparison) -> list[str]:
+    charts = []
+    for title, figure in (
+        ("KV occupancy of the engines", "kv_usage"),
+        ("Requests waiting inside the engines", "waiting"),
+    ):
+        series = {label: _engine_series(run, figure) for label, run in comparison.runs.items()}
+        if any(value for points in series.values() for _, value in points):
+            percent = figure == "kv_usage"
+            charts.append(plots.line_chart(title, series, "seconds into the run", percent=percent))
+    return charts
+
+
+def _engine_series(run: Run, figure: str) -> plots.Points:
+    values = ((sample.at_s, getattr(sample, figure)) for sample in run.samples)
+    return [(at_s, value) for at_s, value in values if value is not None]
+
+
+def _settings_table(comparison: Comparison) -> Table:
+    columns = [
+        {
+            "schedule SHA-256": about.schedule_sha256[:16],
+            "replicas are": "simulated" if about.simulated else "live",
+            "started": about.started_at,
+            **about.settings,
+            **about.versions,
+        }
+        for about in comparison.abouts.values()
+    ]
+    names = dict.fromkeys(name for column in columns for name in column if column[name] is not None)
+    rows = [[name, *(_setting(column.get(name)) for column in columns)] for name in names]
+    return [["", *comparison.abouts], *rows]
+
+
+def _setting(value: object) -> str:
+    text = "-" if value is None else str(value)
+    return text if len(text) <= 60 else text[:59] + "…"
+
+
+def _table(table: Table) -> str:
+    rows = [
+        "<tr>" + "".join(_element("td" if number else "th", cell) for cell in row) + "</tr>"
+        for number, row in enumerate(table)
+    ]
+    return f'<div class="table"><table>{"".join(rows)}</table></div>'
+
+
+def _details(title: str, *parts: str) -> str:
+    return f"<details>{_element('summary', title)}{''.join(parts)}</details>"
+
+
+def _note(text: str) -> str:
+    return f'<p class="note">{escape(text)}</p>'
+
+
+def _element(tag: str, text: str) -> str:
+    return f"<{tag}>{escape(text)}</{tag}>"
