@@ -49,6 +49,10 @@ class Profile:
     prefill_tick_ms: Amount = 500.0
     """gmlx: halve a chunk until it should take no longer than this. Zero turns it off."""
 
+    def __post_init__(self) -> None:
+        if self.pool_tokens < 2 * self.block_tokens:
+            raise ValueError(f"the pool needs at least two blocks of {self.block_tokens} tokens")
+
     @property
     def longest_tokens(self) -> int:
         """The most that a prompt and its answer may come to."""
@@ -82,6 +86,14 @@ PROFILES = {
         step_tokens=512,
         max_sequences=64,
         request_delay_s=0.04,
+    ),
+    "rtx4090-llama3.1-8b": Profile(
+        model="meta-llama/Llama-3.1-8B",
+        cost=StepCost(
+            base_s=0.01929, held_token_s=1.4e-7, prefill_token_s=9.053e-5, attention_s=3.4e-9
+        ),
+        pool_tokens=41_408,
+        context_tokens=32_768,
     ),
     "synthetic-cliff": Profile(
         model="synthetic",

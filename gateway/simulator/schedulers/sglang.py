@@ -20,6 +20,8 @@ class Sglang:
     batch: Batch
     ratio: float = START_RATIO
     """The share of its remaining limit that a running job is expected to use."""
+    full_at: int | None = None
+    """The size of the batch at the last misfit. Nobody is admitted until it has shrunk."""
 
     def enqueue(self, job: Job) -> None:
         if not (self.batch.running or self.batch.waiting):
@@ -34,15 +36,15 @@ class Sglang:
         batch, budget, step = self.batch, self.profile.step_tokens, Step()
         if job := batch.prefilling:
             batch.prefill(job, min(job.uncomputed, budget), step)
-        while (
-            batch.waiting
-            and step.prefill_tokens < budget
-            and len(batch.running) < self.profile.max_sequences
-        ):
+        most_running = self.full_at or self.profile.max_sequences
+        if len(batch.running) < most_running:
+            self.full_at, most_running = None, self.profile.max_sequences
+        while batch.waiting and step.prefill_tokens < budget and len(batch.running) < most_running:
             job = batch.waiting[0]
             hit_blocks, needed_blocks = batch.match(job)
             room = (batch.pool.free_blocks - needed_blocks) * batch.block_tokens
             if batch.running and not self._forecast_fits(job, room):
+                self.full_at = len(batch.running)
                 break
             batch.admit(hit_blocks)
             batch.prefill(job, min(job.uncomputed, budget - step.prefill_tokens), step)
@@ -57,7 +59,8 @@ class Sglang:
             growth = _left(newcomer) + sum(map(self._expected, running))
             return growth + self.batch.block_tokens < room_tokens
         known = [
-            Footprint(int(self._expected(job)), job.known_tokens) for job in (*running, newcomer)
+            Footprint(int(self._expected(job)) + 1, job.known_tokens)
+            for job in (*running, newcomer)
         ]
         return peak_kv_tokens(known) - sum(job.held_tokens for job in known) < room_tokens
 
