@@ -186,6 +186,5 @@ class _Relay:
             prefix_bytes=len(prompt),
         )
         principal = self._setup.principals.get(request.principal, ANONYMOUS)
-        batch = request.class_name == ServiceClass.BATCH
-        service_class = ServiceClass.BATCH if batch else principal.service_class
+        service_class = ServiceClass.BATCH if request.is_batch else principal.service_class
         return tickets.Ticket(request.id, principal, demand, service_class)

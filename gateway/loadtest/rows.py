@@ -15,6 +15,7 @@ import orjson
 from gateway.errors import UsageError
 
 _SEPARATORS = ",;\t|"
+_COMMENTS = ("#", "//", "```")
 _HEADER_WITHIN_LINES = 50
 _GROUPED = re.compile(r"[1-9]\d{0,2}(?:([,. '’\u00a0\u202f_])\d{3})(?:\1\d{3})*")  # noqa: RUF001
 _SPACING = re.compile(r"[ '’\u00a0\u202f]")  # noqa: RUF001
@@ -33,13 +34,19 @@ class Row:
         value = self.cells.get(name)
         if isinstance(value, list | dict):
             raise self.error(f"{name} must be a name or a number")
-        return None if value is None else str(value)
+        if value is None:
+            return None
+        # Spreadsheets and data frames turn the name 7 into 7.0.
+        whole = str(value).removesuffix(".0")
+        return whole if whole.isdigit() else str(value)
 
     def count(self, name: str, most: int) -> int:
         value = self.cells.get(name)
         if isinstance(value, str) and not value.isdigit() and _GROUPED.fullmatch(value):
-            if value[-4:] == ".000" and value.count(".") == 1:
-                raise self.error(f"{name} {value!r} may be thousands or not: write digits only")
+            if value.count(".") == 1:
+                raise self.error(
+                    f"{name} {value!r} may be thousands or decimals: write digits only"
+                )
             number: float = int(re.sub(r"\D", "", value))
         else:
             number = self.number(name)
@@ -52,6 +59,8 @@ class Row:
         value = self.cells.get(name)
         if value is None:
             raise self.error(f"{name} is missing")
+        if decimal_comma and isinstance(value, str) and "." in value and _GROUPED.fullmatch(value):
+            raise self.error(f"{name} {value!r} has a point where other rows have a decimal comma")
         try:
             number = float(value)
         except (ValueError, TypeError):
@@ -93,7 +102,9 @@ def read_rows(path: Path, columns: Mapping[str, str], required: Collection[str])
         raise UsageError(f"{path}: {error.strerror}") from None
     except UnicodeDecodeError:
         raise UsageError(f"{path}: not UTF-8 text; save it as CSV UTF-8 or JSON Lines") from None
-    if re.match(r"(\s*(#|//).*\n)*+\s*\{", text):
+    if not text.strip():
+        raise UsageError(f"{path}: the file is empty")
+    if re.match(r"(\s*(#|//|```).*\n)*+\s*\{", text):
         return _json_rows(path, text, columns)
     if re.match(r"\s*\[\s*\{", text):
         raise UsageError(f"{path}: this is a JSON array; write one object a line (jq -c '.[]')")
@@ -118,7 +129,7 @@ def _filled(names: list[str | None], values: Iterable[Any]) -> dict[str, Any]:
 def _json_rows(path: Path, text: str, columns: Mapping[str, str]) -> Iterator[Row]:
     for number, line in enumerate(text.split("\n"), start=1):
         line = line.strip()
-        if not line or line.startswith(("#", "//")):
+        if not line or line.startswith(_COMMENTS):
             continue
         row = Row(path, number, {})
         try:
@@ -144,7 +155,7 @@ def _csv_rows(
     try:
         for values in reader:
             row = Row(path, header_line + reader.line_num, _filled(names, values))
-            is_comment = values and values[0].startswith("#") and len(values) != len(header)
+            is_comment = values and values[0].startswith(_COMMENTS) and len(values) != len(header)
             if not row.cells or is_comment or values == header:
                 continue
             if "".join(values[len(header) :]).strip():

@@ -46,6 +46,11 @@ class Request:
         return self.token_limit == self.output_tokens
 
     @property
+    def is_batch(self) -> bool:
+        """Whether it asks the gateway for the batch class. Other classes are only labels."""
+        return self.class_name.lower() == "batch"
+
+    @property
     def prompt_runs(self) -> Prefix:
         """The whole prompt as runs of named texts."""
         own_tokens = self.prompt_tokens - sum(tokens for _, tokens in self.prefix)

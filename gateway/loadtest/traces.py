@@ -52,8 +52,13 @@ def read_schedule(
     """
     source = read_rows(path, _COLUMNS, required=("prompt_tokens", "output_tokens"))
     rows = list(islice(source, MAX_REQUESTS + 1))
-    if not 0 < len(rows) <= MAX_REQUESTS:
-        raise UsageError(f"{path}: a schedule needs from 1 to {MAX_REQUESTS:,} requests")
+    if not rows:
+        raise UsageError(f"{path}: there are no requests under the header")
+    if len(rows) > MAX_REQUESTS:
+        raise UsageError(f"{path}: more than {MAX_REQUESTS:,} requests; split the file")
+    if _ends_in_totals(rows):
+        rows.pop()
+    _check_spellings(rows)
     sessions = _sessions(rows)
     if spacing_s is None:
         offsets_s = _offsets_s(rows, time_unit)
@@ -71,6 +76,23 @@ def read_schedule(
     _link_turns(requests, rows, sessions)
     _check_links(requests, rows)
     return sorted(requests, key=lambda request: request.offset_s)
+
+
+def _ends_in_totals(rows: list[Row]) -> bool:
+    labels = {str(cell).lower().strip(":") for cell in rows[-1].cells.values()}
+    if len(rows) < 2 or labels.isdisjoint({"total", "totals", "grand total", "sum"}):
+        return False
+    *prompts, last = (row.count("prompt_tokens", MAX_TOKENS * MAX_REQUESTS) for row in rows)
+    return last == sum(prompts)
+
+
+def _check_spellings(rows: list[Row]) -> None:
+    for column in ("principal", "class"):
+        spellings: dict[str, str] = {}
+        for row in rows:
+            name = row.text(column) or ""
+            if (first := spellings.setdefault(name.casefold(), name)) != name:
+                raise row.error(f"{column} {name!r:.40} is {first!r:.40} above: spell it one way")
 
 
 def _offsets_s(rows: list[Row], time_unit: str | None) -> list[float]:
@@ -154,7 +176,7 @@ class _BlockTree:
         for start, hash_id in zip(
             range(0, prompt_tokens, HASHED_BLOCK_TOKENS), _list(row, "hash_ids"), strict=False
         ):
-            if not isinstance(hash_id, int | str):
+            if not isinstance(hash_id, int | float | str):
                 raise row.error("hash_ids must be a list of numbers")
             node, text = self._nodes.setdefault((node, hash_id), (len(self._nodes) + 1, own_text))
             runs[text] = runs.get(text, 0) + min(HASHED_BLOCK_TOKENS, prompt_tokens - start)

@@ -1,0 +1,121 @@
+"""`schedule`, `report` and `compare`, as a user runs them."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from gateway.errors import UsageError
+from gateway.loadtest import runs
+from gateway.loadtest.commands import compare, report, schedule
+from gateway.loadtest.fronts import NoGateway
+from gateway.loadtest.replay import replay
+from gateway.loadtest.schedule import Request, schedule_hash
+from gateway.loadtest.traces import read_schedule
+from gateway.simulator.profile import PROFILES
+
+STORED_RUN = Path(__file__).with_name("stored_run")
+
+
+@pytest.fixture(autouse=True)
+def in_scratch(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def made(command):
+    assert schedule.main([*command.split(), "--out", "s.jsonl"]) == 0
+    return read_schedule(Path("s.jsonl"))
+
+
+def store(name, requests):
+    run = replay(requests, [PROFILES["l4-qwen3-8b"]], NoGateway())
+    runs.make_room(Path(name))
+    runs.write_run(Path(name), runs.About(name, schedule_hash(requests), True, {}), run)
+    return run
+
+
+def test_spread_and_burst_hold_the_same_requests():
+    flags = "--rate 5 --duration 1m --prompt-tokens 800:0.8 --principal a:3:batch --principal b"
+    spread, burst = made(f"spread {flags}"), made(f"burst {flags}")
+    assert [(r.id, r.prompt_tokens) for r in spread] == [(r.id, r.prompt_tokens) for r in burst]
+    assert {(r.principal, r.class_name) for r in burst} == {("a", "batch"), ("b", "default")}
+    assert max(request.offset_s % 30 for request in burst) <= 2
+
+
+def test_users_make_chains():
+    assert [r.after for r in made("users --users 2 --each 2")] == [None, None, "r0", "r1"]
+
+
+def test_an_import_is_rescaled_and_never_overwrites_its_trace():
+    Path("t.csv").write_text("offset_s,prompt_tokens,output_tokens\n0,100,9\n1,9,9\n3,9,9\n")
+    requests = made("import t.csv --rate 0.5 --duration 5 --prompt-scale 2 --max-tokens 64")
+    assert [(r.offset_s, r.prompt_tokens, r.max_tokens) for r in requests] == [
+        (0, 200, 64),
+        (2, 18, 64),
+    ]
+    with pytest.raises(UsageError, match="overwrite"):
+        schedule.main(["import", "t.csv", "--out", "./t.csv"])
+
+
+def test_an_oversized_schedule_is_refused_at_once():
+    with pytest.raises(UsageError, match="the most is 5,000,000"):
+        made("spread --rate 1e9 --duration 1h")
+
+
+def test_a_run_reads_back_whole_and_a_rerun_keeps_the_earlier_one():
+    first = store("run", [Request("a", 0, 100, 30), Request("b", 1, 100, 3)])
+    second = store("run", [Request("c", 0, 9, 9)])
+    assert runs.read_run(Path("run"))[1] == second
+    assert runs.read_run(Path("run/earlier-1"))[1] == first
+
+
+def test_a_run_from_the_first_release_still_opens():
+    stored = json.loads((STORED_RUN / "summary.json").read_text())
+    total = runs.read_run(STORED_RUN)[1].summary.total
+    assert (total.outcomes, total.good) == (stored["outcomes"], stored["good"])
+    assert total.gap_s.p99 == stored["gap_s"]["p99"]
+
+
+def test_report_refuses_different_schedules_and_damaged_runs():
+    store("one", [Request("a", 0, 100, 3)])
+    store("two", [Request("a", 0, 101, 3)])
+    with pytest.raises(UsageError, match="one and two played different schedules"):
+        report.main(["one", "two"])
+    Path("two/records.jsonl").write_text("{oops\n")
+    with pytest.raises(UsageError, match=r"records\.jsonl, line 1"):
+        report.main(["two"])
+    with pytest.raises(UsageError, match="no run here"):
+        report.main(["nowhere"])
+
+
+def test_report_judges_again_by_other_targets(capsys):
+    store("run", [Request("a", 0, 100, 3)])
+    report.main(["run"])
+    assert "1 of 1 on target" in capsys.readouterr().out
+    report.main(["run", "--ttft", "10ms"])
+    assert "0 of 1 on target" in capsys.readouterr().out
+
+
+def test_names_stay_text_on_the_page_and_in_the_terminal(capsys):
+    name = "<script>\x1b[2J"
+    store("run", [Request("a", 0, 100, 3, name, name), Request("b", 0, 100, 3)])
+    report.main(["run"])
+    page = Path("report.html").read_text()
+    assert "&lt;script&gt;" in page and "<script" not in page
+    assert "\x1b" not in capsys.readouterr().out
+
+
+def test_compare_runs_three_rules_on_two_loads_and_names_the_price(capsys):
+    assert compare.main(["--duration", "90", "--repeat", "1"]) == 0
+    for load in ("spread-1", "burst-1"):
+        alone, fcfs, limited = (
+            json.loads(Path("comparison", load, rule, "summary.json").read_text())
+            for rule in ("no-gateway", "fcfs", "fcfs-with-limits")
+        )
+        assert alone["good"] < fcfs["good"] < limited["good"]
+        assert alone["schedule_sha256"] == fcfs["schedule_sha256"] == limited["schedule_sha256"]
+    printed, page = capsys.readouterr().out, Path("comparison/report.html").read_text()
+    for text in (printed, page):
+        assert text.count("Best: FCFS with limits") == 2
+        assert "fewer answers than no gateway" in text
+    assert "src=" not in page and "href=" not in page
