@@ -8,7 +8,7 @@ from collections.abc import Collection
 from itertools import count
 
 from policies import budgets
-from policies.claims import Counters, Denial, Turn
+from policies.claims import Claim, Counters, Denial, Turn
 from policies.fleet import NO_REPLICA_RETRY_S, Fleet
 from policies.model import Model
 from policies.placement import eligible, with_room
@@ -180,7 +180,10 @@ class Admission:
             self._posted.add(model)
 
     def _seat(self, ticket: Ticket, model: Model, now: float) -> bool:
-        shared = [Turn(model.turn_counter, self._rank(ticket)), *budgets.running_holds(ticket)]
+        shared: list[Claim] = [
+            Turn(model.turn_counter, self._rank(ticket)),
+            *budgets.running_holds(ticket),
+        ]
         for replica in with_room(ticket, model.serving):
             if self._counters.take(ticket.id, replica.claims(ticket) + shared, now) is None:
                 ticket.replica = replica
