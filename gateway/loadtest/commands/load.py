@@ -1,0 +1,134 @@
+"""`kneegate load`: play a schedule, open loop, against a URL."""
+
+import argparse
+import asyncio
+import resource
+import sys
+import tomllib
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from gateway.errors import UsageError
+from gateway.loadtest.commands import options, playing
+from gateway.loadtest.engine_metrics import EngineMetrics
+from gateway.loadtest.http_sender import Api, Endpoint, HttpSender, first_model, open_session
+from gateway.loadtest.onlookers import Journal
+from gateway.loadtest.runs import About, Run
+from gateway.loadtest.schedule import Request, schedule_hash
+from gateway.loadtest.traces import read_schedule
+from gateway.loadtest.trial import Terms, run_trial
+
+_SPARE_FILES = 64
+
+
+def main(argv: list[str]) -> int:
+    arguments = _parser().parse_args(argv)
+    requests = read_schedule(arguments.schedule)
+    keys = _keys(arguments.principals, requests, arguments.api_key) if arguments.principals else {}
+    endpoint = Endpoint(arguments.url, arguments.api, arguments.model, arguments.api_key, keys)
+    terms = replace(playing.terms(arguments), max_open=_allow_connections(arguments.max_open))
+    for directory, about in playing.repetitions(
+        arguments,
+        schedule_hash(requests),
+        simulated=False,
+        url=endpoint.url,
+        metrics=arguments.metrics,
+        max_open=terms.max_open,
+    ):
+        with Journal(directory, about) as journal:
+            run = asyncio.run(_load(requests, endpoint, terms, arguments, about, journal))
+            playing.keep(directory, about, run)
+        if run.interrupted:
+            return playing.INTERRUPTED_STATUS
+    return 0
+
+
+async def _load(
+    requests: Sequence[Request],
+    endpoint: Endpoint,
+    terms: Terms,
+    arguments: argparse.Namespace,
+    about: About,
+    journal: Journal,
+) -> Run:
+    async with open_session() as session:
+        principal = requests[0].principal
+        model = endpoint.model or await first_model(session, endpoint, principal)
+        if model is None:
+            _warn(
+                f"{endpoint.url}/v1/models lists no model: check --url and the key, or give --model"
+            )
+        # The key is for --url alone.
+        headers = {} if arguments.metrics else endpoint.headers(principal)
+        metrics = EngineMetrics(session, arguments.metrics or [endpoint.url], headers)
+        if (silent := await metrics.silent_urls()) and arguments.metrics:
+            raise UsageError(f"--metrics: {silent[0]}/metrics gave no engine's figures")
+        sender = HttpSender(session, replace(endpoint, model=model), arguments.salt)
+        about.settings.update(model=model, api=sender.api, salt=sender.salt)
+        run = await run_trial(requests, sender.send, metrics.read, terms, journal)
+        about.settings.update(api=sender.api)
+        return run
+
+
+def _keys(path: Path, requests: Sequence[Request], api_key: str | None) -> dict[str, str]:
+    try:
+        principals = tomllib.loads(path.read_text("utf-8-sig"))["principals"]
+        keys = {name: str(each["keys"][0]) for name, each in principals.items()}
+    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+        raise UsageError(f"{path}: not a file of principals with keys ({error})") from None
+    if not api_key and (unknown := {request.principal for request in requests} - set(keys)):
+        raise UsageError(f"{path} has no key for {min(unknown)!r}: add one, or give --api-key")
+    return keys
+
+
+def _allow_connections(wanted: int) -> int:
+    """Raise the limit on open files as far as allowed, and return how many connections fit."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    files = wanted + _SPARE_FILES
+    if hard != resource.RLIM_INFINITY:
+        files = min(files, hard)
+    if soft != resource.RLIM_INFINITY and files > soft:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (files, hard))
+    return max(1, files - _SPARE_FILES)
+
+
+def _warn(message: str) -> None:
+    print(f"kneegate load: {message}", file=sys.stderr)
+
+
+def _key(text: str) -> str:
+    if not text.strip().isprintable():
+        raise argparse.ArgumentTypeError("a key cannot hold a line break or control character")
+    return text.strip()
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="kneegate load",
+        description="Play a schedule, open loop, against an OpenAI-compatible server.",
+    )
+    add = parser.add_argument
+    add("--url", type=options.server_url, required=True, help="a gateway or an engine")
+    playing.add_arguments(parser)
+    options.add_targets(parser)
+    add("--model", help="default: the first that the server lists")
+    add("--api", type=Api, choices=list(Api), default=Api.TEXT, help="how prompts are sent (text)")
+    add("--api-key", type=_key, metavar="KEY", help="for principals without a key of their own")
+    add("--principals", type=Path, metavar="FILE", help="the gateway's TOML, to take keys from")
+    add(
+        "--metrics",
+        type=options.server_url,
+        action="append",
+        metavar="URL",
+        help="an engine whose /metrics to read; repeat for each (default: --url)",
+    )
+    add(
+        "--max-open",
+        type=options.whole(10**6),
+        default=10_000,
+        metavar="N",
+        help="the most connections to open (%(default)s)",
+    )
+    add("--salt", help="send the same words as another run (default: new ones, so caches are cold)")
+    return parser

@@ -1,0 +1,89 @@
+"""`kneegate load` as a process, against a simulated replica."""
+
+import asyncio
+import json
+import signal
+import sys
+
+import pytest
+
+from gateway.loadtest.runs import read_run
+from gateway.simulator.http.server import SimulatedReplica
+from gateway.simulator.profile import PROFILES
+
+QUICK = {"id": "quick", "offset_s": 0, "prompt_tokens": 20, "output_tokens": 3}
+ENDLESS = {"id": "endless", "offset_s": 0, "prompt_tokens": 20, "output_tokens": 16_000}
+LATER = {"id": "later", "offset_s": 900, "prompt_tokens": 20, "output_tokens": 3}
+NONE = dict.fromkeys(
+    ["completed", "timed_out", "rejected", "failed", "not_dispatched", "in_flight"], 0
+)
+ONE_OF_THREE = NONE | {"completed": 1, "in_flight": 1, "not_dispatched": 1}
+
+
+@pytest.fixture
+async def load(tmp_path):
+    started = []
+
+    async def load(rows, *flags):
+        (tmp_path / "s.jsonl").write_text("\n".join(map(json.dumps, rows)))
+        process = await asyncio.create_subprocess_exec(
+            *(sys.executable, "-m", "gateway", "load", tmp_path / "s.jsonl"),
+            *("--url", replica.url + "/v1", "--out", tmp_path / "run", *flags),
+            stderr=asyncio.subprocess.PIPE,
+        )
+        started.append(process)
+        return process
+
+    async with SimulatedReplica(PROFILES["l4-qwen3-8b"], port=0, speed=5) as replica:
+        yield load
+        for process in started:
+            if process.returncode is None:
+                process.kill()
+            await process.wait()
+
+
+def summary(directory):
+    return json.loads((directory / "summary.json").read_text())
+
+
+async def until_journalled(records):
+    while not records.exists() or '"completed"' not in records.read_text():
+        await asyncio.sleep(0.05)
+
+
+async def test_a_minimal_schedule_is_accounted_for_at_the_cutoff(load, tmp_path):
+    process = await load([QUICK, ENDLESS, LATER], "--cutoff", "2", "--api-key", "sk-secret")
+    assert await process.wait() == 0
+    figures = summary(tmp_path / "run")
+    assert figures["outcomes"] == ONE_OF_THREE
+    assert (figures["engines"]["cancelled_left"], figures["engines"]["retractions"]) == (True, 0)
+    assert figures["engines"]["kv_usage_max"] > 0
+    assert figures["settings"]["model"] == "Qwen/Qwen3-8B"
+    assert not any("sk-secret" in file.read_text() for file in (tmp_path / "run").iterdir())
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+async def test_an_interrupted_run_keeps_what_it_measured(load, tmp_path, stop):
+    process = await load([QUICK, ENDLESS, LATER])
+    await until_journalled(tmp_path / "run/records.jsonl")
+    process.send_signal(stop)
+    assert await process.wait() == (-stop if stop == signal.SIGKILL else 130)
+    _, run = read_run(tmp_path / "run")
+    assert run.interrupted
+    assert run.summary.total.outcomes == ONE_OF_THREE
+
+
+async def test_repetitions_are_kept_apart_and_start_cold(load, tmp_path):
+    process = await load([QUICK], "--repeat", "2")
+    assert await process.wait() == 0
+    first, second = (summary(tmp_path / "run" / name) for name in "12")
+    assert first["outcomes"] == second["outcomes"] == NONE | {"completed": 1}
+    assert first["settings"]["salt"] != second["settings"]["salt"]
+
+
+async def test_a_principal_without_a_key_stops_it_before_anything_is_sent(load, tmp_path):
+    (tmp_path / "p.toml").write_text('[principals.search]\nkeys = ["sk-search"]\n')
+    process = await load([QUICK | {"principal": "ops"}], "--principals", tmp_path / "p.toml")
+    _, error = await process.communicate()
+    assert process.returncode == 2
+    assert b"no key for 'ops'" in error
