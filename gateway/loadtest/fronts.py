@@ -80,6 +80,7 @@ class Gateways:
 
     `knee` and `kv_tokens` hold for every replica, or are given for each. Pools are discovered
     unless given. With `streamed` off the gates see no tokens, but the records still do.
+    With `plain_cap` they know no pools and no prefixes, which leaves least connections under a cap.
     """
 
     rules: Rules = field(default_factory=Rules)
@@ -87,6 +88,7 @@ class Gateways:
     kv_tokens: int | Sequence[int | None] | None = None
     principals: Mapping[str, Principal] = field(default_factory=dict)
     streamed: bool = True
+    plain_cap: bool = False
     ledgers: Callable[[], Sequence[Ledger]] = lambda: [MemoryLedger()]
     on_gate: Callable[[Gate], object] = lambda gate: None
 
@@ -108,7 +110,7 @@ class Gateways:
             models=("replayed",),
             healthy=True,
             knee=knee,
-            kv_tokens=kv_tokens or replica.profile.pool_tokens,
+            kv_tokens=None if self.plain_cap else kv_tokens or replica.profile.pool_tokens,
             block_tokens=replica.profile.block_tokens,
             context_tokens=replica.profile.longest_tokens,
         )
@@ -182,7 +184,7 @@ class _Relay:
             text_bytes=len(prompt),
             forced=request.forced,
             body_bytes=len(prompt),
-            prefix=fingerprint(prompt),
+            prefix=() if self._setup.plain_cap else fingerprint(prompt),
             prefix_bytes=len(prompt),
         )
         principal = self._setup.principals.get(request.principal, ANONYMOUS)

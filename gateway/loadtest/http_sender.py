@@ -80,14 +80,14 @@ class HttpSender:
     async def send(self, request: Request, record: Record, clock: Clock) -> Outcome:
         api = self.api
         route = "chat/completions" if api is Api.CHAT else "completions"
+        headers = {"Content-Type": "application/json", **self._endpoint.headers(request.principal)}
+        if request.is_batch:
+            headers["x-kneegate-class"] = "batch"
         try:
             async with self._session.post(
                 f"{self._endpoint.url}/v1/{route}",
                 data=orjson.dumps(self._body(request)),
-                headers={
-                    "Content-Type": "application/json",
-                    **self._endpoint.headers(request.principal),
-                },
+                headers=headers,
                 allow_redirects=False,
             ) as response:
                 if response.status == 200:

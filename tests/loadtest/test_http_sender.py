@@ -121,15 +121,15 @@ async def test_the_client_puts_no_limit_on_open_requests():
     assert {record.outcome for record in records} == {"completed"}
 
 
-async def test_each_principal_sends_its_own_key():
+async def test_a_request_carries_its_principals_key_and_its_class():
     seen = []
 
     async def note(request):
-        seen.append(request.headers["Authorization"])
+        seen.append((request.headers["Authorization"], request.headers.get("x-kneegate-class")))
 
-    requests = [Request("1", 0, 1, 1, "search"), Request("2", 0, 1, 1, "other", after="1")]
+    requests = [Request("1", 0, 1, 1, "search"), Request("2", 0, 1, 1, "other", "batch", after="1")]
     await against(streaming(note, WORD, FINISH), requests, keys={"search": "s"}, api_key="rest")
-    assert seen == ["Bearer s", "Bearer rest"]
+    assert seen == [("Bearer s", None), ("Bearer rest", "batch")]
 
 
 async def test_it_stops_listening_to_a_model_that_talks_past_the_planned_answer():

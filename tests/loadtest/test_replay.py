@@ -47,6 +47,15 @@ def test_a_principal_is_held_to_its_limit():
     assert most_running(replay(OVERLOAD, [L4], Gateways(principals=principals))) == 3
 
 
+def test_a_plain_cap_lets_the_pool_overflow():
+    requests = workloads.generate([0] * 12, [Traffic(Lengths(2000), Lengths(900))])
+    plain, forecast = (
+        replay(requests, [L4], Gateways(knee=12, plain_cap=plain_cap)).summary.engines.retractions
+        for plain_cap in (True, False)
+    )
+    assert plain > forecast == 0
+
+
 def test_each_gate_has_its_own_ledger():
     front = Gateways(knee=2, ledgers=lambda: [MemoryLedger(), MemoryLedger(), MemoryLedger()])
     assert most_running(replay(OVERLOAD, [L4], front)) == 6
