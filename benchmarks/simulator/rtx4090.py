@@ -7,8 +7,8 @@ from statistics import fmean
 
 from benchmarks.simulator.l4 import simulate
 from benchmarks.simulator.table import Row
-from gateway.loadtest.fitting import fit_costs
 from gateway.loadtest.schedule import Request
+from gateway.loadtest.sizing.fitting import fit_costs
 from gateway.simulator.profile import PROFILES, Profile
 
 RTX4090 = PROFILES["rtx4090-llama3.1-8b"]

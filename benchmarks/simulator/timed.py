@@ -1,0 +1,41 @@
+"""The rows that depend on this machine: the L4 over HTTP in real time, and the replay's speed."""
+
+import asyncio
+import time
+from pathlib import Path
+
+from benchmarks.simulator import l4
+from benchmarks.simulator.table import Row
+from gateway.loadtest.fronts import NoGateway
+from gateway.loadtest.http_sender import Endpoint, HttpSender, open_session
+from gateway.loadtest.replay import replay
+from gateway.loadtest.runs import Run
+from gateway.loadtest.traces import read_schedule
+from gateway.loadtest.trial import Terms, run_trial
+from gateway.simulator.http.server import SimulatedReplica
+
+
+async def _no_readings() -> None:
+    return None
+
+
+async def _live(users: int) -> Run:
+    async with SimulatedReplica(l4.L4) as replica, open_session() as session:
+        sender = HttpSender(session, Endpoint(replica.url))
+        return await run_trial(l4.workload(users, 4 * users), sender.send, _no_readings, Terms())
+
+
+async def over_http() -> list[Row]:
+    """Each count of users has a replica of its own, and all run at once."""
+    *light, heavy = await asyncio.gather(*map(_live, [*l4.MEDIAN_GAP_MS, 32]))
+    return [*map(l4.gap_row, l4.MEDIAN_GAP_MS, light), *l4.rows_at_32_users(heavy)]
+
+
+def azure_hour(data: Path) -> str:
+    requests = read_schedule(data / "azure_2023_conv.csv")
+    start_s = time.perf_counter()
+    run = replay(requests, [l4.L4] * 8, NoGateway())
+    return (
+        f"{len(requests):,} requests and {run.duration_s:,.0f} s of the Azure trace on eight L4s "
+        f"take {time.perf_counter() - start_s:.1f} s to replay."
+    )

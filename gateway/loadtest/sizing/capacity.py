@@ -1,0 +1,93 @@
+"""Replays one schedule on more replicas, and at more load, to find what is enough."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import accumulate
+
+from gateway.loadtest.fronts import Front
+from gateway.loadtest.records import Record, Targets
+from gateway.loadtest.replay import replay
+from gateway.loadtest.schedule import Request
+from gateway.loadtest.sizing.search import last_true
+from gateway.loadtest.trial import Terms
+from gateway.simulator.profile import Profile
+
+CLIFF_SHARE = 0.5
+MOST_REPLICAS = 1024
+MOST_LOAD = 32
+
+_LOAD_STEP = 1.02
+_MOST_STEPS = math.ceil(math.log(MOST_LOAD, _LOAD_STEP))
+
+
+@dataclass(frozen=True, slots=True)
+class Trial:
+    good_share: float
+    most_open: int
+
+
+@dataclass(frozen=True, slots=True)
+class Margins:
+    """Multiples of the schedule's load. The search runs from one to `MOST_LOAD`."""
+
+    on_target_to: float
+    cliff_at: float
+
+
+@dataclass(slots=True)
+class Planner:
+    requests: Sequence[Request]
+    profile: Profile
+    front: Front
+    targets: Targets
+    share: float
+    on_trial: Callable[[Profile, int, float, Trial], object] = lambda *_: None
+    trials: dict[tuple[int, int], Trial] = field(default_factory=dict, init=False)
+    """By replicas, and by steps of load above the schedule's."""
+
+    def trial(self, replicas: int, steps: int = 0) -> Trial:
+        if (replicas, steps) not in self.trials:
+            load = _LOAD_STEP**steps
+            requests = [replace(r, offset_s=r.offset_s / load) for r in self.requests]
+            run = replay(requests, [self.profile] * replicas, self.front, Terms(self.targets))
+            good = sum(record.is_good(self.targets) for record in run.records)
+            trial = Trial(good / len(requests), _most_open(run.records))
+            self.trials[replicas, steps] = trial
+            self.on_trial(self.profile, replicas, load, trial)
+        return self.trials[replicas, steps]
+
+    def replicas_needed(self) -> int | None:
+        """None if the share is missed even where every request has a replica to itself."""
+
+        def too_few(replicas: int) -> bool:
+            trial = self.trial(replicas)
+            return trial.good_share < self.share and trial.most_open > replicas
+
+        replicas = min(last_true(too_few, MOST_REPLICAS) + 1, MOST_REPLICAS)
+        return replicas if self.trial(replicas).good_share >= self.share else None
+
+    def margins(self, replicas: int) -> Margins:
+        def last_step(share: float, start: int) -> int:
+            def holds(steps: int) -> bool:
+                return self.trial(replicas, start + steps).good_share >= share
+
+            return start + last_true(holds, _MOST_STEPS - start, first=8) if holds(0) else -1
+
+        on_target = last_step(self.share, 0)
+        standing = last_step(CLIFF_SHARE, max(0, on_target) if self.share >= CLIFF_SHARE else 0)
+        return Margins(_LOAD_STEP**on_target, _LOAD_STEP ** (standing + 1))
+
+    def curve(self, replicas: int) -> list[tuple[float, float]]:
+        """Return the share on target at each load that was tried on so many replicas."""
+        return sorted(
+            (_LOAD_STEP**steps, trial.good_share)
+            for (count, steps), trial in self.trials.items()
+            if count == replicas
+        )
+
+
+def _most_open(records: Sequence[Record]) -> int:
+    changes = [(r.dispatched_s, 1) for r in records if r.dispatched_s is not None]
+    changes += [(r.ended_s, -1) for r in records if r.ended_s is not None]
+    return max(accumulate(change for _, change in sorted(changes)))

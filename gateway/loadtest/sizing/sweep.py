@@ -1,0 +1,116 @@
+"""A closed-loop sweep of one replica: the last count of users on target, and what stops more."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from functools import cached_property
+
+from gateway.loadtest.records import Record
+from gateway.loadtest.runs import Run
+from gateway.loadtest.schedule import Request
+from gateway.loadtest.sizing.search import last_true
+from gateway.loadtest.summary import Service, summarize
+from gateway.loadtest.workloads import closed_loop
+from policies.replica import Facts
+
+_FULL_POOL = 0.9
+
+
+@dataclass(frozen=True, slots=True)
+class Load:
+    """Users who start together, and each send `rounds` requests, one after the other."""
+
+    users: int
+    prompt_tokens: int
+    output_tokens: int
+    rounds: int
+
+    def requests(self) -> list[Request]:
+        numbers = range(self.users * self.rounds)
+        requests = [Request(f"r{n}", 0, self.prompt_tokens, self.output_tokens) for n in numbers]
+        return closed_loop(requests, self.users)
+
+
+@dataclass(frozen=True)
+class Point:
+    load: Load
+    run: Run
+
+    @cached_property
+    def steady(self) -> Service:
+        """How requests fared after the first round, in which all arrive at one instant."""
+        run = self.run
+        later = run.records[self.load.users :]
+        return summarize(later, run.targets, run.duration_s, run.duration_s).total
+
+    @property
+    def answered(self) -> bool:
+        return self.run.summary.total.outcomes["completed"] == len(self.run.records)
+
+    @property
+    def held_at(self) -> int | None:
+        """How many streams ran in the first round, if the others waited for one to end.
+
+        Prompts that merely queue for the GPU keep starting right up to that moment.
+        """
+        opening: list[Record] = self.run.records[: self.load.users]
+        first_end_s = min((r.last_output_s for r in opening if r.last_output_s), default=0.0)
+        starts_s = [s for r in opening if (s := r.first_output_s) and s < first_end_s]
+        if 0 < len(starts_s) < len(opening) and max(starts_s) < 0.75 * first_end_s:
+            return len(starts_s)
+        return None
+
+
+class Cause(Enum):
+    POOL = auto()
+    SLOTS = auto()
+    GPU = auto()
+    FAILURES = auto()
+
+
+def cause_of_misses(point: Point, facts: Facts) -> Cause:
+    load, summary = point.load, point.run.summary
+    if facts.knee and load.users > facts.knee:
+        return Cause.SLOTS
+    wanted_tokens = load.users * (load.prompt_tokens + load.output_tokens)
+    is_full = (summary.engines.kv_usage_max or 0) >= _FULL_POOL
+    overflows = facts.kv_tokens is not None and wanted_tokens > facts.kv_tokens
+    if summary.engines.retractions or overflows or (is_full and point.held_at):
+        return Cause.POOL
+    if point.held_at:
+        return Cause.SLOTS
+    outcomes = summary.total.outcomes
+    return Cause.FAILURES if outcomes["failed"] or outcomes["rejected"] else Cause.GPU
+
+
+@dataclass(slots=True)
+class Sweep:
+    """`points` is true at every moment, so a sweep that is cut off keeps what it measured."""
+
+    measure: Callable[[Load], Point]
+    prompt_tokens: int
+    output_tokens: int
+    rounds: int = 4
+    share: float = 0.9
+    """The share of requests that must meet both targets."""
+    points: dict[int, Point] = field(default_factory=dict)
+
+    def run(self, most_users: int) -> None:
+        def holds(users: int) -> bool:
+            load = Load(users, self.prompt_tokens, self.output_tokens, self.rounds)
+            self.points[users] = self.measure(load)
+            return self.meets(self.points[users])
+
+        last_true(holds, most_users)
+
+    def meets(self, point: Point) -> bool:
+        return point.steady.good_share >= self.share
+
+    @property
+    def knee(self) -> int:
+        return max((users for users, point in self.points.items() if self.meets(point)), default=0)
+
+    @property
+    def past_knee(self) -> Point | None:
+        beyond = [users for users in self.points if users > self.knee]
+        return self.points[min(beyond)] if beyond else None
