@@ -1,0 +1,1 @@
+"""The replicas: where they are, whether they are up, and what they say of themselves."""

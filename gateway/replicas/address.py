@@ -1,0 +1,127 @@
+"""The entries of `KNEEGATE_REPLICAS`, read as people paste them."""
+
+import re
+from base64 import b64encode
+from contextlib import suppress
+from dataclasses import dataclass, field
+from ipaddress import ip_address
+from urllib.parse import parse_qsl, quote, unquote_to_bytes, urlsplit
+
+_EXAMPLE = "http://host:8000?knee=16&kv_tokens=24096"
+_DEFAULT_PORTS = {"http": 80, "https": 443}
+_SEPARATORS = re.compile(r"[\s,;\"'`\u201c\u201d\u2018\u2019<>]+")
+_HOST_NAME = re.compile(r"([\w-]{1,63}\.)*(?!\d+\.?$)[\w-]{1,63}\.?", re.ASCII)
+_PASTED_ROUTE = re.compile(
+    r"(/v1(/(models|chat/completions|completions|embeddings|responses|messages))?"
+    r"|/metrics|/health|/docs)?/*$",
+    re.IGNORECASE,
+)
+_LIMIT = re.compile(r"0*[1-9]\d{0,11}", re.ASCII)
+
+
+@dataclass(frozen=True, slots=True)
+class Address:
+    """One replica, or with `follow_dns` one for each address of `host`."""
+
+    host: str
+    port: int
+    tls: bool = False
+    path_prefix: str = ""
+    follow_dns: bool = False
+    knee: int | None = None
+    kv_tokens: int | None = None
+    authorization: str | None = field(default=None, repr=False)
+
+    @property
+    def authority(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    @property
+    def name(self) -> str:
+        """Return the replica's identity, which does not depend on how its URL was spelled."""
+        return self.authority + self.path_prefix
+
+    def __str__(self) -> str:
+        return f"{'dns+' * self.follow_dns}{'https' if self.tls else 'http'}://{self.name}"
+
+
+def parse_replicas(text: str) -> tuple[Address, ...]:
+    """Raise `ValueError` with the entry at fault and the fix, and never with a credential."""
+    addresses: dict[str, Address] = {}
+    for number, entry in enumerate(_entries(text), start=1):
+        try:
+            address = _parse(entry)
+        except ValueError as error:
+            # A separator inside a password leaves part of it in an entry that has no "@".
+            shown = f"entry {number}" if "@" in text else ascii(_without_unknown_values(entry))
+            raise ValueError(f"{shown} {error}") from None
+        if addresses.setdefault(address.name, address) != address:
+            raise ValueError(f"{address.name} is listed twice, differently: keep one entry")
+    if not addresses:
+        raise ValueError(f"no replica is listed: give URLs such as {_EXAMPLE}")
+    return tuple(addresses.values())
+
+
+def _entries(text: str) -> list[str]:
+    text = "&".join(part.strip() for part in text.strip().split("&"))
+    if re.match(r"\[\s*([\"'\]]|[\w+]+://)", text):  # A JSON or YAML list.
+        text = text[1:].removesuffix("]")
+    return [entry for entry in _SEPARATORS.split(text) if entry not in ("", "-", "\\")]
+
+
+def _without_unknown_values(entry: str) -> str:
+    return re.sub(r"(?i)([?&](?!knee=|kv.tokens=)[^?&=]*=)[^&]*", r"\1...", entry[:200])
+
+
+def _parse(entry: str) -> Address:
+    try:
+        url = urlsplit(entry if "://" in entry else f"http://{entry}")
+        port = url.port
+    except ValueError:
+        raise ValueError(
+            "needs a host and a port from 1 to 65535, as in http://host:8000 or http://[::1]:8000"
+        ) from None
+    scheme = url.scheme.removeprefix("dns+")
+    if scheme not in _DEFAULT_PORTS:
+        raise ValueError("must start with http://, https://, dns+http:// or dns+https://")
+    if port == 0:
+        raise ValueError("needs a port from 1 to 65535")
+    if re.search(r"[=&@]", url.path) or re.search(r"[=@]", url.fragment):
+        raise ValueError(f"has a misplaced =, & or @: write it as {_EXAMPLE}")
+    authorization = None
+    if url.username or url.password:
+        pair = unquote_to_bytes(f"{url.username}:{url.password or ''}")
+        authorization = f"Basic {b64encode(pair).decode()}"
+    limits = _limits(url.query)
+    return Address(
+        host=_host(url.hostname or ""),
+        port=port or _DEFAULT_PORTS[scheme],
+        tls=scheme == "https",
+        path_prefix=quote(_PASTED_ROUTE.sub("", re.sub("/+", "/", url.path), 1), safe="/%:+"),
+        follow_dns=scheme != url.scheme,
+        knee=limits.get("knee"),
+        kv_tokens=limits.get("kv_tokens"),
+        authorization=authorization,
+    )
+
+
+def _host(text: str) -> str:
+    with suppress(ValueError):
+        return str(ip_address(text))
+    if not _HOST_NAME.fullmatch(text) or text in _DEFAULT_PORTS:
+        raise ValueError(f"has no valid host: write each replica in full, as in {_EXAMPLE}")
+    return text
+
+
+def _limits(query: str) -> dict[str, int]:
+    limits: dict[str, int] = {}
+    for key, value in parse_qsl(query.replace("?", "&"), keep_blank_values=True):
+        name = key.lower().replace("-", "_")
+        if name not in ("knee", "kv_tokens"):
+            raise ValueError("has an unknown option: the options are knee and kv_tokens")
+        digits = re.sub(r"(/v1)?/?$|_", "", value)
+        if not _LIMIT.fullmatch(digits):
+            raise ValueError(f"needs a whole number above 0 for {name}")
+        if limits.setdefault(name, int(digits)) != int(digits):
+            raise ValueError(f"sets {name} twice: keep one")
+    return limits
