@@ -1,0 +1,110 @@
+"""The kinds of value that a setting takes. Each `ValueError` here says how to fix the value."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, NamedTuple, TypeVar
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, BeforeValidator, SecretStr
+
+from gateway.durations import duration
+
+Value = TypeVar("Value")
+
+_UNIT_BYTES = {"": 1, "k": 2**10, "m": 2**20, "g": 2**30}
+_SIZE = re.compile(r"(\d+\.?\d*)\s*(?:([kmg])i?)?b?")
+_COUNT = re.compile(r"\d{1,3}([,_]\d{3})+|\d+")
+_MOST = 10**12
+
+
+class Endpoint(NamedTuple):
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    @property
+    def url(self) -> str:
+        """Return where a client on this machine reaches it."""
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
+        return f"http://{Endpoint(host, self.port)}"
+
+
+def parsed_by(parse: Callable[[str], Value]) -> BeforeValidator:
+    """Parse text, and let through a value that code has already built."""
+    return BeforeValidator(lambda value: parse(value) if isinstance(value, str) else value)
+
+
+def _endpoint(text: str) -> Endpoint:
+    fix = "give HOST:PORT, such as 127.0.0.1:8080, or 0.0.0.0:8080 for every interface"
+    try:
+        parts = urlsplit("//" + (f":{text}" if text.isdecimal() else text.removeprefix("http://")))
+        port = parts.port
+    except ValueError:
+        raise ValueError(fix) from None
+    if port is None or parts.path.strip("/") or parts.query or parts.username is not None:
+        raise ValueError(fix)
+    return Endpoint(parts.hostname or "127.0.0.1", port)
+
+
+def _count(text: str) -> int:
+    if not _COUNT.fullmatch(text) or len(text) > 20 or int(re.sub("[,_]", "", text)) > _MOST:
+        raise ValueError("give a whole number, such as 16")
+    return int(re.sub("[,_]", "", text))
+
+
+def _size(text: str) -> int:
+    match = _SIZE.fullmatch(text.lower())
+    if match is None or len(text) > 20:
+        raise ValueError("give bytes, or a number with a unit (512KiB, 32MiB, 1GiB)")
+    return int(float(match[1]) * _UNIT_BYTES[match[2] or ""])
+
+
+def _switch(text: str) -> bool:
+    if text.lower() not in ("on", "true", "yes", "1", "off", "false", "no", "0"):
+        raise ValueError("give on or off")
+    return text.lower() in ("on", "true", "yes", "1")
+
+
+def _positive(value: float) -> float:
+    if not 0 < value <= _MOST:
+        raise ValueError("give a value above zero, or leave it unset")
+    return value
+
+
+def _readable(path: Path) -> Path:
+    try:
+        path = path.expanduser()
+        path.open("rb").close()
+    except (OSError, RuntimeError) as error:
+        cause = getattr(error, "strerror", None) or "No such home directory"
+        raise ValueError(f"give the path of a file that can be read ({cause})") from None
+    return path
+
+
+def _key(key: SecretStr) -> SecretStr:
+    if not re.fullmatch(r"[!-~]+", key.get_secret_value()):
+        raise ValueError("give the key alone: ASCII, with no spaces and no 'Bearer'")
+    return key
+
+
+def matching(pattern: str, fix: str) -> AfterValidator:
+    def check(text: str) -> str:
+        if not re.fullmatch(pattern, text):
+            raise ValueError(fix)
+        return text
+
+    return AfterValidator(check)
+
+
+Listen = Annotated[Endpoint, parsed_by(_endpoint)]
+Count = Annotated[int, parsed_by(_count)]
+PositiveCount = Annotated[Count, AfterValidator(_positive)]
+Seconds = Annotated[float, parsed_by(duration)]
+PositiveSeconds = Annotated[Seconds, AfterValidator(_positive)]
+Bytes = Annotated[int, parsed_by(_size), AfterValidator(_positive)]
+Switch = Annotated[bool, parsed_by(_switch)]
+File = Annotated[Path, AfterValidator(_readable)]
+Key = Annotated[SecretStr, AfterValidator(_key)]

@@ -1,0 +1,203 @@
+"""Every setting, and how flags, the environment and `.env` become `Settings`."""
+
+import argparse
+import io
+import logging
+import os
+import re
+import sys
+from collections.abc import Collection, Sequence
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from dotenv import dotenv_values
+from pydantic import Field, SecretStr, ValidationError
+from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
+
+from gateway.errors import UsageError
+from gateway.replicas.address import Address, parse_replicas
+from gateway.setting_types import (
+    Bytes,
+    Count,
+    File,
+    Key,
+    Listen,
+    PositiveCount,
+    PositiveSeconds,
+    Seconds,
+    Switch,
+    matching,
+    parsed_by,
+)
+from policies.rules import Order, Rules
+
+PREFIX = "KNEEGATE_"
+
+# Kubernetes and Docker links inject these for any service whose name starts with "kneegate".
+_INJECTED = re.compile(r"(.*_)?(port(_\d+_\w+)?|service_(host|port)(_\w+)?|name|env_\w+)")
+_LOWER_CASE = parsed_by(str.lower)
+
+
+def _setting(default: str | None, meaning: str) -> Any:
+    """Defaults are written as an operator would type them, so help and docs can show them."""
+    return Field(default, description=meaning, validate_default=True)
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(frozen=True, hide_input_in_errors=True)
+
+    replicas: Annotated[Sequence[Address], parsed_by(parse_replicas)] = Field(
+        (), description="Replica URLs, separated by commas, each with its own limits."
+    )
+    knee: PositiveCount | None = _setting(None, "Most requests in flight on one replica.")
+    kv_tokens: PositiveCount | None = _setting(None, "KV pool of one replica, in tokens.")
+    upstream_api_key: Key | None = _setting(None, "The key that the replicas ask for.")
+    upstream_ca_file: File | None = _setting(None, "PEM certificates that sign https replicas.")
+    probe_interval: PositiveSeconds = _setting("1s", "How often each replica is read.")
+
+    target_ttft: PositiveSeconds | None = _setting(None, "First-token time, queue included.")
+    target_tpot: PositiveSeconds | None = _setting(None, "Mean time for each later token.")
+    target_itl: PositiveSeconds | None = _setting(None, "P99 gap between tokens.")
+    max_new_tokens_clip: PositiveCount = _setting("4096", "Longest answer that is forecast.")
+    tokenizer: str | None = _setting(None, "A tokenizer.json, or MODEL=PATH pairs, to count with.")
+
+    queue_size: Count = _setting("1000", "Most requests that wait for one model.")
+    queue_max_bytes: Bytes = _setting("256MiB", "Most bytes of bodies that wait.")
+    queue_max_age: PositiveSeconds = _setting("30s", "Longest wait of an interactive request.")
+    batch_max_age: PositiveSeconds = _setting("5m", "Longest wait of a batch request.")
+    queue_order: Annotated[Order, _LOWER_CASE] | None = _setting(None, "fcfs, fair or goodput.")
+
+    principals_file: File | None = _setting(None, "TOML file of callers, keys and budgets.")
+    identity_header: (
+        Annotated[str, _LOWER_CASE, matching(r"[a-z0-9_-]+", "give a header's name, like x-user")]
+        | None
+    ) = _setting(None, "A header that is trusted to name the caller.")
+
+    redis_url: SecretStr | None = _setting(None, "Redis that several gateways share.")
+    redis_namespace: Annotated[
+        str, matching(r"[\w.:-]{1,64}", "give up to 64 letters, digits, '.', ':', '-' or '_'")
+    ] = _setting("kneegate", "Prefix of this fleet's keys in Redis.")
+    lease_ttl: PositiveSeconds = _setting("10s", "How long a dead gateway keeps its slots.")
+
+    listen: Listen = _setting("127.0.0.1:8080", "Where callers connect.")
+    admin_listen: Listen = _setting("127.0.0.1:9464", "Metrics, probes and the status page.")
+    admin_key: Key | None = _setting(None, "The key for draining a replica by hand.")
+    max_body_bytes: Bytes = _setting("32MiB", "Largest request body.")
+    max_upload_bytes: Bytes = _setting("512MiB", "Most bytes of bodies being received at once.")
+    upload_timeout: PositiveSeconds = _setting("60s", "Longest time to send a request.")
+    connect_timeout: PositiveSeconds = _setting("5s", "Longest time to connect to a replica.")
+    stall_timeout: PositiveSeconds = _setting("60s", "Longest time a caller may stop reading.")
+    replica_timeout: PositiveSeconds = _setting("10m", "Longest silence of a replica.")
+    drain_delay: Seconds = _setting("0s", "After SIGTERM, time to keep serving while unready.")
+    drain_timeout: Seconds = _setting("2m", "After that, time for open requests to finish.")
+    log_level: Annotated[Literal["debug", "info", "warning", "error"], _LOWER_CASE] = _setting(
+        "info", "debug, info, warning or error."
+    )
+    request_log: Switch = _setting("on", "Whether to log a line for each request.")
+
+    @classmethod
+    def settings_customise_sources(
+        cls, settings_cls: type[BaseSettings], *sources: PydanticBaseSettingsSource, **named: Any
+    ) -> tuple[PydanticBaseSettingsSource, ...]:
+        # `settings_from` gathers the values, since a message must say where a wrong one stands.
+        return (named["init_settings"],)
+
+    @property
+    def rules(self) -> Rules:
+        return Rules(
+            max_new_tokens_clip=self.max_new_tokens_clip,
+            queue_size=self.queue_size,
+            queue_max_bytes=self.queue_max_bytes,
+            queue_max_age_s=self.queue_max_age,
+            batch_max_age_s=self.batch_max_age,
+            order=self.queue_order or (Order.GOODPUT if self.target_ttft else Order.FCFS),
+            target_ttft_s=self.target_ttft,
+            target_tpot_s=self.target_tpot,
+            target_itl_s=self.target_itl,
+        )
+
+
+def load_settings(argv: Sequence[str], prog: str, description: str | None = None) -> Settings:
+    """Return the settings of a command that has no other flags and needs replicas."""
+    parser = argparse.ArgumentParser(prog=prog, description=description)
+    add_setting_flags(parser)
+    settings = settings_from(parser.parse_args(argv))
+    if not settings.replicas:
+        raise UsageError(
+            f"{PREFIX}REPLICAS is not set: give your engines' URLs, "
+            "such as http://gpu-1:8000,http://gpu-2:8000"
+        )
+    return settings
+
+
+def add_setting_flags(parser: argparse.ArgumentParser, names: Collection[str] = ()) -> None:
+    """Add a flag for each named setting, or for all. `settings_from` reads just those."""
+    group = parser.add_argument_group(
+        "settings", f"Each is also a variable, in the environment or .env: --knee is {PREFIX}KNEE."
+    )
+    for name in names or Settings.model_fields:
+        field = Settings.model_fields[name]
+        default = f" Default: {field.default}." if field.default else ""
+        meaning = f"{field.description}{default}"
+        group.add_argument(_flag(name), dest=PREFIX + name, metavar="VALUE", help=meaning)
+
+
+def settings_from(arguments: argparse.Namespace, **defaults: str) -> Settings:
+    """Return the settings. Flags beat the environment, which beats `.env`, then `defaults`."""
+    flags = {
+        dest.removeprefix(PREFIX): text
+        for dest, text in vars(arguments).items()
+        if dest.startswith(PREFIX)
+    }
+    given = {name: (PREFIX + name.upper(), text) for name, text in defaults.items()}
+    for variables, place in ((_dotenv(), "{} in .env"), (os.environ, "{}")):
+        for variable, text in variables.items():
+            if variable.upper().startswith(PREFIX) and text and text.strip():
+                name = variable[len(PREFIX) :].lower()
+                if name in flags:
+                    given[name] = (place.format(variable), text.strip())
+                elif name not in Settings.model_fields and not _INJECTED.fullmatch(name):
+                    _reject_misspelling(name, place.format(variable))
+    given |= {name: (_flag(name), text.strip()) for name, text in flags.items() if text}
+    values: dict[str, Any] = {name: text for name, (_, text) in given.items()}
+    try:
+        return Settings(**values)
+    except ValidationError as error:
+        mistake = error.errors()[0]
+        name = str(mistake["loc"][0])
+        place, text = given[name]
+        fix = mistake["msg"].removeprefix("Value error, ").replace("Input should be", "give")
+        raise UsageError(f"{place} is {_shown(name, text)}: {' '.join(fix.split())}") from None
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _dotenv() -> dict[str, str | None]:
+    # The file may belong to another program, so lines that do not parse are not our concern.
+    logging.getLogger("dotenv.main").disabled = True
+    try:
+        text = Path(".env").read_text("utf-8-sig", errors="replace")
+    except (FileNotFoundError, IsADirectoryError):
+        return {}
+    except OSError as error:
+        print(f"kneegate: ignoring .env: {error.strerror}", file=sys.stderr)
+        return {}
+    return dotenv_values(stream=io.StringIO(text))
+
+
+def _reject_misspelling(name: str, place: str) -> None:
+    """A misspelt PRINCIPALS_FILE would leave the gateway open to all, so it must not pass."""
+    if meant := get_close_matches(name, Settings.model_fields, n=1, cutoff=0.82):
+        raise UsageError(f"{place} is not a setting: rename it to {PREFIX}{meant[0].upper()}")
+    print(f"kneegate: ignoring {place}, which is not a setting", file=sys.stderr)
+
+
+def _shown(name: str, text: str) -> str:
+    if name == "replicas":
+        return "wrong"  # Its parser quotes the entry at fault, less any credential.
+    if name.endswith("_key") or name == "redis_url" or "@" in text:
+        return "wrong (its value is not shown)"
+    return repr(text if len(text) <= 200 else text[:200] + "...")
