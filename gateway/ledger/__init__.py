@@ -1,6 +1,6 @@
 """Shared counters. Policies decide at once on what is known here; `confirm` asks the fleet."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Set
 from typing import Protocol
 
 from policies.claims import Counters, Denial
@@ -9,6 +9,22 @@ from policies.claims import Counters, Denial
 class Ledger(Counters, Protocol):
     on_change: Callable[[Collection[str] | None], None]
     """Called from the loop with the counters that other gateways changed, or None for all."""
+
+    degraded: bool
+    """Redis is out of reach, so this gateway keeps to its share of each limit."""
+
+    gateways: int
+    """How many share the counters, as last known."""
+
+    round_trips: int
+    outages: int
+
+    @property
+    def flags(self) -> Set[str]:
+        """Return the raised flags. A flag outlives the gateway that raised it."""
+
+    async def set_flag(self, name: str, raised: bool) -> bool:
+        """Return False if the other gateways cannot be told until Redis is back."""
 
     async def confirm(self, lease: str) -> Denial | None:
         """Wait until a lease that `take` gave is known to fit fleet-wide.

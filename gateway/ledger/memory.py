@@ -23,9 +23,14 @@ class Debt:
 
 class MemoryLedger:
     epoch_s = 0.0
+    degraded = False
+    gateways = 1
+    round_trips = 0
+    outages = 0
 
     def __init__(self) -> None:
         self.on_change: Callable[[Collection[str] | None], None] = lambda counters: None
+        self.flags: set[str] = set()
         self._leases: dict[str, Sequence[Claim]] = {}
         self._held: dict[str, int] = {}
         self._debts: dict[str, Debt] = {}
@@ -63,6 +68,10 @@ class MemoryLedger:
 
     async def confirm(self, lease: str) -> Denial | None:
         return None
+
+    async def set_flag(self, name: str, raised: bool) -> bool:
+        (self.flags.add if raised else self.flags.discard)(name)
+        return True
 
     def held(self, counter: str) -> int:
         return self._held.get(counter, 0)
