@@ -29,17 +29,17 @@ class Api(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class Endpoint:
-    """`url` is the server's root. `keys` has those of principals, and `api_key` serves the rest."""
+    """`url` is the server's root. `identities` has principals' own headers."""
 
     url: str
     api: Api = Api.TEXT
     model: str | None = None
     api_key: str | None = field(default=None, repr=False)
-    keys: Mapping[str, str] = field(default_factory=dict, repr=False)
+    identities: Mapping[str, Mapping[str, str]] = field(default_factory=dict, repr=False)
 
     def headers(self, principal: str) -> dict[str, str]:
-        key = self.keys.get(principal, self.api_key)
-        return {"Authorization": f"Bearer {key}"} if key else {}
+        common = {"Authorization": f"Bearer {self.api_key}"} if self.api_key else {}
+        return {**common, **self.identities.get(principal, {})}
 
 
 def open_session() -> aiohttp.ClientSession:

@@ -128,7 +128,8 @@ async def test_a_request_carries_its_principals_key_and_its_class():
         seen.append((request.headers["Authorization"], request.headers.get("x-kneegate-class")))
 
     requests = [Request("1", 0, 1, 1, "search"), Request("2", 0, 1, 1, "other", "batch", after="1")]
-    await against(streaming(note, WORD, FINISH), requests, keys={"search": "s"}, api_key="rest")
+    known = {"search": {"Authorization": "Bearer s"}}
+    await against(streaming(note, WORD, FINISH), requests, identities=known, api_key="rest")
     assert seen == [("Bearer s", None), ("Bearer rest", "batch")]
 
 

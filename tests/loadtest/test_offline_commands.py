@@ -1,4 +1,4 @@
-"""`schedule`, `report` and `compare`, as a user runs them."""
+"""`schedule`, `replay`, `report` and `compare`, as a user runs them."""
 
 import json
 from pathlib import Path
@@ -8,6 +8,7 @@ import pytest
 from gateway.errors import UsageError
 from gateway.loadtest import runs
 from gateway.loadtest.commands import compare, report, schedule
+from gateway.loadtest.commands import replay as replay_command
 from gateway.loadtest.fronts import NoGateway
 from gateway.loadtest.replay import replay
 from gateway.loadtest.schedule import Request, schedule_hash
@@ -60,6 +61,32 @@ def test_an_import_is_rescaled_and_never_overwrites_its_trace():
 def test_an_oversized_schedule_is_refused_at_once():
     with pytest.raises(UsageError, match="the most is 5,000,000"):
         made("spread --rate 1e9 --duration 1h")
+
+
+def replayed(flags=""):
+    assert replay_command.main(["s.jsonl", "--out", "run", *flags.split()]) == 0
+    return json.loads(Path("run/summary.json").read_text())
+
+
+def test_replay_takes_the_settings_of_serve(monkeypatch):
+    made("burst --rate 1 --duration 10 --even --width 0")
+    monkeypatch.setenv("KNEEGATE_REPLICAS", "http://a:8000?knee=3,http://b:8000")
+    monkeypatch.setenv("KNEEGATE_KNEE", "1")
+    monkeypatch.setenv("KNEEGATE_QUEUE_MAX_AGE", "1s")
+    figures = replayed()
+    assert (figures["outcomes"]["completed"], figures["reasons"]) == (4, {"queue_timeout": 6})
+    assert replayed("--sim-replicas 3 --knee 2")["outcomes"]["completed"] == 6
+    assert replayed("--no-gateway")["outcomes"]["completed"] == 10
+    assert replayed("--target-ttft 9s")["targets"] == {"ttft_s": 9, "tpot_s": 0.1}
+
+
+def test_replay_holds_principals_to_the_file():
+    Path("p.toml").write_text('[principals.a]\nkeys = ["sk-a"]\nrequests_per_minute = 2\n')
+    made("spread --rate 1 --duration 5 --even --principal a")
+    assert replayed("--principals-file p.toml")["reasons"] == {"request_budget": 3}
+    made("spread --rate 1 --duration 5 --even --principal b")
+    with pytest.raises(UsageError, match="principal 'b' is not in"):
+        replayed("--principals-file p.toml")
 
 
 def test_a_run_reads_back_whole_and_a_rerun_keeps_the_earlier_one():

@@ -4,12 +4,12 @@ import argparse
 import asyncio
 import resource
 import sys
-import tomllib
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from gateway.errors import UsageError
+from gateway.loadtest.callers import identities
 from gateway.loadtest.commands import options, playing
 from gateway.loadtest.engine_metrics import EngineMetrics
 from gateway.loadtest.http_sender import Api, Endpoint, HttpSender, first_model, open_session
@@ -25,8 +25,7 @@ _SPARE_FILES = 64
 def main(argv: list[str]) -> int:
     arguments = _parser().parse_args(argv)
     requests = read_schedule(arguments.schedule)
-    keys = _keys(arguments.principals, requests, arguments.api_key) if arguments.principals else {}
-    endpoint = Endpoint(arguments.url, arguments.api, arguments.model, arguments.api_key, keys)
+    endpoint = _endpoint(arguments, requests)
     terms = replace(playing.terms(arguments), max_open=_allow_connections(arguments.max_open))
     for directory, about in playing.repetitions(
         arguments,
@@ -71,15 +70,12 @@ async def _load(
         return run
 
 
-def _keys(path: Path, requests: Sequence[Request], api_key: str | None) -> dict[str, str]:
-    try:
-        principals = tomllib.loads(path.read_text("utf-8-sig"))["principals"]
-        keys = {name: str(each["keys"][0]) for name, each in principals.items()}
-    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
-        raise UsageError(f"{path}: not a file of principals with keys ({error})") from None
-    if not api_key and (unknown := {request.principal for request in requests} - set(keys)):
-        raise UsageError(f"{path} has no key for {min(unknown)!r}: add one, or give --api-key")
-    return keys
+def _endpoint(arguments: argparse.Namespace, requests: Sequence[Request]) -> Endpoint:
+    path, names = arguments.principals, {request.principal for request in requests}
+    known = identities(path, names) if path else {}
+    if path and not arguments.api_key and (unknown := names - set(known)):
+        raise UsageError(f"{path} shows no key for {min(unknown)!r}: add one, or give --api-key")
+    return Endpoint(arguments.url, arguments.api, arguments.model, arguments.api_key, known)
 
 
 def _allow_connections(wanted: int) -> int:

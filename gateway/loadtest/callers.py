@@ -1,0 +1,40 @@
+"""A schedule's principals, as the gateway's principals file knows them."""
+
+import tomllib
+from collections.abc import Collection
+from dataclasses import replace
+from pathlib import Path
+
+from gateway.errors import UsageError
+from gateway.principals.file import digest_of, read_roster
+from policies.principal import Principal
+
+
+def principals_named(path: Path, names: Collection[str]) -> dict[str, Principal]:
+    """Return each one's limits. A replay has a single model, which all may use."""
+    roster = read_roster(path)
+    if not roster.trusted_header and (unknown := set(names) - set(roster.listed)):
+        raise UsageError(f"the schedule's principal {min(unknown)!r} is not in {path}")
+    return {
+        name: replace(
+            roster.listed.get(name) or Principal(name, listed=False, **roster.unlisted_limits),
+            models=None,
+        )
+        for name in names
+    }
+
+
+def identities(path: Path, names: Collection[str]) -> dict[str, dict[str, str]]:
+    """Return the headers that identify each one, where the file gives a way."""
+    roster = read_roster(path)
+    if roster.trusted_header:
+        return {name: {roster.trusted_header: name} for name in names if name.isprintable()}
+    # The roster keeps only digests, so the keys themselves take a second look at the file.
+    tables = tomllib.loads(path.read_text("utf-8-sig"))["principals"]
+    headers = {}
+    for name in set(names) & set(tables):
+        keys = tables[name]["keys"]
+        for key in map(str.strip, [keys] if isinstance(keys, str) else keys):
+            if digest_of(key) in roster.by_digest:
+                headers[name] = {"Authorization": f"Bearer {key}"}
+    return headers
