@@ -17,7 +17,7 @@ GROUPINGS: dict[str, Grouping] = {
 }
 OUTCOME_NAMES = {outcome.value: outcome.value.replace("_", " ") for outcome in Outcome}
 
-_MOST_GROUPS = 20
+_MOST_GROUPS = 12
 _NOTABLE_SHARE = 0.05
 
 
@@ -42,11 +42,27 @@ class Comparison:
             f"{seconds(summary.targets.tpot_s)} for each later token."
         )
 
-    def groups(self, grouping: Grouping, most: int = _MOST_GROUPS) -> dict[str, int]:
+    @property
+    def full_title(self) -> str:
+        return self.title + " (simulated)" * all(about.simulated for about in self.abouts.values())
+
+    @property
+    def kinds(self) -> list[str]:
+        """The groupings that tell some requests from others."""
+        return [kind for kind in GROUPINGS if len(self._services(kind)) > 1]
+
+    def groups(self, kind: str) -> dict[str, int]:
         """Return the largest groups in their own order, with how many requests each has."""
-        services = grouping(next(iter(self.summaries.values())))
-        largest = set(sorted(services, key=lambda name: -services[name].planned)[:most])
+        services = self._services(kind)
+        largest = set(sorted(services, key=lambda name: -services[name].planned)[:_MOST_GROUPS])
         return {name: each.planned for name, each in services.items() if name in largest}
+
+    def heading(self, kind: str) -> str:
+        count = len(self._services(kind))
+        return kind if count <= _MOST_GROUPS else f"{kind}, {_MOST_GROUPS} largest of {count:,}"
+
+    def _services(self, kind: str) -> Mapping[str, Service]:
+        return GROUPINGS[kind](next(iter(self.summaries.values())))
 
 
 def seconds(value: float | None) -> str:
@@ -65,6 +81,11 @@ def verdict(comparison: Comparison) -> list[str]:
     score = f"{total.good:,} of {total.planned:,} on target ({total.good_share:.0%})"
     if not others:
         return [f"{label}: {score}."]
+    if cut := [name for name, run in comparison.runs.items() if run.interrupted]:
+        return [f"No winner: {cut[0]} was interrupted."]
+    for limit in ("cutoff", "timeout"):
+        if len({about.settings.get(f"{limit}_s") for about in comparison.abouts.values()}) > 1:
+            return [f"No winner: the runs did not have the same --{limit}."]
     tied = [name for name, summary in others.items() if summary.total.good == total.good]
     if tied:
         return [f"A tie between {' and '.join([label, *tied])}: {score}."]
@@ -157,7 +178,7 @@ def group_table(comparison: Comparison, kind: str) -> Table:
             *("first output*", "gap*", "KV share"),
         ]
     ]
-    for group in comparison.groups(grouping):
+    for group in comparison.groups(kind):
         for label, summary in comparison.summaries.items():
             service = grouping(summary)[group]
             table.append(
@@ -182,9 +203,8 @@ def reasons(comparison: Comparison) -> list[str]:
 
 
 def as_text(comparison: Comparison) -> str:
-    simulated = all(about.simulated for about in comparison.abouts.values())
     lines = [
-        comparison.title + " (simulated)" * simulated,
+        comparison.full_title,
         comparison.terms,
         "",
         *aligned(overall_table(comparison)),
@@ -199,13 +219,12 @@ def as_text(comparison: Comparison) -> str:
 
 def _shares_text(comparison: Comparison) -> list[str]:
     lines = []
-    for kind, grouping in GROUPINGS.items():
-        if len(groups := comparison.groups(grouping)) > 1:
-            table = [[f"on target by {kind}", *comparison.runs]]
-            for group, planned in groups.items():
-                services = (grouping(summary)[group] for summary in comparison.summaries.values())
-                table.append([f"{group} ({planned:,})", *(f"{s.good_share:.0%}" for s in services)])
-            lines += ["", *aligned(table)]
+    for kind in comparison.kinds:
+        table = [[f"on target by {comparison.heading(kind)}", *comparison.runs]]
+        for group, planned in comparison.groups(kind).items():
+            services = (GROUPINGS[kind](each)[group] for each in comparison.summaries.values())
+            table.append([f"{group} ({planned:,})", *(f"{s.good_share:.0%}" for s in services)])
+        lines += ["", *aligned(table)]
     return lines
 
 

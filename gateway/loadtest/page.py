@@ -9,7 +9,6 @@ from gateway.loadtest.comparison import GROUPINGS, OUTCOME_NAMES, Comparison, Ta
 from gateway.loadtest.records import Outcome, Record
 from gateway.loadtest.runs import Run
 
-_MOST_PLOTTED_GROUPS = 8
 _SOONEST_PLOTTED_S = 0.01
 _FATE_COLOURS = {
     "on target": "#1a7f4b",
@@ -53,8 +52,7 @@ def report_page(comparisons: Sequence[Comparison], overview: Table | None = None
 
 
 def _section(comparison: Comparison) -> str:
-    simulated = [label for label, about in comparison.abouts.items() if about.simulated]
-    kinds = [kind for kind, grouping in GROUPINGS.items() if len(comparison.groups(grouping)) > 1]
+    kinds = comparison.kinds
     charts = [
         _fates_chart(comparison),
         _first_output_chart(comparison),
@@ -64,9 +62,7 @@ def _section(comparison: Comparison) -> str:
     percentiles_note = _note(compared.PERCENTILES_NOTE)
     return "\n".join(
         [
-            _element(
-                "h2", comparison.title + " (simulated)" * bool(simulated == [*comparison.runs])
-            ),
+            _element("h2", comparison.full_title),
             _note(comparison.terms),
             f'<p class="verdict">{"<br>".join(map(escape, compared.verdict(comparison)))}</p>',
             f'<div class="plots">{"".join(charts)}</div>',
@@ -78,7 +74,9 @@ def _section(comparison: Comparison) -> str:
             ),
             *(
                 _details(
-                    f"By {kind}", _table(compared.group_table(comparison, kind)), percentiles_note
+                    f"By {comparison.heading(kind)}",
+                    _table(compared.group_table(comparison, kind)),
+                    percentiles_note,
                 )
                 for kind in kinds
             ),
@@ -129,9 +127,11 @@ def _group_chart(comparison: Comparison, kind: str) -> str:
         f"{group} ({planned:,})": {
             label: grouping(summary)[group].good_share for label, summary in summaries.items()
         }
-        for group, planned in comparison.groups(grouping, _MOST_PLOTTED_GROUPS).items()
+        for group, planned in comparison.groups(kind).items()
     }
-    return plots.bar_chart(f"On target, by {kind} (requests planned)", groups, percent=True)
+    return plots.bar_chart(
+        f"On target by {comparison.heading(kind)} (planned)", groups, percent=True
+    )
 
 
 def _engine_charts(comparison: Comparison) -> list[str]:

@@ -87,4 +87,6 @@ def write_schedule(requests: Sequence[Request], path: Path) -> None:
 
 def schedule_hash(requests: Sequence[Request]) -> str:
     """Return a SHA-256 of what is planned, however the file was spelled or ordered."""
-    return hashlib.sha256(b"".join(sorted(schedule_lines(requests)))).hexdigest()
+    # As text, since each of orjson's lines keeps a buffer of several kilobytes.
+    lines = sorted(line.decode() for line in schedule_lines(requests))
+    return hashlib.sha256("".join(lines).encode()).hexdigest()

@@ -123,6 +123,15 @@ def test_report_judges_again_by_other_targets(capsys):
     assert "0 of 1 on target" in capsys.readouterr().out
 
 
+def test_report_names_no_winner_between_runs_cut_off_differently(capsys):
+    made("spread --rate 1 --duration 20")
+    replayed("--cutoff 5")
+    Path("run").rename("short")
+    replayed()
+    report.main(["short", "run"])
+    assert "No winner: the runs did not have the same --cutoff." in capsys.readouterr().out
+
+
 def test_names_stay_text_on_the_page_and_in_the_terminal(capsys):
     name = "<script>\x1b[2J"
     store("run", [Request("a", 0, 100, 3, name, name), Request("b", 0, 100, 3)])

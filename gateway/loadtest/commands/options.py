@@ -42,8 +42,12 @@ def whole(most: int) -> Callable[[str], int]:
 
 def server_url(text: str) -> str:
     """Return a server's root, given that or one of its usual routes."""
-    parts = urlsplit(text.strip())
-    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+    try:
+        parts = urlsplit(text.strip())
+        is_url = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        is_url = False
+    if not is_url:
         raise argparse.ArgumentTypeError("give a URL like http://127.0.0.1:8080")
     if parts.username is not None or parts.query:
         raise argparse.ArgumentTypeError("give a URL without a password or query; see --api-key")
