@@ -31,18 +31,23 @@ class Address:
     knee: int | None = None
     kv_tokens: int | None = None
     authorization: str | None = field(default=None, repr=False)
+    ip: str | None = None  # Set on a replica that was found by following `host`.
 
     @property
     def authority(self) -> str:
-        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+        return authority(self.host, self.port)
 
     @property
     def name(self) -> str:
         """Return the replica's identity, which does not depend on how its URL was spelled."""
-        return self.authority + self.path_prefix
+        return authority(self.ip or self.host, self.port) + self.path_prefix
 
     def __str__(self) -> str:
         return f"{'dns+' * self.follow_dns}{'https' if self.tls else 'http'}://{self.name}"
+
+
+def authority(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def parse_replicas(text: str) -> tuple[Address, ...]:

@@ -1,0 +1,60 @@
+"""What every adapter gives, and what is assumed of an engine that has none."""
+
+from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from gateway.replicas.metrics_page import MetricsPage
+from policies.replica import Reading
+
+Card = dict[str, Any]
+"""One entry of `/v1/models`."""
+
+Fetch = Callable[[str], Awaitable[dict[str, Any]]]
+"""Gets the JSON object at a path. It is empty if the engine has no such route."""
+
+
+@dataclass(frozen=True, slots=True)
+class Size:
+    """What an engine says it can hold. None is unknown."""
+
+    slots: int | None = None
+    kv_tokens: int | None = None
+    block_tokens: int = 1
+    context_tokens: int | None = None
+    pool_advice: str | None = None  # Set where `kv_tokens` is a guess.
+
+
+class Engine:
+    """Any server with `/v1/models`. Its `/health` is left alone, since it may do real work."""
+
+    name = "unknown"
+    owner: str | None = None  # Its cards' `owned_by`, and the prefix of its metrics.
+    health_path: str | None = None
+    metrics_flag: str | None = None
+    sizing_is_costly = False
+    stops_unstreamed_on_hangup = True
+
+    def model_names(self, card: Card) -> Iterable[str]:
+        return [card["id"]]
+
+    async def size(self, fetch: Fetch, cards: list[Card], page: MetricsPage) -> Size:
+        return Size(context_tokens=longest_context(cards))
+
+    def read(self, page: MetricsPage) -> Reading:
+        return Reading()
+
+
+def count(value: object) -> int | None:
+    """Return a positive whole number that an engine reported, or None for anything else."""
+    if isinstance(value, bytes) and value.isdigit() and len(value) < 13:
+        value = int(value)
+    return value if type(value) is int and 0 < value < 10**12 else None
+
+
+def longest_context(cards: list[Card]) -> int | None:
+    return max(filter(None, (count(card.get("max_model_len")) for card in cards)), default=None)
+
+
+def mean_share(shares: list[float]) -> float | None:
+    return sum(shares) / len(shares) if shares and max(shares) <= 1 else None

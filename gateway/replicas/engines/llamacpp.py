@@ -1,0 +1,44 @@
+"""llama.cpp's server: fixed slots, no preemption, and no figure for KV use."""
+
+from gateway.replicas.engines.base import Card, Engine, Fetch, Size, count
+from gateway.replicas.metrics_page import MetricsPage
+from policies.replica import Reading
+
+_DEFAULT_SLOTS = 4
+
+
+class LlamaCpp(Engine):
+    name = "llama.cpp"
+    owner = "llamacpp"
+    health_path = "/health"
+    metrics_flag = "--metrics"
+    stops_unstreamed_on_hangup = False
+
+    def model_names(self, card: Card) -> list[str]:
+        aliases = card.get("aliases")
+        return [card["id"], *(map(str, aliases) if isinstance(aliases, list) else ())]
+
+    async def size(self, fetch: Fetch, cards: list[Card], page: MetricsPage) -> Size:
+        match await fetch("/props"):
+            case {"total_slots": slots, "default_generation_settings": {"n_ctx": context}}:
+                if not (count(slots) and count(context)):
+                    return Size()
+            case _:
+                return Size()
+        if slots != _DEFAULT_SLOTS:
+            return Size(slots=slots, kv_tokens=slots * context, context_tokens=context)
+        # By default the slots share one context, and overflowing it fails all their requests.
+        # No route tells that from `-np 4`, which gives each slot its own.
+        return Size(
+            slots=slots,
+            kv_tokens=context,
+            context_tokens=context,
+            pool_advice=f"Its {slots} slots are taken to share one context, as they do by default. "
+            f"If you started it with -np {slots}, add kv_tokens={slots * context} to its URL.",
+        )
+
+    def read(self, page: MetricsPage) -> Reading:
+        return Reading(
+            running=page.total(b"llamacpp:requests_processing"),
+            waiting=page.total(b"llamacpp:requests_deferred"),
+        )

@@ -1,0 +1,70 @@
+"""SGLang. Its `/health` generates a token and takes a second or more, so it is never asked."""
+
+from gateway.replicas.engines.base import (
+    Card,
+    Engine,
+    Fetch,
+    Size,
+    count,
+    longest_context,
+    mean_share,
+)
+from gateway.replicas.metrics_page import MetricsPage
+from policies.replica import Reading
+
+
+class Sglang(Engine):
+    name = "SGLang"
+    owner = "sglang"
+    health_path = "/ready"
+    metrics_flag = "--enable-metrics"
+    sizing_is_costly = True  # The scheduler answers it, between two steps.
+
+    def model_names(self, card: Card) -> list[str]:
+        parent = card.get("parent")  # A LoRA adapter is asked for as "base:adapter".
+        return [card["id"], f"{parent}:{card['id']}"] if parent else [card["id"]]
+
+    async def size(self, fetch: Fetch, cards: list[Card], page: MetricsPage) -> Size:
+        info = await fetch("/server_info") or await fetch("/get_server_info")
+        match info.get("internal_states"):
+            case [{"effective_max_running_requests_per_dp": int(rank_slots)}, *others]:
+                ranks = 1 + len(others)
+                slots = count(rank_slots * ranks)
+            case _:
+                ranks = count(info.get("dp_size")) or 1
+                slots = count(info.get("max_running_requests")) if ranks == 1 else None
+        rank_tokens = count(info.get("max_total_num_tokens")) or 0
+        return Size(
+            slots=slots,
+            kv_tokens=count(rank_tokens * ranks or _total(page, b"sglang:max_total_num_tokens")),
+            block_tokens=count(info.get("page_size")) or 1,
+            context_tokens=count(info.get("max_req_len")) or longest_context(cards),
+        )
+
+    def read(self, page: MetricsPage) -> Reading:
+        running = _total(page, b"sglang:num_running_reqs")
+        # A counter is absent until it first moves.
+        absent = None if running is None else 0
+        queried = page.total(b"sglang:prompt_tokens_total")
+        return Reading(
+            running=running,
+            waiting=_total(page, b"sglang:num_queue_reqs"),
+            kv_used_share=mean_share(_by_rank(page, b"sglang:token_usage")),
+            retractions_total=_total(page, b"sglang:num_retracted_requests_total") or absent,
+            prefix_hit_tokens_total=page.total(b"sglang:cached_tokens_total") or absent,
+            prefix_query_tokens_total=queried or absent,
+        )
+
+
+def _by_rank(page: MetricsPage, name: bytes) -> list[float]:
+    """Within a data-parallel rank, the other series repeat the largest or break it down."""
+    ranks: dict[bytes | None, float] = {}
+    for sample in page.samples(name):
+        rank = sample.labels.get(b"dp_rank")
+        ranks[rank] = max(sample.value, ranks.get(rank, 0.0))
+    return list(ranks.values())
+
+
+def _total(page: MetricsPage, name: bytes) -> int | None:
+    ranks = _by_rank(page, name)
+    return round(sum(ranks)) if ranks else None

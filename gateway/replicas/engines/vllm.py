@@ -1,0 +1,50 @@
+"""vLLM. Each data-parallel rank has its own pool, and its own series of every metric."""
+
+from gateway.replicas.engines.base import (
+    Card,
+    Engine,
+    Fetch,
+    Size,
+    count,
+    longest_context,
+    mean_share,
+)
+from gateway.replicas.metrics_page import MetricsPage
+from policies.replica import Reading
+
+
+class Vllm(Engine):
+    name = "vLLM"
+    owner = "vllm"
+    health_path = "/health"
+
+    async def size(self, fetch: Fetch, cards: list[Card], page: MetricsPage) -> Size:
+        ranks = page.samples(b"vllm:cache_config_info")
+        config = ranks[0].labels if ranks else {}
+        block_tokens = count(config.get(b"block_size")) or 1
+        # Every rank repeats both figures, but tokens are one rank's and blocks are the total.
+        if rank_tokens := count(config.get(b"kv_cache_size_tokens")):
+            tokens = rank_tokens * len(ranks)
+        else:
+            tokens = (count(config.get(b"num_gpu_blocks")) or 0) * block_tokens
+        reserved_tokens = block_tokens * len(ranks)
+        return Size(
+            kv_tokens=count(tokens - reserved_tokens),
+            block_tokens=block_tokens,
+            context_tokens=longest_context(cards),
+        )
+
+    def read(self, page: MetricsPage) -> Reading:
+        usage = page.samples(b"vllm:kv_cache_usage_perc", b"vllm:gpu_cache_usage_perc")
+        return Reading(
+            running=page.total(b"vllm:num_requests_running"),
+            waiting=page.total(b"vllm:num_requests_waiting"),
+            kv_used_share=mean_share([rank.value for rank in usage]),
+            retractions_total=page.total(b"vllm:num_preemptions_total"),
+            prefix_hit_tokens_total=page.total(
+                b"vllm:prefix_cache_hits_total", b"vllm:gpu_prefix_cache_hits_total"
+            ),
+            prefix_query_tokens_total=page.total(
+                b"vllm:prefix_cache_queries_total", b"vllm:gpu_prefix_cache_queries_total"
+            ),
+        )

@@ -1,0 +1,60 @@
+"""Picks a few metrics out of a Prometheus page, without parsing the hundreds of other lines."""
+
+import re
+from dataclasses import dataclass
+
+_SAMPLE = re.compile(
+    rb'\n([\w:]+) *(?:\{((?:[^"}\n]++|"(?:[^"\\\n]++|\\.)*+")*+)\})? *(\S+)[^\n]*+'
+)
+_LABEL = re.compile(rb'\b(\w++)="((?:[^"\\]++|\\.)*+)"')
+_LARGEST = 2**63
+
+
+@dataclass(slots=True)
+class Sample:
+    label_text: bytes
+    value: float
+
+    @property
+    def labels(self) -> dict[bytes, bytes]:
+        return dict(_LABEL.findall(self.label_text))
+
+
+class MetricsPage:
+    def __init__(self, body: bytes = b"") -> None:
+        self._body = b"\n" + body
+
+    def has(self, prefix: bytes) -> bool:
+        return b"\n" + prefix in self._body
+
+    def samples(self, *names: bytes) -> list[Sample]:
+        """Return the samples of the first name that has any. The format keeps them together."""
+        for name in names:
+            samples = []
+            at = self._find(name)
+            while at >= 0 and (line := _SAMPLE.match(self._body, at)) and line[1] == name:
+                if (value := _amount(line[3])) is not None:
+                    samples.append(Sample(line[2] or b"", value))
+                at = line.end()
+            if samples:
+                return samples
+        return []
+
+    def total(self, *names: bytes) -> int | None:
+        samples = self.samples(*names)
+        return round(sum(sample.value for sample in samples)) if samples else None
+
+    def _find(self, name: bytes) -> int:
+        at = -1
+        while (at := self._body.find(b"\n" + name, at + 1)) >= 0:
+            if self._body.startswith((b"{", b" "), at + 1 + len(name)):
+                break
+        return at
+
+
+def _amount(text: bytes) -> float | None:
+    try:
+        value = float(text)
+    except ValueError:
+        return None
+    return value if 0 <= value < _LARGEST else None

@@ -1,0 +1,141 @@
+"""Asks one replica what it is, whether it is ready, and how loaded it is."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, Self
+
+import orjson
+
+from gateway.replicas.address import Address
+from gateway.replicas.client import Client, ProbeError, Trouble
+from gateway.replicas.engines import UNKNOWN, identify
+from gateway.replicas.engines.base import Card, Engine, Size
+from gateway.replicas.metrics_page import MetricsPage
+from gateway.replicas.probing import Probing
+from policies.replica import Facts, Reading
+
+
+@dataclass(frozen=True, slots=True)
+class Discovery:
+    engine: Engine
+    cards: list[Card]
+    size: Size
+    reading: Reading
+    has_metrics: bool
+
+    @property
+    def models(self) -> tuple[str, ...]:
+        names = (name for card in self.cards for name in self.engine.model_names(card))
+        return tuple(dict.fromkeys(names))
+
+
+NOTHING = Discovery(UNKNOWN, [], Size(), Reading(), has_metrics=False)
+
+
+class Probe:
+    def __init__(self, address: Address, probing: Probing) -> None:
+        self.endpoint = probing.endpoint(address)
+        self.found = NOTHING
+        self._knee = address.knee or probing.knee
+        self._kv_tokens = address.kv_tokens or probing.kv_tokens
+        self._client = Client(self.endpoint, probing.timeout_s)
+        self._size_is_fresh = False
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._client.close()
+
+    async def start_afresh(self) -> None:
+        """Make the next discovery use a new connection and ask everything."""
+        self._size_is_fresh = False
+        await self._client.close()
+
+    def facts(self, healthy: bool, draining: bool = False) -> Facts:
+        """Return what was last discovered, overruled by the settings."""
+        size = self.found.size
+        return Facts(
+            models=self.found.models,
+            healthy=healthy,
+            draining=draining,
+            knee=self._knee or size.slots,
+            kv_tokens=self._kv_tokens or size.kv_tokens,
+            block_tokens=size.block_tokens,
+            context_tokens=size.context_tokens,
+        )
+
+    async def discover(self) -> Discovery:
+        """Raise `ProbeError` if the replica cannot serve. Only `/v1/models` is required of it."""
+        cards = await self._cards()
+        known = self.found
+        page, engine = None, known.engine
+        with suppress(ProbeError):
+            page = await self._metrics()
+        if page or engine is UNKNOWN:
+            engine = identify(cards, page or MetricsPage())
+        await self._require_ready(engine)
+        # A late answer erases nothing that is known.
+        size = known.size
+        if size == Size() or (page and not (engine.sizing_is_costly and self._size_is_fresh)):
+            with suppress(ProbeError):
+                size = await engine.size(self._fetch, cards, page or MetricsPage())
+                self._size_is_fresh = True
+        reading = engine.read(page) if page else Reading()
+        self.found = Discovery(engine, cards, size, reading, has_metrics=reading != Reading())
+        return self.found
+
+    async def read(self) -> Reading:
+        """Return the load of the engine that was discovered, or raise `ProbeError`."""
+        return self.found.engine.read(await self._metrics())
+
+    async def _cards(self) -> list[Card]:
+        status, body = await self._client.get("/v1/models")
+        if status in (401, 403):
+            raise ProbeError(
+                f"It answered /v1/models with {status}. Set KNEEGATE_UPSTREAM_API_KEY to its key."
+            )
+        if status != 200:
+            hint = "It is loading or busy." if _is_passing(status) else "Is the URL right?"
+            raise ProbeError(f"It answered /v1/models with {status}. {hint}")
+        listed = _json_object(body).get("data")
+        cards = [
+            card
+            for card in (listed if isinstance(listed, list) else ())
+            if isinstance(card, dict) and isinstance(card.get("id"), str) and card["id"]
+        ]
+        if not cards:
+            raise ProbeError("Its /v1/models lists no model. Is this an OpenAI-compatible server?")
+        return cards
+
+    async def _require_ready(self, engine: Engine) -> None:
+        if path := engine.health_path:
+            status, _ = await self._client.get(path)
+            if status >= 500 and _is_passing(status):
+                raise ProbeError(
+                    f"It answered {path} with {status}, so it is not ready.", Trouble.UNREADY
+                )
+
+    async def _metrics(self) -> MetricsPage:
+        return MetricsPage(await self._optional("/metrics"))
+
+    async def _fetch(self, path: str) -> dict[str, Any]:
+        return _json_object(await self._optional(path))
+
+    async def _optional(self, path: str) -> bytes:
+        status, body = await self._client.get(path)
+        if _is_passing(status):
+            raise ProbeError(f"It answered {path} with {status}.")
+        return body if status == 200 else b""
+
+
+def _is_passing(status: int) -> bool:
+    """Tell a failure that may pass from a route that is not there, which llama.cpp gives 501."""
+    return status == 429 or (status >= 500 and status != 501)
+
+
+def _json_object(body: bytes) -> dict[str, Any]:
+    with suppress(orjson.JSONDecodeError):
+        if isinstance(document := orjson.loads(body), dict):
+            return document
+    return {}

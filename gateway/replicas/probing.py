@@ -1,0 +1,69 @@
+"""The settings that all probes share, and where a replica is reached."""
+
+import ssl
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Self
+
+from gateway.errors import UsageError
+from gateway.replicas.address import Address
+
+if TYPE_CHECKING:
+    from gateway.settings import Settings
+
+
+@dataclass(frozen=True, slots=True)
+class Endpoint:
+    host: str
+    port: int
+    host_header: str
+    path_prefix: str = ""
+    tls: ssl.SSLContext | None = None
+    server_hostname: str | None = None
+    authorization: str | None = field(default=None, repr=False)
+
+
+@dataclass(frozen=True)
+class Probing:
+    knee: int | None = None
+    kv_tokens: int | None = None
+    api_key: str | None = field(default=None, repr=False)
+    ca_file: Path | None = None
+    interval_s: float = 1.0
+    timeout_s: float = 2.0
+
+    @classmethod
+    def from_settings(cls, settings: "Settings") -> Self:
+        key = settings.upstream_api_key
+        return cls(
+            knee=settings.knee,
+            kv_tokens=settings.kv_tokens,
+            api_key=key.get_secret_value() if key else None,
+            ca_file=settings.upstream_ca_file,
+            interval_s=settings.probe_interval,
+            timeout_s=max(cls.timeout_s, settings.probe_interval),
+        )
+
+    def endpoint(self, address: Address) -> Endpoint:
+        default_port = ":443" if address.tls else ":80"
+        return Endpoint(
+            host=address.ip or address.host,
+            port=address.port,
+            host_header=address.authority.removesuffix(default_port),
+            path_prefix=address.path_prefix,
+            tls=self.tls if address.tls else None,
+            server_hostname=address.host.rstrip(".") if address.tls else None,
+            authorization=address.authorization or (self.api_key and f"Bearer {self.api_key}"),
+        )
+
+    @cached_property
+    def tls(self) -> ssl.SSLContext:
+        """Return a context that trusts the private CA alone if there is one, else the system's."""
+        try:
+            return ssl.create_default_context(cafile=self.ca_file)
+        except OSError:
+            raise UsageError(
+                f"KNEEGATE_UPSTREAM_CA_FILE is {str(self.ca_file)!r}, which holds no certificate: "
+                "give a PEM file (openssl x509 -inform der converts a binary one)"
+            ) from None

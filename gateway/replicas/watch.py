@@ -1,0 +1,134 @@
+"""Keeps the gate's picture of one replica true."""
+
+import asyncio
+import logging
+import math
+import random
+from contextlib import suppress
+from enum import StrEnum
+
+from gateway.gate import Gate
+from gateway.replicas.address import Address
+from gateway.replicas.client import ProbeError
+from gateway.replicas.engines.base import Engine
+from gateway.replicas.health import Health
+from gateway.replicas.probe import Probe
+from gateway.replicas.probing import Probing
+from policies.replica import Reading
+
+_ROUNDS_PER_DISCOVERY = 5
+_ROUNDS_PER_CONNECTION = 30
+
+log = logging.getLogger(__name__)
+
+
+class State(StrEnum):
+    STARTING = "starting"
+    UP = "up"
+    DOWN = "down"
+    DRAINING = "draining"
+
+
+class Watch:
+    def __init__(self, gate: Gate, address: Address, probing: Probing, ease_in: bool) -> None:
+        self.address = address
+        self.name = address.name
+        self.probe = Probe(address, probing)
+        self.endpoint = self.probe.endpoint
+        self.problem: str | None = None
+        self.drained_by_hand = False
+        self.leaving = False
+        self.first_round_done = asyncio.Event()
+        self._gate = gate
+        self._loop = asyncio.get_running_loop()
+        self._interval_s = probing.interval_s
+        self._health = Health(probing.interval_s)
+        self._suspected = asyncio.Event()
+        self._answered_at = -math.inf
+        self._logged_state = State.STARTING
+        gate.update(self.name, self.probe.facts(healthy=False), ease_in)
+        self.replica = gate.fleet.replicas[self.name]
+
+    @property
+    def engine(self) -> Engine:
+        return self.probe.found.engine
+
+    @property
+    def state(self) -> State:
+        if not self._health.up:
+            return State.DOWN if self.problem else State.STARTING
+        return State.DRAINING if self.drained_by_hand or self.leaving else State.UP
+
+    def answered(self) -> None:
+        """Report a request that ended well."""
+        self._answered_at = self._loop.time()
+
+    def broke_off(self) -> None:
+        """Report a reset or a 5xx. One caller's request can cause those, so a probe decides."""
+        self._suspected.set()
+
+    def connection_failed(self) -> None:
+        """Report a failure to connect. The replica is out until a probe gets through."""
+        self._suspected.set()
+        models = self._gate.fleet.models
+        if all(len(models[name].serving) > 1 for name in self.replica.facts.models):
+            self._health.up = False
+            self.problem = "A request could not connect to it."
+            self.publish()
+
+    def publish(self) -> None:
+        facts = self.probe.facts(self._health.up, self.drained_by_hand or self.leaving)
+        if facts != self.replica.facts:
+            self._gate.update(self.name, facts)
+        if (state := self.state) is State.DOWN and state is not self._logged_state:
+            log.warning("Replica %s is down. %s", self.name, self.problem)
+        elif state is not self._logged_state:
+            log.info("Replica %s is %s.", self.name, state)
+        self._logged_state = state
+
+    async def run(self) -> None:
+        async with self.probe:
+            await self._round(discover=True)
+            self.first_round_done.set()
+            # Replicas take their turns at different moments, so streams never wait for them all.
+            number = random.randrange(_ROUNDS_PER_CONNECTION)
+            await self._rest(random.uniform(0, self._interval_s))
+            while True:
+                number += 1
+                started_at = self._loop.time()
+                doubtful = self._suspected.is_set() or self._health.misses or not self._health.up
+                self._suspected.clear()
+                if doubtful or number % _ROUNDS_PER_CONNECTION == 0:
+                    await self.probe.start_afresh()
+                await self._round(discover=bool(doubtful) or number % _ROUNDS_PER_DISCOVERY == 0)
+                least_s = self._interval_s / 4 if doubtful else 0
+                await asyncio.sleep(least_s)
+                await self._rest(started_at + self._interval_s - self._loop.time())
+
+    async def _rest(self, seconds: float) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self._suspected.wait()
+
+    async def _round(self, discover: bool) -> None:
+        """Most rounds only read the metrics, whose failure alone says nothing about health."""
+        if self.probe.found.has_metrics and not discover:
+            try:
+                self._gate.observe(self.name, await self.probe.read())
+                return
+            except ProbeError:
+                self._gate.observe(self.name, Reading())
+        try:
+            reading = (await self.probe.discover()).reading
+        except ProbeError as error:
+            reading = Reading()
+            self.problem = str(error)
+            self._health.missed(error.trouble, self._last_output_at(), self._loop.time())
+        else:
+            self.problem = None
+            self._health.passed()
+        self.publish()
+        self._gate.observe(self.name, reading)
+
+    def _last_output_at(self) -> float:
+        return max([self._answered_at, *(each.last_token_at for each in self.replica.running)])
