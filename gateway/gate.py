@@ -4,10 +4,12 @@
 """
 
 import asyncio
+import math
 from collections.abc import Collection
 
 from gateway.ledger import Ledger
-from policies.admission import Admission, budget_lease, place_lease
+from policies.admission import Admission
+from policies.budgets import budget_lease, place_lease
 from policies.refusal import Refused
 from policies.replica import Facts, Reading, Replica
 from policies.rules import Rules
@@ -21,6 +23,7 @@ class Gate:
         self.ledger = ledger
         ledger.on_change = self._counters_changed
         self._loop = asyncio.get_running_loop()
+        self._alarm: asyncio.TimerHandle | None = None
         self._waiters: dict[Ticket, asyncio.Future[None]] = {}
 
     async def admit(self, ticket: Ticket) -> Replica:
@@ -34,13 +37,16 @@ class Gate:
         """As `admit`, for a request whose replica failed before it began. It is charged once."""
         return await self._wait_for_seat(ticket, first_try=False)
 
-    def progress(self, ticket: Ticket, tokens: int, now: float) -> None:
-        """Count output that a streamed request has produced. `now` is the loop's time."""
-        ticket.generated_tokens += tokens
+    def progress(self, ticket: Ticket, events: int, now: float) -> None:
+        """Count a stream's events that carry output. `now` is the loop's time."""
+        ticket.generated_tokens += events * ticket.tokens_per_event
         ticket.last_token_at = now
         if ticket.first_token_at is None:
             self.admission.first_token(ticket, now)
             self._decide()
+        pace = ticket.replica and ticket.replica.pace
+        if pace and pace.meter.witness in (ticket, None):
+            pace.token(ticket, now)
 
     def finish(self, ticket: Ticket, outcome: Outcome, usage: Usage | None = None) -> None:
         """Free the seat and settle the budget. It never waits, and only the first call counts."""
@@ -54,7 +60,7 @@ class Gate:
 
     def observe(self, name: str, reading: Reading) -> None:
         """Call this about once a second for every replica, with an empty reading if need be."""
-        self.fleet.replicas[name].observe(reading, self._loop.time())
+        self.admission.observe(name, reading, self._loop.time())
         self._decide()
 
     def remove(self, name: str) -> None:
@@ -74,14 +80,13 @@ class Gate:
             if first_try:
                 self.admission.arrive(ticket, self._loop.time())
             else:
-                ticket.admitted_at = None
                 self.admission.requeue(ticket, self._loop.time(), elsewhere=True)
             self._decide()
             denial = await self.ledger.confirm(budget_lease(ticket))
             if denial or (denial := await self.ledger.confirm(place_lease(ticket))):
                 raise self.admission.budget_refusal(ticket, denial)
             while True:
-                if ticket.waiting:
+                while ticket.waiting:
                     await self._wait(ticket)
                 if ticket.refusal:
                     raise ticket.refusal
@@ -100,22 +105,33 @@ class Gate:
 
     async def _wait(self, ticket: Ticket) -> None:
         waiter = self._waiters[ticket] = self._loop.create_future()
-        timer = self._loop.call_at(ticket.deadline, self._expire, ticket)
+        timer = self._loop.call_at(ticket.review_at, self._review, ticket, ticket.review_at)
         try:
             await waiter
         finally:
             timer.cancel()
             del self._waiters[ticket]
 
-    def _expire(self, ticket: Ticket) -> None:
-        self.admission.expire(ticket)
+    def _review(self, ticket: Ticket, due: float) -> None:
+        if ticket.waiting:
+            self.admission.lobby.review(ticket, max(due, self._loop.time()))
+        self._tell(ticket)
         self._decide()
 
     def _counters_changed(self, counters: Collection[str] | None) -> None:
-        self.admission.counters_changed(counters)
+        self.admission.counters_changed(counters, self._loop.time())
         self._decide()
 
     def _decide(self) -> None:
         for ticket in self.admission.decide(self._loop.time()):
-            if (waiter := self._waiters.get(ticket)) and not waiter.done():
-                waiter.set_result(None)
+            self._tell(ticket)
+        if self._alarm is None and (wake_at := self.admission.lobby.wake_at) < math.inf:
+            self._alarm = self._loop.call_at(wake_at, self._wake)
+
+    def _wake(self) -> None:
+        self._alarm = None
+        self._decide()
+
+    def _tell(self, ticket: Ticket) -> None:
+        if (waiter := self._waiters.get(ticket)) and not waiter.done():
+            waiter.set_result(None)

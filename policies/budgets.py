@@ -3,10 +3,18 @@
 from policies.claims import Claim, Denial, Hold, Spend
 from policies.principal import Principal
 from policies.refusal import Reason, Refused
-from policies.ticket import Ticket
+from policies.ticket import Ticket, Usage
 
 _MINUTE_S = 60.0
 _DAY_S = 86400.0
+
+
+def budget_lease(ticket: Ticket) -> str:
+    return ticket.id + "/budget"
+
+
+def place_lease(ticket: Ticket) -> str:
+    return ticket.id + "/place"
 
 
 def request_spend(principal: Principal) -> Spend | None:
@@ -24,9 +32,8 @@ def token_spends(principal: Principal, tokens: int = 0) -> list[Spend]:
     return spends
 
 
-def charge(principal: Principal, tokens: int) -> list[Spend]:
-    """Return what a request that used so many tokens costs."""
-    spends = token_spends(principal, tokens)
+def charge(principal: Principal, used: Usage) -> list[Spend]:
+    spends = token_spends(principal, used.prompt_tokens + used.output_tokens)
     if request := request_spend(principal):
         spends.append(request)
     return spends

@@ -21,8 +21,10 @@ class Fleet:
     def update(self, name: str, facts: Facts, now: float, ease_in: bool) -> None:
         replica = self.replicas.get(name)
         if replica is None:
-            replica = self.replicas[name] = Replica(name, self._counters, now if ease_in else None)
-            self.by_counter[replica.slot_counter] = self.by_counter[replica.kv_counter] = replica
+            replica = self.replicas[name] = Replica(
+                name, self._rules, self._counters, now if ease_in else None
+            )
+            self.by_counter |= dict.fromkeys(replica.counters, replica)
         before = replica.facts
         replica.update(facts, now)
         if facts != before:
@@ -31,7 +33,8 @@ class Fleet:
     def remove(self, name: str) -> None:
         """Forget a replica. What still runs on it ends as usual."""
         if replica := self.replicas.pop(name, None):
-            del self.by_counter[replica.slot_counter], self.by_counter[replica.kv_counter]
+            for counter in replica.counters:
+                del self.by_counter[counter]
             self._regroup(set(replica.facts.models))
 
     def model_for(self, name: str | None, principal: Principal) -> Model:
@@ -55,6 +58,6 @@ class Fleet:
         # A model outlives its replicas: its callers get 503 through a redeployment, not 404.
         for name in sorted(names):
             if name not in self.models:
-                self.models[name] = Model(name, self._rules)
+                self.models[name] = Model(name, self._rules, self._counters)
             replicas = [each for each in self.replicas.values() if name in each.facts.models]
             self.models[name].set_replicas(replicas)

@@ -1,7 +1,14 @@
 """The most KV tokens that a batch will hold at once."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
+from operator import itemgetter
 from typing import NamedTuple
+
+from policies.lengths import AnswerLengths
+from policies.prefix import known_tokens
+from policies.ticket import Ticket
+
+_FEWEST_SHARED_TOKENS = 1024  # Less is not worth the risk of being wrong.
 
 
 class Footprint(NamedTuple):
@@ -22,3 +29,32 @@ def peak_kv_tokens(batch: Iterable[Footprint]) -> int:
         growing += sequences
         peak = max(peak, held_total + growing * remaining_tokens)
     return peak
+
+
+def forecast_kv_tokens(
+    running: Mapping[Ticket, AnswerLengths], quantile: float, block_tokens: int, sharing: bool
+) -> int:
+    """Return the future peak of running requests. With `sharing`, a common prefix counts once."""
+    unseen_tokens = 0
+    growing = []
+    for ticket, lengths in running.items():
+        sequences, generated = ticket.sequences, int(ticket.generated_tokens)
+        length = lengths.expect(ticket, quantile, generated // sequences)
+        held = ticket.prompt_tokens * ticket.demand.choices + sequences * (block_tokens - 1)
+        if generated:
+            growing.append((max(0, length - generated // sequences), held + generated, ticket))
+        else:
+            # Progress counts only where it is seen. This one may be at any point.
+            unseen_tokens += held + sequences * length
+    return unseen_tokens + peak_kv_tokens(_footprints(growing, sharing))
+
+
+def _footprints(growing: list[tuple[int, int, Ticket]], sharing: bool) -> Iterator[Footprint]:
+    blocks: set[int] = set()
+    # A shared prefix is held until the last of its requests ends, so that one is charged for it.
+    for remaining, held, ticket in sorted(growing, key=itemgetter(0), reverse=True):
+        if sharing and ticket.prompt_tokens > _FEWEST_SHARED_TOKENS:
+            if (shared := known_tokens(ticket, blocks)) >= _FEWEST_SHARED_TOKENS:
+                held -= shared
+            blocks.update(ticket.demand.prefix)
+        yield Footprint(remaining, held, ticket.sequences)

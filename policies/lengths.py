@@ -40,10 +40,9 @@ class AnswerLengths:
     def __init__(self) -> None:
         self._by_limit: defaultdict[int, _Shares] = defaultdict(_Shares)
 
-    def expect(self, ticket: Ticket, quantile: float) -> int:
+    def expect(self, ticket: Ticket, quantile: float, generated: int = 0) -> int:
         """Return a quantile of one sequence's whole length, given what it has generated."""
         limit = ticket.limit_tokens
-        generated = ticket.generated_tokens // ticket.sequences
         if not limit:
             return 0
         if generated >= limit:

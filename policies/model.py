@@ -1,5 +1,6 @@
 """One served model: its replicas, its queue, and what its traffic has taught."""
 
+from policies.claims import Counters
 from policies.lengths import AnswerLengths
 from policies.prompts import PromptEstimator
 from policies.queue import Queue
@@ -7,29 +8,31 @@ from policies.refusal import Reason, Refused
 from policies.replica import Replica
 from policies.rules import Order, Rules
 from policies.ticket import Outcome, Ticket, Usage
+from policies.triage import Triage
 
 _LONGEST_RETRY_S = 60.0  # The official clients ignore a longer hint, or give up.
 _GOLDEN_RATIO = 0.6180339887
 
 
 class Model:
-    def __init__(self, name: str, rules: Rules) -> None:
+    def __init__(self, name: str, rules: Rules, counters: Counters) -> None:
         self.name = name
         self.queue = Queue(fair=rules.order is not Order.FCFS)
         self.lengths = AnswerLengths()
+        self.triage = Triage(name, rules, counters) if rules.learning else None
         self.turn_counter = f"queue:{name}"
         self.replicas: list[Replica] = []
         self.serving: list[Replica] = []
         self._longest_prompt = 0.0
         self._rules = rules
         self._prompts = PromptEstimator()
-        self._mean_run_s: float | None = None
+        self._mean_run_s = 0.0
         self._mean_output_tokens = 0.0
 
     @property
     def replicas_needed(self) -> float:
         """Return how many replicas the demand of late would keep busy."""
-        return float(len(self.serving))
+        return self.triage.replicas_needed if self.triage else float(len(self.serving))
 
     def set_replicas(self, replicas: list[Replica]) -> None:
         self.replicas = replicas
@@ -38,7 +41,7 @@ class Model:
 
     def size(self, ticket: Ticket) -> None:
         """Fill in the ticket's forecast, or refuse a prompt that no replica could ever hold."""
-        demand = ticket.demand
+        demand, ticket.model = ticket.demand, self.name
         if demand.exact_longest_prompt > self._longest_prompt:
             raise Refused(
                 Reason.NEVER_FITS,
@@ -60,25 +63,37 @@ class Model:
             ticket.prompt_tokens * ticket.demand.choices + ticket.output_tokens * ticket.sequences
         )
 
-    def learn(self, ticket: Ticket, usage: Usage, reported: bool, run_s: float) -> None:
-        if reported:
-            self._prompts.learn(ticket.demand, usage.prompt_tokens)
-        self.lengths.learn(ticket, usage.output_tokens)
-        weight = 0.1 if self._mean_run_s else 1.0
-        self._mean_run_s = (1 - weight) * (self._mean_run_s or 0.0) + weight * run_s
-        self._mean_output_tokens += weight * (usage.output_tokens - self._mean_output_tokens)
+    def arrive(self, ticket: Ticket, now: float) -> None:
+        if self.triage:
+            self.triage.arrive(ticket, self.serving, now)
+            if self._rules.order is Order.GOODPUT:
+                ticket.tier, ticket.cost = self.triage.standing(ticket, self.serving, now)
 
-    def guess_usage(self, ticket: Ticket, outcome: Outcome, run_s: float) -> Usage:
-        """Return what a request cost when the engine did not say."""
-        if ticket.generated_tokens:
-            return Usage(ticket.prompt_tokens, ticket.generated_tokens)
-        if outcome is Outcome.FAILED:
-            return Usage(0, 0)
-        if ticket.demand.streamed:
-            return Usage(ticket.prompt_tokens, 0)
-        tokens_per_s = self._mean_output_tokens / self._mean_run_s if self._mean_run_s else 50
-        each = min(ticket.limit_tokens, round(run_s * tokens_per_s))
-        return Usage(ticket.prompt_tokens, each * ticket.sequences)
+    def reorder(self, ticket: Ticket, now: float) -> bool:
+        """Move a waiting ticket to where it now belongs, and say whether it moved."""
+        if self.triage is None or self._rules.order is not Order.GOODPUT:
+            return False
+        standing = self.triage.standing(ticket, self.serving, now)
+        if moved := standing != (ticket.tier, ticket.cost):
+            self.queue.move(ticket, *standing)
+        return moved
+
+    def account(self, ticket: Ticket, reported: Usage | None, run_s: float) -> Usage:
+        """Return what a request that ran has used, and learn from it."""
+        used = reported or self._guess_usage(ticket, run_s)
+        self.queue.count_service(
+            ticket,
+            used.prompt_tokens - ticket.prompt_tokens,
+            used.output_tokens - ticket.output_tokens * ticket.sequences,
+        )
+        if reported:
+            self._prompts.learn(ticket.demand, reported.prompt_tokens)
+        if ticket.outcome is Outcome.COMPLETED:
+            self.lengths.learn(ticket, used.output_tokens)
+            weight = 0.1 if self._mean_run_s else 1.0
+            self._mean_run_s += weight * (run_s - self._mean_run_s)
+            self._mean_output_tokens += weight * (used.output_tokens - self._mean_output_tokens)
+        return used
 
     def retry_after_s(self, ticket: Ticket) -> float:
         """Return the time that the present queue takes to drain, by Little's law.
@@ -89,3 +104,14 @@ class Model:
         drain_s = (len(self.queue) + 1) * (self._mean_run_s or 1.0) / max(1, in_flight)
         spread = 1 + 0.25 * (ticket.number * _GOLDEN_RATIO % 1)
         return min(drain_s, _LONGEST_RETRY_S / 1.25) * spread
+
+    def _guess_usage(self, ticket: Ticket, run_s: float) -> Usage:
+        if ticket.generated_tokens:
+            return Usage(ticket.prompt_tokens, round(ticket.generated_tokens))
+        if ticket.outcome is Outcome.FAILED:
+            return Usage(0, 0)
+        if ticket.demand.streamed:
+            return Usage(ticket.prompt_tokens, 0)
+        tokens_per_s = self._mean_output_tokens / self._mean_run_s if self._mean_run_s else 50
+        each = min(ticket.limit_tokens, round(run_s * tokens_per_s))
+        return Usage(ticket.prompt_tokens, each * ticket.sequences)

@@ -1,7 +1,11 @@
 """Recognising a prompt's beginning without keeping the prompt."""
 
+from bisect import bisect_left
+from collections.abc import Container
 from itertools import accumulate
 from zlib import crc32
+
+from policies.ticket import Ticket
 
 # Blocks start at 256 bytes (about 64 tokens) and double after every 32, so a megabyte of prompt
 # has some 230 of them and the match is still right to a few percent.
@@ -20,3 +24,16 @@ def fingerprint(prompt: bytes) -> list[int]:
         hashes.append(running)
         start = end
     return hashes
+
+
+def tokens_per_byte(ticket: Ticket) -> float:
+    return ticket.prompt_tokens / ticket.demand.prompts / ticket.demand.prefix_bytes
+
+
+def known_tokens(ticket: Ticket, blocks: Container[int]) -> int:
+    """Return how much of the prompt's beginning is among these blocks."""
+    prefix = ticket.demand.prefix
+    if not prefix or prefix[0] not in blocks:
+        return 0
+    known = bisect_left(prefix, True, key=lambda block: block not in blocks)
+    return min(int(BLOCK_ENDS[known - 1] * tokens_per_byte(ticket)), ticket.prompt_tokens - 1)

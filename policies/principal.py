@@ -23,5 +23,9 @@ class Principal:
     max_queued: int | None = None
     models: frozenset[str] | None = None
 
+    @property
+    def has_budget(self) -> bool:
+        return bool(self.requests_per_minute or self.tokens_per_minute or self.tokens_per_day)
+
 
 ANONYMOUS = Principal("anonymous")

@@ -6,22 +6,22 @@ from heapq import heapify, heappop, heappush
 from operator import attrgetter
 
 from policies.principal import ServiceClass
-from policies.ticket import Ticket
+from policies.ticket import Ticket, Tier
 
 _OUTPUT_TOKEN_COST = 2  # As in VTC: generating a token costs twice what reading one does.
-_number = attrgetter("number")
+_standing = attrgetter("tier", "cost", "number")
 
-Rank = tuple[bool, float, int]
+Rank = tuple[int, bool, float, int, int]
 
 
 @dataclass(slots=True, eq=False)
 class Lane:
-    tickets: list[Ticket] = field(default_factory=list)  # Oldest first.
+    tickets: list[Ticket] = field(default_factory=list)  # By tier, cost and arrival.
     rank: Rank | None = None  # None while it is empty, or held by its principal's own limit.
 
 
 class Queue:
-    """Interactive before batch; then by arrival or, if `fair`, by weighted tokens served."""
+    """By tier, then class, then (if `fair`) weighted tokens served, then cost and arrival."""
 
     def __init__(self, fair: bool) -> None:
         self.lanes: dict[tuple[str, ServiceClass], Lane] = {}
@@ -37,7 +37,7 @@ class Queue:
 
     def add(self, ticket: Ticket) -> None:
         lane = self.lanes.setdefault((ticket.principal.name, ticket.service_class), Lane())
-        insort(lane.tickets, ticket, key=_number)
+        insort(lane.tickets, ticket, key=_standing)
         self._size += 1
         if len(lane.tickets) >= len(self._longest.tickets):
             self._longest = lane
@@ -47,7 +47,7 @@ class Queue:
     def remove(self, ticket: Ticket) -> None:
         key = (ticket.principal.name, ticket.service_class)
         lane = self.lanes[key]
-        del lane.tickets[bisect_left(lane.tickets, ticket.number, key=_number)]
+        del lane.tickets[bisect_left(lane.tickets, _standing(ticket), key=_standing)]
         self._size -= 1
         if lane.tickets:
             self._rank(lane)
@@ -57,6 +57,13 @@ class Queue:
         if not self._size:
             self._turns.clear()
             self._served.clear()
+
+    def move(self, ticket: Ticket, tier: Tier, cost: int) -> None:
+        lane = self.lanes[ticket.principal.name, ticket.service_class]
+        del lane.tickets[bisect_left(lane.tickets, _standing(ticket), key=_standing)]
+        ticket.tier, ticket.cost = tier, cost
+        insort(lane.tickets, ticket, key=_standing)
+        self._rank(lane)
 
     def next_lane(self) -> Lane | None:
         while self._turns:
@@ -74,10 +81,10 @@ class Queue:
         if lane.tickets and lane.rank is None:
             self._rank(lane)
 
-    def newest_of_longest_lane(self, newcomer: Ticket) -> Ticket:
+    def last_of_longest_lane(self, newcomer: Ticket) -> Ticket:
         """Return who leaves a full queue, so that one principal cannot fill it for all."""
         own = self.lanes[newcomer.principal.name, newcomer.service_class].tickets
-        return self._longest.tickets[-1] if len(self._longest.tickets) > len(own) else newcomer
+        return max(own, self._longest.tickets, key=len)[-1]
 
     def count_admission(self, ticket: Ticket) -> None:
         """Count the forecast as served, before the ticket is removed."""
@@ -106,7 +113,13 @@ class Queue:
     def _rank(self, lane: Lane) -> None:
         head = lane.tickets[0]
         served = self._served_by(head.principal.name) if self._fair else 0.0
-        lane.rank = (head.service_class is ServiceClass.BATCH, served, head.number)
+        lane.rank = (
+            head.tier,
+            head.service_class is ServiceClass.BATCH,
+            served,
+            head.cost,
+            head.number,
+        )
         heappush(self._turns, (lane.rank, id(lane), lane))
         if len(self._turns) + len(self._served) > 8 * len(self.lanes) + 1024:
             self._forget()

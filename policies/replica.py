@@ -2,15 +2,19 @@
 
 import math
 from dataclasses import dataclass
-from enum import StrEnum
 
 from policies.claims import Claim, Counters, Hold
-from policies.forecast import Footprint, peak_kv_tokens
+from policies.forecast import forecast_kv_tokens
 from policies.lengths import AnswerLengths
+from policies.limit import Limit as Limit
+from policies.pace import Pace
+from policies.rules import Rules
+from policies.shadow import Shadow
 from policies.ticket import Ticket
 
 _EASE_IN_S = 10.0
 _CAUTION_HALF_LIFE_S = 60.0
+_FEWEST_EVENTS = 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,31 +42,26 @@ class Reading:
     prefix_query_tokens_total: int | None = None
 
 
-class Limit(StrEnum):
-    """What last kept a waiting request off a replica."""
-
-    NONE = "none"
-    KNEE = "knee"
-    KV_POOL = "kv_pool"
-    TIME_PER_TOKEN = "time_per_token"
-    FIRST_TOKEN = "first_token"
-    PACING = "pacing"
-
-
 class Replica:
-    def __init__(self, name: str, counters: Counters, eased_from: float | None = None) -> None:
+    def __init__(
+        self, name: str, rules: Rules, counters: Counters, eased_from: float | None = None
+    ) -> None:
         self.name = name
         self.facts = Facts()
         self.reading = Reading()
         self.retractions = 0  # Since this gateway first read it.
         self.running: dict[Ticket, AnswerLengths] = {}
+        self.shadow = Shadow()
+        self.pace = Pace(name, rules, counters, self.running) if rules.learning else None
         self.limit = Limit.NONE
+        self.learned_knee: float | None = None  # For requests of the present mix.
         self.slot_counter = f"slots:{name}"
         self.kv_counter = f"kv:{name}"
 
         # Placement reads these for every replica, so `take_stock` keeps them ready.
         self.in_flight = 0  # From all gateways.
         self.room_tokens = 0.0  # The largest forecast that fits now.
+        self.has_slot = False
         self.crowding = 0.0
 
         self._counters = counters
@@ -71,9 +70,14 @@ class Replica:
         self._knee: int | None = None
         self._caution = 0.0
         self._observed_at = 0.0
-        self._last_retractions_total: int | None = None
+        self._totals: dict[str, int] = {}
+        self._tokens_per_event = 1.0
         self._claimed_tokens: dict[Ticket, int] = {}
-        self._correction_tokens = 0
+        self._claimed_total = self._correction_tokens = 0
+
+    @property
+    def counters(self) -> list[str]:
+        return [self.slot_counter, self.kv_counter, *([self.pace.counter] if self.pace else [])]
 
     @property
     def serving(self) -> bool:
@@ -89,9 +93,9 @@ class Replica:
         return min(self.facts.context_tokens or math.inf, self.facts.kv_tokens or math.inf)
 
     @property
-    def learned_knee(self) -> float | None:
-        """Return how many requests of the present mix it can run on target, once that is known."""
-        return None
+    def fullness(self) -> float:
+        kv = self.forecast_tokens / (self.facts.kv_tokens or math.inf)
+        return max(kv, self.in_flight / (self.learned_knee or 1))
 
     def update(self, facts: Facts, now: float) -> None:
         self.facts = facts
@@ -104,29 +108,49 @@ class Replica:
         self._caution *= 0.5 ** ((now - self._observed_at) / _CAUTION_HALF_LIFE_S)
         self._observed_at = now
         self.reading = reading
-        if (total := reading.retractions_total) is not None:
-            before, self._last_retractions_total = self._last_retractions_total, total
-            if before is not None and (new := total - before if total >= before else total):
-                self.retractions += new
-                self._caution += (1 - self._caution) / 2
+        if retractions := self._increase("retractions", reading.retractions_total):
+            self.retractions += retractions
+            self._caution += (1 - self._caution) / 2
+        if (hit_tokens := self._increase("hits", reading.prefix_hit_tokens_total)) is not None:
+            self.shadow.check(hit_tokens)
+        if self.pace:
+            self.pace.tick(now)
         self._ease_in(now)
         self.reforecast(now, always=True)
 
     def claims(self, ticket: Ticket) -> list[Claim]:
-        slots = min(ticket.sequences, self._knee or ticket.sequences)
         return [
-            Hold(self.slot_counter, slots, self._knee),
+            Hold(self.slot_counter, 1, self._knee),
             Hold(self.kv_counter, self._claim_tokens(ticket), self.facts.kv_tokens),
         ]
 
-    def seat(self, ticket: Ticket, lengths: AnswerLengths) -> None:
+    def seat(self, ticket: Ticket, lengths: AnswerLengths, now: float) -> None:
         self.running[ticket] = lengths
-        self._claimed_tokens[ticket] = self._claim_tokens(ticket)
+        tokens = self._claimed_tokens[ticket] = self._claim_tokens(ticket)
+        self._claimed_total += tokens
+        ticket.tokens_per_event = round(self._tokens_per_event, 1)
+        self.shadow.send(ticket, self.facts.kv_tokens)
+        if self.pace:
+            self.pace.start(ticket, now)
         self.take_stock()
 
-    def unseat(self, ticket: Ticket, now: float) -> None:
-        del self.running[ticket], self._claimed_tokens[ticket]
+    def unseat(self, ticket: Ticket, output_tokens: int | None, now: float) -> None:
+        del self.running[ticket]
+        self._claimed_total -= self._claimed_tokens.pop(ticket)
+        if self.pace:
+            self.pace.end(ticket, output_tokens, now)
+        if output_tokens is not None:
+            self._count_events(ticket, output_tokens)
+            self.shadow.touch(ticket, self.facts.kv_tokens)
         self.reforecast(now)
+
+    def counters_changed(self, now: float) -> None:
+        self.take_stock()
+        if self.pace:
+            own_tokens = self._claimed_total + self._correction_tokens
+            self.pace.note_others(
+                self.in_flight - len(self.running), self.forecast_tokens - own_tokens, now
+            )
 
     def reforecast(self, now: float, always: bool = False) -> None:
         """Correct the sum of the running forecasts to their future peak.
@@ -135,7 +159,7 @@ class Replica:
         """
         pool = self.facts.kv_tokens
         if pool and (always or 2 * (self.forecast_tokens - min(0, self._correction_tokens)) > pool):
-            self._correct(min(pool, self._peak_tokens()) - sum(self._claimed_tokens.values()), now)
+            self._correct(min(pool, self._peak_tokens()) - self._claimed_total, now)
         elif self._correction_tokens < 0 or not self.running:
             self._correct(0, now)
         self.take_stock()
@@ -144,12 +168,20 @@ class Replica:
         counters, pool = self._counters, self.facts.kv_tokens
         self.in_flight = counters.held(self.slot_counter)
         self.crowding = (self.in_flight + 1) / (self._knee or self._ease)
-        if not self.serving or (self._knee and counters.room(self.slot_counter, self._knee) < 1):
+        self.has_slot = not self._knee or counters.room(self.slot_counter, self._knee) > 0
+        if not (self.has_slot and self.serving):
             self.room_tokens = 0
         elif pool and (room := counters.room(self.kv_counter, pool)) < pool:
             self.room_tokens = room
         else:
             self.room_tokens = math.inf  # A forecast larger than the pool runs alone.
+
+    def _increase(self, name: str, total: int | None) -> int | None:
+        """Return how far an engine's counter has moved. One that fell has been restarted."""
+        if total is None:
+            return None
+        before, self._totals[name] = self._totals.get(name, total), total
+        return total - before if total >= before else total
 
     def _ease_in(self, now: float) -> None:
         if self._eased_from is not None:
@@ -164,20 +196,14 @@ class Replica:
 
     def _peak_tokens(self) -> int:
         quantile = 0.5 + 0.49 * self._caution
-        unseen_tokens = 0
-        growing = []
-        for ticket, lengths in self.running.items():
-            sequences, generated = ticket.sequences, ticket.generated_tokens
-            length = lengths.expect(ticket, quantile)
-            held = ticket.prompt_tokens * ticket.demand.choices
-            held += sequences * (self.facts.block_tokens - 1)
-            if generated:
-                remaining = max(0, length - generated // sequences)
-                growing.append(Footprint(remaining, held + generated, sequences))
-            else:
-                # Progress counts only where it is seen. This one may be at any point.
-                unseen_tokens += held + sequences * length
-        return unseen_tokens + peak_kv_tokens(growing)
+        sharing = self.shadow.believed and bool(self.reading.prefix_hit_tokens_total)
+        return forecast_kv_tokens(self.running, quantile, self.facts.block_tokens, sharing)
+
+    def _count_events(self, ticket: Ticket, output_tokens: int) -> None:
+        """Learn how many tokens an event carries: with speculation it is more than one."""
+        if (events := ticket.generated_tokens / ticket.tokens_per_event) >= _FEWEST_EVENTS:
+            seen = min((output_tokens - ticket.sequences) / events, 2 * self._tokens_per_event)
+            self._tokens_per_event = max(1.0, 0.9 * self._tokens_per_event + 0.1 * seen)
 
     def _correct(self, tokens: int, now: float) -> None:
         if tokens == self._correction_tokens:

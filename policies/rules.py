@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from enum import StrEnum
 
+from policies.principal import ServiceClass
+
 
 class Order(StrEnum):
     FCFS = "fcfs"
@@ -21,3 +23,21 @@ class Rules:
     target_ttft_s: float | None = None
     target_tpot_s: float | None = None
     target_itl_s: float | None = None
+
+    @property
+    def learning(self) -> bool:
+        targets = (self.target_ttft_s, self.target_tpot_s, self.target_itl_s)
+        return any(targets) or self.order is Order.GOODPUT
+
+    @property
+    def time_scale_s(self) -> float:
+        """Return the first-token target, or a stand-in. Every learning period is a multiple."""
+        return self.target_ttft_s or 20 * (self.target_tpot_s or 0.1)
+
+    @property
+    def aimed_ttft_s(self) -> float:
+        return 0.97 * self.time_scale_s
+
+    def max_age_s(self, service_class: ServiceClass) -> float:
+        batch = service_class is ServiceClass.BATCH
+        return self.batch_max_age_s if batch else self.queue_max_age_s

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from enum import StrEnum
+from enum import IntEnum, StrEnum
 from typing import TYPE_CHECKING
 
 from policies.principal import Principal, ServiceClass
@@ -49,6 +49,14 @@ class Outcome(StrEnum):
     REFUSED = "refused"
 
 
+class Tier(IntEnum):
+    """Where a request stands in the `goodput` order. The other orders have only the first."""
+
+    FIRST = 0  # It has waited long, and nothing may overtake it.
+    TIMELY = 1  # It can still meet its first-token target.
+    SPARE = 2  # Late, batch or too costly for now: it gets the room that is left.
+
+
 @dataclass(slots=True, eq=False)
 class Ticket:
     id: str  # Unique within this gateway.
@@ -67,13 +75,23 @@ class Ticket:
     kv_tokens: int = 0  # The forecast for the whole request.
     arrived_at: float = 0.0
     deadline: float = 0.0
+    review_at: float = 0.0  # When to look at it again, if it still waits.
+    tier: Tier = Tier.FIRST
+    cost: int = 0  # Orders it within its tier.
+    has_pass: bool = False  # Picked to go first, whatever it costs.
     waiting: bool = False
     refusal: Refused | None = None
     replica: "Replica | None" = None
     tried: tuple["Replica", ...] = ()
+    cached_tokens: int = 0  # Expected in the replica's cache.
     admitted_at: float | None = None
     first_token_at: float | None = None
     last_token_at: float = 0.0
-    generated_tokens: int = 0  # Seen so far, over all sequences.
+    tokens_per_event: float = 1.0
+    generated_tokens: float = 0  # Seen so far, over all sequences.
     charged: Usage | None = None  # What it cost in the end.
     outcome: Outcome | None = None
+
+    def is_aged(self, now: float) -> bool:
+        """Whether it has used up half of the time that it may wait."""
+        return now - self.arrived_at >= self.deadline - now

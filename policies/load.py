@@ -1,0 +1,66 @@
+"""The work that a model is asked for, and who asks for more than their share of it."""
+
+import math
+from dataclasses import dataclass
+
+from policies.principal import Principal
+
+_LONG_MEMORY = 10  # In first-token targets.
+_SHORT_MEMORY = 2
+
+
+@dataclass(slots=True)
+class _Ask:
+    weight: float
+    work_s: float = 0.0  # Fades with the long memory.
+
+
+class Load:
+    """Work is in seconds of one replica, so a rate of work is a number of replicas."""
+
+    def __init__(self, time_scale_s: float, longest_backlog_s: float) -> None:
+        self.replicas = 0.0
+        self.backlog_s = 0.0  # The wait in a first-come queue that refused nobody.
+        self.past_share: set[str] = set()  # Empty unless the model is overloaded.
+        self._long_s = _LONG_MEMORY * time_scale_s
+        self._short_s = _SHORT_MEMORY * time_scale_s
+        self._longest_backlog_s = longest_backlog_s
+        self._asks: dict[str, _Ask] = {}
+        self._new_work_s = self._recent_replicas = 0.0
+        self._at = 0.0
+
+    def add(self, principal: Principal, work_s: float) -> None:
+        if (ask := self._asks.get(principal.name)) is None:
+            ask = self._asks[principal.name] = _Ask(principal.weight)
+        ask.weight = principal.weight
+        ask.work_s += work_s
+        self._new_work_s += work_s
+
+    def weigh(self, capacity: float, now: float) -> None:
+        """Hold the work asked for against `capacity` replicas."""
+        elapsed_s, self._at = now - self._at, now
+        new_work_s, self._new_work_s = self._new_work_s, 0.0
+        fade = math.exp(-elapsed_s / self._long_s)
+        self.replicas = self.replicas * fade + new_work_s / self._long_s
+        self._recent_replicas *= math.exp(-elapsed_s / self._short_s)
+        self._recent_replicas += new_work_s / self._short_s
+        backlog_s = max(0.0, self.backlog_s - elapsed_s) + new_work_s / capacity
+        self.backlog_s = min(backlog_s, self._longest_backlog_s)
+
+        # A burst that has only begun is no overload, and neither is one that has passed.
+        overloaded = min(self.replicas, self._recent_replicas) > capacity
+        self.past_share = self._share_out(capacity * self._long_s) if overloaded else set()
+        for name, ask in list(self._asks.items()):
+            ask.work_s *= fade
+            if ask.work_s < 1e-4 * self._long_s:
+                del self._asks[name]
+
+    def _share_out(self, work_s: float) -> set[str]:
+        """Divide the work by weight, passing on what modest principals leave. Name the rest."""
+        asks = sorted(self._asks.items(), key=lambda item: item[1].work_s / item[1].weight)
+        weights = sum(ask.weight for _, ask in asks)
+        for modest, (_, ask) in enumerate(asks):
+            if ask.work_s * weights > work_s * ask.weight:
+                return {name for name, _ in asks[modest:]}
+            work_s, weights = work_s - ask.work_s, weights - ask.weight
+        return {name for name, _ in asks}

@@ -1,0 +1,126 @@
+"""The `goodput` order: who can still be served on target, who yields, and who will not get in."""
+
+import math
+from statistics import fmean
+
+from policies.capacity import Size, share_of
+from policies.claims import Counters, Hold
+from policies.load import Load
+from policies.pace import Pace
+from policies.placement import best_cached_tokens
+from policies.principal import ServiceClass
+from policies.replica import Replica
+from policies.rules import Rules
+from policies.ticket import Ticket, Tier
+
+_ADMISSIONS_PER_PASS = 50
+_SPARE_BELOW_FULLNESS = 0.5
+_REVIEWS = 16
+
+
+class Triage:
+    def __init__(self, model: str, rules: Rules, counters: Counters) -> None:
+        self.replicas_needed = 0.0
+        self._load = Load(rules.time_scale_s, longest_backlog_s=1.2 * rules.queue_max_age_s)
+        self._rules = rules
+        self._counters = counters
+        self._counter = f"demand:{model}"
+        self._fastest: tuple[Replica, Pace] | None = None  # Work is in seconds of this one.
+        self._typical: Size | None = None
+        self._admissions = 0
+        self._next_weighing_at = 0.0
+
+    def arrive(self, ticket: Ticket, replicas: list[Replica], now: float) -> None:
+        ticket.cached_tokens = best_cached_tokens(ticket, replicas)
+        output_tokens = ticket.output_tokens * ticket.sequences
+        size = Size(ticket.prompt_tokens, ticket.cached_tokens, output_tokens)
+        typical = self._typical or size
+        self._typical = Size(*[a + (b - a) / 20 for a, b in zip(typical, size, strict=True)])
+        self.weigh(replicas, now)
+        if self._fastest and ticket.service_class is ServiceClass.INTERACTIVE:
+            replica, pace = self._fastest
+            work_s = share_of(size, pace, replica.facts).work_s
+            self._load.add(ticket.principal, min(work_s, self._rules.queue_max_age_s))
+            # Cheapest first would shut long prompts out, so now and then any arrival gets a pass.
+            if self._admissions >= _ADMISSIONS_PER_PASS and self._overloaded(ticket):
+                self._admissions, ticket.has_pass = 0, True
+
+    def count_admission(self) -> None:
+        self._admissions += 1
+
+    def standing(self, ticket: Ticket, replicas: list[Replica], now: float) -> tuple[Tier, int]:
+        """Return the ticket's tier and its cost within it, and set when to look at it again."""
+        rules = self._rules
+        period_s = max(rules.time_scale_s, (ticket.deadline - ticket.arrived_at) / _REVIEWS)
+        ticket.review_at = min(ticket.deadline, now + period_s)
+        if ticket.has_pass or (ticket.is_aged(now) and not self._overloaded(ticket)):
+            return Tier.FIRST, 0
+        if ticket.service_class is ServiceClass.BATCH:
+            return Tier.SPARE, 0
+        if now > ticket.arrived_at:
+            ticket.cached_tokens = best_cached_tokens(ticket, replicas)
+        new_tokens = ticket.prompt_tokens - ticket.cached_tokens
+        late_at = ticket.arrived_at + rules.aimed_ttft_s
+        if self._fastest:
+            meter = self._fastest[1].meter
+            late_at -= meter.first_token_s(meter.costs.prefill_s(new_tokens, ticket.cached_tokens))
+        if now >= late_at:
+            return Tier.SPARE, new_tokens
+        ticket.review_at = min(ticket.review_at, late_at)
+        return Tier.TIMELY, new_tokens
+
+    def yields(self, ticket: Ticket, replica: Replica) -> bool:
+        """Whether to keep a replica's room for the timely requests that are about to come."""
+        if ticket.tier is not Tier.SPARE or not self._overloaded(ticket):
+            return False
+        return replica.fullness > _SPARE_BELOW_FULLNESS
+
+    def is_hopeless(self, ticket: Ticket, now: float) -> bool:
+        """Whether it yields to an overload so deep that it would time out in any order."""
+        if ticket.tier is not Tier.SPARE or not self._overloaded(ticket):
+            return False
+        return self._load.backlog_s > ticket.deadline - now
+
+    def weigh(self, replicas: list[Replica], now: float) -> None:
+        """Work out each replica's knee, and hold the demand against them all."""
+        if now < self._next_weighing_at or (typical := self._typical) is None:
+            return
+        self._next_weighing_at = now + self._rules.time_scale_s / 4
+        paces = {
+            each: each.pace for each in replicas if each.pace and each.pace.meter.costs.samples
+        }
+        if not paces:
+            self._fastest = None
+            return
+        self._set_tpot(list(paces.values()), typical, all_known=len(paces) == len(replicas))
+        works_s = {}
+        for replica, pace in paces.items():
+            works_s[replica], knee = share_of(typical, pace, replica.facts)
+            replica.learned_knee = knee if knee < math.inf else None
+        fastest = min(works_s, key=works_s.__getitem__)
+        self._fastest = fastest, paces[fastest]
+        least_s = works_s[fastest]
+        speed = fmean([least_s / each if each > least_s else 1 for each in works_s.values()])
+
+        # Each gateway takes the part of the capacity that its part of the demand is.
+        own = round(1000 * self._load.replicas)
+        if own:
+            self._counters.resize(self._counter, [Hold(self._counter, own)], now)
+        else:
+            self._counters.release(self._counter)
+        total = self._counters.held(self._counter)
+        self.replicas_needed = total / 1000
+        self._load.weigh(len(replicas) * speed * (own + 1) / (total + 1), now)
+
+    def _set_tpot(self, paces: list[Pace], typical: Size, all_known: bool) -> None:
+        """A target that no replica meets even when idle would leave each serving one request."""
+        if target_s := self._rules.target_tpot_s:
+            idle_s = min(pace.meter.costs.step_s(1, typical.prompt_tokens) for pace in paces)
+            reachable = idle_s < 0.95 * target_s or not all_known
+            for pace in paces:
+                pace.tpot_s = target_s if reachable else 2 * idle_s
+
+    def _overloaded(self, ticket: Ticket) -> bool:
+        if ticket.service_class is ServiceClass.BATCH:
+            return bool(self._load.past_share)
+        return ticket.principal.name in self._load.past_share
