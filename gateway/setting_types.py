@@ -68,12 +68,6 @@ def _switch(text: str) -> bool:
     return text.lower() in ("on", "true", "yes", "1")
 
 
-def _positive(value: float) -> float:
-    if not 0 < value <= _MOST:
-        raise ValueError("give a value above zero, or leave it unset")
-    return value
-
-
 def _readable(path: Path) -> Path:
     try:
         path = path.expanduser()
@@ -90,6 +84,15 @@ def _key(key: SecretStr) -> SecretStr:
     return key
 
 
+def at_least(least: float, fix: str) -> AfterValidator:
+    def check(value: float) -> float:
+        if not least <= value <= _MOST:
+            raise ValueError(fix)
+        return value
+
+    return AfterValidator(check)
+
+
 def matching(pattern: str, fix: str) -> AfterValidator:
     def check(text: str) -> str:
         if not re.fullmatch(pattern, text):
@@ -99,12 +102,14 @@ def matching(pattern: str, fix: str) -> AfterValidator:
     return AfterValidator(check)
 
 
+_POSITIVE = at_least(1e-9, "give a value above zero, or leave it unset")
+
 Listen = Annotated[Endpoint, parsed_by(_endpoint)]
 Count = Annotated[int, parsed_by(_count)]
-PositiveCount = Annotated[Count, AfterValidator(_positive)]
+PositiveCount = Annotated[Count, _POSITIVE]
 Seconds = Annotated[float, parsed_by(duration)]
-PositiveSeconds = Annotated[Seconds, AfterValidator(_positive)]
-Bytes = Annotated[int, parsed_by(_size), AfterValidator(_positive)]
+PositiveSeconds = Annotated[Seconds, _POSITIVE]
+Bytes = Annotated[int, parsed_by(_size), _POSITIVE]
 Switch = Annotated[bool, parsed_by(_switch)]
 File = Annotated[Path, AfterValidator(_readable)]
 Key = Annotated[SecretStr, AfterValidator(_key)]

@@ -27,6 +27,7 @@ from gateway.setting_types import (
     PositiveSeconds,
     Seconds,
     Switch,
+    at_least,
     matching,
     parsed_by,
 )
@@ -69,16 +70,14 @@ class Settings(BaseSettings):
     queue_order: Annotated[Order, _LOWER_CASE] | None = _setting(None, "fcfs, fair or goodput.")
 
     principals_file: File | None = _setting(None, "TOML file of callers, keys and budgets.")
-    identity_header: (
-        Annotated[str, _LOWER_CASE, matching(r"[a-z0-9_-]+", "give a header's name, like x-user")]
-        | None
-    ) = _setting(None, "A header that is trusted to name the caller.")
 
     redis_url: SecretStr | None = _setting(None, "Redis that several gateways share.")
     redis_namespace: Annotated[
         str, matching(r"[\w.:-]{1,64}", "give up to 64 letters, digits, '.', ':', '-' or '_'")
     ] = _setting("kneegate", "Prefix of this fleet's keys in Redis.")
-    lease_ttl: PositiveSeconds = _setting("10s", "How long a dead gateway keeps its slots.")
+    lease_ttl: Annotated[Seconds, at_least(1, "give 1s or more")] = _setting(
+        "10s", "How long a dead gateway keeps its slots."
+    )
 
     listen: Listen = _setting("127.0.0.1:8080", "Where callers connect.")
     admin_listen: Listen = _setting("127.0.0.1:9464", "Metrics, probes and the status page.")
@@ -95,6 +94,9 @@ class Settings(BaseSettings):
         "info", "debug, info, warning or error."
     )
     request_log: Switch = _setting("on", "Whether to log a line for each request.")
+    otlp_endpoint: (
+        Annotated[str, matching(r"https?://\S+", "give a URL like http://collector:4318")] | None
+    ) = _setting(None, "An OpenTelemetry collector (OTLP over HTTP) to send spans to.")
 
     @classmethod
     def settings_customise_sources(
@@ -153,10 +155,10 @@ def settings_from(arguments: argparse.Namespace, **defaults: str) -> Settings:
     given = {name: (PREFIX + name.upper(), text) for name, text in defaults.items()}
     for variables, place in ((_dotenv(), "{} in .env"), (os.environ, "{}")):
         for variable, text in variables.items():
-            if variable.upper().startswith(PREFIX) and text and text.strip():
+            if variable.upper().startswith(PREFIX) and (text := _unquoted(text or "")):
                 name = variable[len(PREFIX) :].lower()
                 if name in flags:
-                    given[name] = (place.format(variable), text.strip())
+                    given[name] = (place.format(variable), text)
                 elif name not in Settings.model_fields and not _INJECTED.fullmatch(name):
                     _reject_misspelling(name, place.format(variable))
     given |= {name: (_flag(name), text.strip()) for name, text in flags.items() if text}
@@ -175,6 +177,13 @@ def _flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def _unquoted(text: str) -> str:
+    """`docker run --env-file` and Compose's lists leave quotes in a value."""
+    text = text.strip()
+    quoted = re.fullmatch(r"""(["'])([^"']*)\1""", text)
+    return quoted[2].strip() if quoted else text
+
+
 def _dotenv() -> dict[str, str | None]:
     # The file may belong to another program, so lines that do not parse are not our concern.
     logging.getLogger("dotenv.main").disabled = True
@@ -185,6 +194,8 @@ def _dotenv() -> dict[str, str | None]:
     except OSError as error:
         print(f"kneegate: ignoring .env: {error.strerror}", file=sys.stderr)
         return {}
+    if "\0".join(PREFIX) in text.upper():
+        raise UsageError(".env is in UTF-16: save it as UTF-8")
     return dotenv_values(stream=io.StringIO(text))
 
 

@@ -1,0 +1,1 @@
+"""What the operator sees and does: metrics, probes, the status page, draining by hand."""

@@ -1,0 +1,206 @@
+"""The metrics of the gateway, its models and its replicas, read when Prometheus asks."""
+
+import asyncio
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from importlib.metadata import version
+from itertools import accumulate
+
+from prometheus_client import ProcessCollector
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
+
+from gateway.admin.histogram import Histogram
+from gateway.admin.parts import (
+    Parts,
+    known_retractions,
+    kv_used_tokens,
+    longest_wait_s,
+    waiting_for,
+)
+from gateway.admin.recorder import ModelRecord
+from policies.limit import Limit
+from policies.principal import ServiceClass
+from policies.replica import Replica
+
+Row = tuple[Sequence[str], float | None]
+
+_OF_A_REPLICA: dict[str, tuple[str, Callable[[Replica], float | None]]] = {
+    "replica_up": ("1 if the replica answers.", lambda r: r.facts.healthy),
+    "replica_draining": ("1 if it takes no new requests.", lambda r: r.facts.draining),
+    "replica_in_flight": ("Slots taken by all gateways.", lambda r: r.in_flight),
+    "replica_knee": ("Configured knee, else the engine's slots.", lambda r: r.facts.knee),
+    "replica_learned_knee": ("Requests it can run on target.", lambda r: r.learned_knee),
+    "replica_kv_pool_tokens": ("Size of the KV pool.", lambda r: r.facts.kv_tokens),
+    "replica_kv_forecast_tokens": ("Forecast peak of KV use.", lambda r: r.forecast_tokens),
+    "replica_kv_used_tokens": ("KV use that the engine reports.", kv_used_tokens),
+    "replica_kv_used_ratio": ("Share of the pool in use.", lambda r: r.reading.kv_used_share),
+    "replica_engine_running": ("Requests the engine runs.", lambda r: r.reading.running),
+    "replica_engine_waiting": ("Requests in the engine's queue.", lambda r: r.reading.waiting),
+    "retractions_total": ("Running requests that the engine preempted.", known_retractions),
+    "replica_prefix_hit_tokens_total": (
+        "Prompt tokens found in the engine's prefix cache.",
+        lambda r: r.reading.prefix_hit_tokens_total,
+    ),
+    "replica_prefix_query_tokens_total": (
+        "Prompt tokens looked up in the engine's prefix cache.",
+        lambda r: r.reading.prefix_query_tokens_total,
+    ),
+}
+
+
+class FleetCollector:
+    def __init__(self, parts: Parts) -> None:
+        self._parts = parts
+        self._version = version("kneegate")
+        self._process = ProcessCollector(registry=None)
+
+    def collect(self) -> Iterator[Metric]:
+        yield from self._requests()
+        yield from self._queues()
+        yield from self._replicas()
+        yield from self._gateway()
+        yield from self._process.collect()
+
+    def _requests(self) -> Iterator[Metric]:
+        recorder = self._parts.recorder
+        # Requests refused before their model was known are counted under the empty name.
+        models = {name: recorder.models[name] for name in self._parts.gate.fleet.models}
+        models = models or {"": ModelRecord()}
+        yield _family(
+            "rejections_total",
+            "Requests that the gateway refused.",
+            ["reason"],
+            [([reason], count) for reason, count in recorder.rejections.items()],
+        )
+        yield _family(
+            "requests_total",
+            "Requests that reached admission, by how they ended.",
+            ["model", "outcome"],
+            [
+                ([name, outcome], count)
+                for name, record in (models | recorder.models).items()
+                for outcome, count in record.outcomes.items()
+            ],
+        )
+        for name, meaning, attribute in (
+            ("good_requests_total", "Requests completed within the targets.", "good"),
+            ("prompt_tokens_total", "Prompt tokens served.", "prompt_tokens"),
+            ("output_tokens_total", "Output tokens served.", "output_tokens"),
+        ):
+            rows = [([model], getattr(record, attribute)) for model, record in models.items()]
+            yield _family(name, meaning, ["model"], rows)
+        yield _histograms(
+            "queue_time_seconds",
+            "Time from arrival to admission.",
+            ["model", "class"],
+            [
+                ([name, service_class], histogram)
+                for name, record in models.items()
+                for service_class, histogram in record.queue_times.items()
+            ],
+        )
+        for name, meaning, attribute in (
+            ("first_token_seconds", "Time from arrival to a stream's first token.", "first_tokens"),
+            ("token_gap_seconds", "Time between the tokens of a stream.", "gaps"),
+            ("forecast_error_ratio", "KV tokens used over those forecast.", "forecast_errors"),
+        ):
+            rows = [([model], getattr(record, attribute)) for model, record in models.items()]
+            yield _histograms(name, meaning, ["model"], rows)
+
+    def _queues(self) -> Iterator[Metric]:
+        models, now = self._parts.models, asyncio.get_running_loop().time()
+        yield _family(
+            "queue_depth",
+            "Requests waiting in this gateway.",
+            ["model", "class"],
+            [
+                ([model.name, each], sum(t.service_class is each for t in waiting_for(model)))
+                for model in models
+                for each in ServiceClass
+            ],
+        )
+        yield _family(
+            "queue_oldest_seconds",
+            "Age of the oldest waiting request.",
+            ["model"],
+            [([model.name], longest_wait_s(model, now)) for model in models],
+        )
+        yield _family(
+            "replicas_serving",
+            "Replicas that take requests.",
+            ["model"],
+            [([model.name], len(model.serving)) for model in models],
+        )
+        yield _family(
+            "replicas_needed",
+            "Replicas that recent demand would keep busy.",
+            ["model"],
+            [([model.name], model.replicas_needed) for model in models],
+        )
+
+    def _replicas(self) -> Iterator[Metric]:
+        replicas = self._parts.replicas
+        for name, (meaning, read) in _OF_A_REPLICA.items():
+            yield _family(name, meaning, ["replica"], [([r.name], read(r)) for r in replicas])
+        limits = [limit for limit in Limit if limit is not Limit.NONE]
+        yield _family(
+            "replica_limit",
+            "1 for the limit that keeps waiting requests off the replica now.",
+            ["replica", "limit"],
+            [([each.name, limit], each.limit is limit) for each in replicas for limit in limits],
+        )
+
+    def _gateway(self) -> Iterator[Metric]:
+        parts = self._parts
+        settings, ledger, principals = parts.settings, parts.gate.ledger, parts.principals
+        yield _family("build_info", "The running version.", ["version"], [([self._version], 1)])
+        yield _family(
+            "target_seconds",
+            "The latency targets that are set.",
+            ["target"],
+            [([each], getattr(settings, f"target_{each}")) for each in ("ttft", "tpot", "itl")],
+        )
+        for name, meaning, value in (
+            ("redis_degraded", "1 while Redis is out of reach.", ledger.degraded),
+            ("redis_outages_total", "Times that Redis was lost.", ledger.outages),
+            ("redis_round_trips_total", "Round trips to Redis.", ledger.round_trips),
+            ("gateways", "Gateways that share this Redis namespace.", ledger.gateways),
+        ):
+            yield _family(name, meaning, [], [([], value if settings.redis_url else None)])
+        yield _family(
+            "principals_file_rejected",
+            "1 while the principals file has a mistake and the last good one is in use.",
+            [],
+            [([], principals.fault is not None if principals else None)],
+        )
+        yield _family(
+            "queue_bytes",
+            "Bytes of the bodies that wait.",
+            [],
+            [([], parts.gate.admission.lobby.body_bytes)],
+        )
+
+
+def _family(name: str, meaning: str, labels: Sequence[str], rows: Iterable[Row]) -> Metric:
+    """Unknown values have no sample, so that no query can take them for zero."""
+    kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+    family = kind(f"kneegate_{name}", meaning, labels=labels)
+    for label_values, value in rows:
+        if value is not None:
+            family.add_metric(label_values, value)
+    return family
+
+
+def _histograms(
+    name: str, meaning: str, labels: Sequence[str], rows: Iterable[tuple[Sequence[str], Histogram]]
+) -> Metric:
+    family = HistogramMetricFamily(f"kneegate_{name}", meaning, labels=labels)
+    for label_values, histogram in rows:
+        bounds = [*map(str, histogram.bounds), "+Inf"]
+        buckets = list(zip(bounds, accumulate(histogram.counts), strict=True))
+        family.add_metric(label_values, buckets, histogram.total)
+    return family

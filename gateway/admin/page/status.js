@@ -1,0 +1,174 @@
+// Names come from engines and configuration, so everything goes into the page as text nodes.
+
+const UNKNOWN = "–";
+const HISTORY_S = 120;
+const RATE_OVER_S = 10;
+const LIMITS = {
+  none: "nothing",
+  knee: "knee",
+  kv_pool: "KV pool",
+  time_per_token: "time per token",
+  first_token: "first token",
+  pacing: "pacing",
+};
+
+const byId = (id) => document.getElementById(id);
+const whole = (value) => (value == null ? UNKNOWN : Math.round(value).toLocaleString("en"));
+const tenths = (value) => (value == null ? UNKNOWN : value.toFixed(1));
+const percent = (part, all) => (all ? `${Math.round((100 * part) / all)}%` : UNKNOWN);
+
+function time(seconds) {
+  if (seconds == null) return UNKNOWN;
+  return seconds < 1 ? `${Math.round(seconds * 1000)} ms` : `${+seconds.toFixed(1)} s`;
+}
+
+function element(tag, className, ...children) {
+  const made = document.createElement(tag);
+  made.className = className;
+  made.append(...children);
+  return made;
+}
+
+const toned = (tone, text) => element("span", `toned ${tone}`, text);
+const small = (text) => element("small", "", text);
+
+function bar(limit, parts) {
+  if (!limit) return "";
+  const fills = Object.entries(parts).map(([name, value]) => {
+    const fill = element("div", name);
+    fill.style.width = `${Math.min(100, (100 * (value ?? 0)) / limit)}%`;
+    return fill;
+  });
+  return element("div", "bar", ...fills);
+}
+
+function table(id, rows, columns) {
+  const heads = Object.keys(columns).map((title) => element("th", "", title));
+  const cells = (row) => Object.values(columns).map((cell) => element("td", "", ...[cell(row)].flat()));
+  const body = rows.map((row) => element("tr", "", ...cells(row)));
+  byId(id).replaceChildren(element("tr", "", ...heads), ...body);
+}
+
+function tile(title, tone, values, format) {
+  const svg = document.createElementNS("http://www.w3.org/2000/svg", "svg");
+  const line = svg.appendChild(document.createElementNS(svg.namespaceURI, "polyline"));
+  const top = Math.max(1, ...values);
+  const start = HISTORY_S - values.length + 1;
+  svg.setAttribute("viewBox", `0 0 ${HISTORY_S} 1`);
+  svg.setAttribute("preserveAspectRatio", "none");
+  line.setAttribute("points", values.map((value, at) => `${start + at},${1 - value / top}`).join(" "));
+  const peak = small(`last 2 min, peak ${format(Math.max(0, ...values))}`);
+  return element("div", `tile ${tone}`, title, element("b", "", format(values.at(-1))), svg, peak);
+}
+
+function rates(counts) {
+  return counts.map((_, at) => {
+    const window = counts.slice(Math.max(0, at + 1 - RATE_OVER_S), at + 1);
+    return window.reduce((sum, count) => sum + count) / window.length;
+  });
+}
+
+function showSetup({ order, targets, redis }) {
+  const named = { "first token": targets.ttft_s, "per token": targets.tpot_s, "P99 gap": targets.itl_s };
+  const set = Object.entries(named).filter(([, seconds]) => seconds);
+  byId("setup").textContent = [
+    `${order} order`,
+    set.map(([name, seconds]) => `${name} ${time(seconds)}`).join(", ") || "no targets",
+    !redis ? "no Redis" : redis.degraded ? "Redis out of reach" : `gateways on Redis: ${redis.gateways}`,
+  ].join(" · ");
+}
+
+function showFinding(severity, sentence) {
+  const finding = byId("finding");
+  finding.className = severity;
+  if (finding.textContent !== sentence) finding.textContent = sentence;
+}
+
+function showTiles({ history, targets }) {
+  const judged = targets.ttft_s || targets.tpot_s;
+  byId("tiles").replaceChildren(
+    tile("Running", "busy", history.running, whole),
+    tile("Waiting", "busy", history.waiting, whole),
+    tile("Completed per second", "fine", rates(history.completed), tenths),
+    judged ? tile("On target per second", "fine", rates(history.good), tenths) : "",
+    tile("Refused per second", "warning", rates(history.refused), tenths),
+  );
+}
+
+function againstKnee({ in_flight, knee, learned_knee }) {
+  const limits = [learned_knee != null && `learned knee ${whole(learned_knee)}`, knee && `knee ${knee}`];
+  const limit = knee && learned_knee ? Math.min(knee, learned_knee) : (knee ?? learned_knee);
+  return [bar(limit, { in_flight }), small(`${in_flight} · ${limits.filter(Boolean).join(" · ") || "no knee"}`)];
+}
+
+function againstPool({ kv_used_tokens: used, kv_forecast_tokens: forecast, kv_pool_tokens: pool }) {
+  const figures = `used ${whole(used)} · forecast ${whole(forecast)} · pool ${whole(pool)}`;
+  return [bar(pool, { forecast, used }), small(figures)];
+}
+
+function showReplicas({ replicas }) {
+  const troubledFirst = replicas.toSorted((a, b) => (a.state === "up") - (b.state === "up"));
+  table("replicas", troubledFirst, {
+    Replica: (r) => [r.name, small(r.problem ?? [r.engine, ...r.models].join(" · "))],
+    State: (r) => toned(r.state, r.drained_by_hand ? "drained by hand" : r.state),
+    "In flight": againstKnee,
+    "KV tokens": againstPool,
+    "Limited by": (r) => LIMITS[r.limit] ?? r.limit,
+    "Engine queue": (r) => whole(r.engine_waiting),
+    "Retractions / min": ({ retractions_last_minute: count }) =>
+      count > 1 ? toned("warning", whole(count)) : whole(count),
+  });
+}
+
+function showQueues({ queues, rejections_last_minute }) {
+  const spread = (name) => ({ last_minute: minute }) =>
+    `${time(minute[`${name}_p50_s`])} / ${time(minute[`${name}_p99_s`])}`;
+  table("queues", queues, {
+    Model: (q) => q.model,
+    Waiting: (q) => `${whole(q.waiting)} of ${whole(q.size)}`,
+    Oldest: (q) => (q.waiting ? time(q.oldest_s) : UNKNOWN),
+    "Queue time": spread("queue_time"),
+    "First token": spread("first_token"),
+    "Token gap": spread("token_gap"),
+    "Tokens / s": (q) => whole(q.last_minute.output_tokens_per_s),
+    "Replicas serving": (q) => whole(q.replicas_serving),
+    Needed: (q) => tenths(q.replicas_needed),
+  });
+  const counts = Object.entries(rejections_last_minute).map(([reason, n]) => `${reason} ${whole(n)}`);
+  byId("rejections").textContent = `Refused in the last minute: ${counts.join(", ") || "none"}`;
+}
+
+function showPrincipals({ principals, principals_not_shown: more }) {
+  table("principals", principals, {
+    Principal: (p) => p.name,
+    Class: (p) => p.class,
+    Waiting: (p) => whole(p.waiting),
+    Running: (p) => whole(p.running),
+    Admitted: (p) => whole(p.admitted),
+    "On target": (p) => whole(p.good),
+    Refused: (p) => whole(p.refused),
+    "Mean wait": (p) => time(p.mean_wait_s),
+    "Tokens in": (p) => whole(p.prompt_tokens),
+    "Tokens out": (p) => whole(p.output_tokens),
+    "max_tokens used": (p) => percent(p.asked_tokens - p.unused_tokens, p.asked_tokens),
+  });
+  byId("more-principals").textContent = more ? `${whole(more)} quieter ones are in the metrics.` : "";
+}
+
+async function refresh() {
+  setTimeout(refresh, 1000);
+  const status = await fetch("status.json", { signal: AbortSignal.timeout(3000) })
+    .then((response) => (response.ok ? response.json() : null))
+    .catch(() => null);
+  document.body.classList.toggle("stale", !status);
+  if (!status) {
+    showFinding("critical", "The gateway does not answer. The figures below are the last that it gave.");
+    return;
+  }
+  const { severity, sentence, model } = status.finding;
+  showFinding(severity, model ? `${model}: ${sentence}` : sentence);
+  byId("problems").replaceChildren(...status.problems.map((problem) => element("li", "", problem)));
+  for (const show of [showSetup, showTiles, showReplicas, showQueues, showPrincipals]) show(status);
+}
+
+refresh();

@@ -1,0 +1,55 @@
+"""The parts of a running gateway that the admin port reads."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from gateway.admin.recorder import Caller, Recorder, caller_of
+from gateway.gate import Gate
+from gateway.principals import Principals
+from gateway.replicas.watcher import Watcher
+from gateway.settings import Settings
+from policies.model import Model
+from policies.replica import Replica
+from policies.ticket import Ticket
+
+
+@dataclass(frozen=True, slots=True)
+class Parts:
+    settings: Settings
+    gate: Gate
+    recorder: Recorder
+    watcher: Watcher
+    principals: Principals | None
+
+    @property
+    def models(self) -> list[Model]:
+        return list(self.gate.fleet.models.values())
+
+    @property
+    def replicas(self) -> list[Replica]:
+        return list(self.gate.fleet.replicas.values())
+
+    def waiting_by_caller(self) -> Counter[Caller]:
+        return Counter(caller_of(ticket) for model in self.models for ticket in waiting_for(model))
+
+    def running_by_caller(self) -> Counter[Caller]:
+        return Counter(caller_of(ticket) for each in self.replicas for ticket in each.running)
+
+
+def waiting_for(model: Model) -> Iterator[Ticket]:
+    return (ticket for lane in model.queue.lanes.values() for ticket in lane.tickets)
+
+
+def longest_wait_s(model: Model, now: float) -> float:
+    return now - min((ticket.arrived_at for ticket in waiting_for(model)), default=now)
+
+
+def known_retractions(replica: Replica) -> int | None:
+    known = replica.retractions or replica.reading.retractions_total is not None
+    return replica.retractions if known else None
+
+
+def kv_used_tokens(replica: Replica) -> int | None:
+    share, pool_tokens = replica.reading.kv_used_share, replica.facts.kv_tokens
+    return None if share is None or pool_tokens is None else round(share * pool_tokens)

@@ -1,0 +1,164 @@
+"""The admin port."""
+
+import asyncio
+import hmac
+import logging
+from collections.abc import Iterator
+from importlib.resources import files
+from types import SimpleNamespace
+from typing import Self
+
+import orjson
+from aiohttp import web
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+
+from gateway.admin.metrics import FleetCollector
+from gateway.admin.parts import Parts
+from gateway.admin.principal_metrics import principal_metrics
+from gateway.admin.recent import INTERVAL_S, Recent
+from gateway.admin.recorder import Recorder
+from gateway.admin.status import Document, status
+from gateway.errors import UsageError
+from gateway.gate import Gate
+from gateway.principals import Principals
+from gateway.replicas.watcher import Watcher
+from gateway.setting_types import Endpoint
+from gateway.settings import Settings
+
+log = logging.getLogger(__name__)
+
+_PAGE = {
+    "/": ("status.html", "text/html"),
+    "/status": ("status.html", "text/html"),
+    "/status.css": ("status.css", "text/css"),
+    "/status.js": ("status.js", "text/javascript"),
+}
+_HEADERS = {
+    "Cache-Control": "no-store",
+    "Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+}
+
+
+class AdminPort:
+    """Serves inside `async with`. Set `ready` to False to have load balancers look elsewhere."""
+
+    endpoint: Endpoint
+
+    def __init__(
+        self,
+        settings: Settings,
+        gate: Gate,
+        recorder: Recorder,
+        watcher: Watcher,
+        principals: Principals | None = None,
+    ) -> None:
+        self.ready = True
+        self._parts = Parts(settings, gate, recorder, watcher, principals)
+        self._recent = Recent(self._parts)
+        self._collector = FleetCollector(self._parts)
+        self._loop = asyncio.get_running_loop()
+        application = web.Application()
+        application.add_routes(
+            [
+                web.get("/healthz", self._health),
+                web.get("/readyz", self._readiness),
+                web.get("/metrics", self._metrics),
+                web.get("/status.json", self._status),
+                web.post("/replicas/{name:.+}/{action:drain|resume}", self._set_drained),
+                *(web.get(path, _page) for path in _PAGE),
+            ]
+        )
+        self._runner = web.AppRunner(
+            application, access_log=None, handler_cancellation=True, shutdown_timeout=1
+        )
+
+    async def __aenter__(self) -> Self:
+        wanted = self._parts.settings.admin_listen
+        await self._runner.setup()
+        self._sample()
+        try:
+            await web.TCPSite(self._runner, *wanted).start()
+        except OSError as error:
+            await self.__aexit__()
+            raise UsageError(
+                f"KNEEGATE_ADMIN_LISTEN is '{wanted}': give a free address of this machine "
+                f"({error.strerror})"
+            ) from None
+        self.endpoint = wanted._replace(port=self._runner.addresses[0][1])
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._timer.cancel()
+        await self._runner.cleanup()
+
+    def status(self) -> Document:
+        return status(self._parts, self._recent, self._loop.time())
+
+    def _sample(self) -> None:
+        self._timer = self._loop.call_later(INTERVAL_S, self._sample)
+        self._recent.sample(self._loop.time())
+
+    async def _health(self, _: web.Request) -> web.Response:
+        return web.Response(text="ok\n")
+
+    async def _readiness(self, _: web.Request) -> web.Response:
+        if not self.ready or self._parts.gate.admission.draining:
+            return web.Response(status=503, text="shutting down\n")
+        if not any(model.serving for model in self._parts.models):
+            return web.Response(status=503, text="no replica is serving\n")
+        return web.Response(text="ready\n")
+
+    async def _metrics(self, request: web.Request) -> web.StreamResponse:
+        response = web.StreamResponse(headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
+        await response.prepare(request)
+        if request.method == "GET":
+            for piece in self._exposition():
+                await response.write(piece)
+                await asyncio.sleep(0)  # Streams share this loop, and must not wait for a scrape.
+        return response
+
+    def _exposition(self) -> Iterator[bytes]:
+        for family in self._collector.collect():
+            yield generate_latest(SimpleNamespace(collect=[family].copy))
+        yield from map(str.encode, principal_metrics(self._parts))
+
+    async def _status(self, _: web.Request) -> web.Response:
+        body = orjson.dumps(self.status(), option=orjson.OPT_NON_STR_KEYS)
+        return web.Response(body=body, content_type="application/json", headers=_HEADERS)
+
+    async def _set_drained(self, request: web.Request) -> web.Response:
+        self._check_key(request)
+        name, drained = request.match_info["name"], request.match_info["action"] == "drain"
+        if name not in self._parts.watcher.replicas:
+            raise web.HTTPNotFound(text="No replica has that name: see /status.json.\n")
+        shared = await self._parts.watcher.set_drained(name, drained)
+        log.warning("replica %s was %s by hand", name, "drained" if drained else "resumed")
+        replica = self._parts.gate.fleet.replicas.get(name)
+        return web.json_response(
+            {
+                "replica": name,
+                "drained": drained,
+                "in_flight": replica.in_flight if replica else 0,
+                "other_gateways_told": shared,
+            }
+        )
+
+    def _check_key(self, request: web.Request) -> None:
+        key = self._parts.settings.admin_key
+        if key is None:
+            raise web.HTTPForbidden(text="Set KNEEGATE_ADMIN_KEY to allow this.\n")
+        scheme, _, given = request.headers.get("Authorization", "").partition(" ")
+        if scheme.lower() != "bearer" or not hmac.compare_digest(
+            given.strip().encode(errors="replace"), key.get_secret_value().encode()
+        ):
+            raise web.HTTPUnauthorized(
+                text="Send the admin key as 'Authorization: Bearer KEY'.\n",
+                headers={"WWW-Authenticate": "Bearer"},
+            )
+
+
+async def _page(request: web.Request) -> web.Response:
+    name, content_type = _PAGE[request.path]
+    text = (files("gateway.admin") / "page" / name).read_text("utf-8")
+    return web.Response(text=text, content_type=content_type, headers=_HEADERS)
