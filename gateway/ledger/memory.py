@@ -2,23 +2,17 @@
 
 import math
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
 
+from gateway.ledger.debt import Debt
 from policies.claims import Claim, Denial, Hold, Spend
 
 _FEWEST_BUDGETS_TO_SWEEP = 1024
 
 
-@dataclass(slots=True)
-class Debt:
-    """What a budget lacked of its capacity at one moment."""
-
-    amount: float
-    at: float
-    refill_per_s: float
-
-    def remaining(self, now: float) -> float:
-        return max(0.0, self.amount - (now - self.at) * self.refill_per_s)
+def add(totals: dict[str, int], counter: str, change: int) -> None:
+    """Keep no zeros, or every caller that ever came would stay in memory."""
+    if total := totals.pop(counter, 0) + change:
+        totals[counter] = total
 
 
 class MemoryLedger:
@@ -31,7 +25,7 @@ class MemoryLedger:
     def __init__(self) -> None:
         self.on_change: Callable[[Collection[str] | None], None] = lambda counters: None
         self.flags: set[str] = set()
-        self._leases: dict[str, Sequence[Claim]] = {}
+        self._leases: dict[str, tuple[Sequence[Claim], float]] = {}  # With the time of each.
         self._held: dict[str, int] = {}
         self._debts: dict[str, Debt] = {}
         self._sweep_size = _FEWEST_BUDGETS_TO_SWEEP
@@ -45,26 +39,40 @@ class MemoryLedger:
                 if claim.limit is not None and claim.amount > self.room(claim.counter, claim.limit):
                     return Denial(claim)
             elif isinstance(claim, Spend):
-                wait_s = (claim.amount - self.left(claim, now)) * claim.period_s / claim.capacity
+                wait_s = self._lacking(claim, now) * claim.period_s / claim.capacity
                 if wait_s > (denial.retry_after_s if denial else 0):
                     denial = Denial(claim, wait_s)  # The longest wait is the true one.
             elif self.lowest(claim.counter) < claim.rank:
                 return Denial(claim)
         if denial is None:
-            self._leases[lease] = claims
+            self._leases[lease] = claims, now
             self._apply(claims, +1, now)
         return denial
 
     def resize(self, lease: str, claims: Sequence[Claim], now: float) -> None:
-        # New before old: a refund stops at a full budget, so it must see the new charge.
-        self._apply(claims, +1, now)
-        self._apply(self._leases.get(lease, ()), -1, now)
-        self._leases[lease] = claims
-
-    def release(self, lease: str) -> None:
-        for claim in self._leases.pop(lease, ()):
+        before, charged_at = self._leases.get(lease) or ((), now)
+        self._leases[lease] = claims, charged_at
+        reserved = {}
+        for claim in before:
             if isinstance(claim, Hold):
                 self._hold(claim.counter, -claim.amount)
+            elif isinstance(claim, Spend):
+                reserved[claim.counter] = claim
+        for claim in claims:
+            if isinstance(claim, Hold):
+                self._hold(claim.counter, claim.amount)
+            elif isinstance(claim, Spend):
+                old = reserved.pop(claim.counter, None)
+                if change := claim.amount - (old.amount if old else 0):
+                    self._correct(claim, change, charged_at, now)
+        for spend in reserved.values():
+            self._correct(spend, -spend.amount, charged_at, now)
+
+    def release(self, lease: str) -> None:
+        if entry := self._leases.pop(lease, None):
+            for claim in entry[0]:
+                if isinstance(claim, Hold):
+                    self._hold(claim.counter, -claim.amount)
 
     async def confirm(self, lease: str) -> Denial | None:
         return None
@@ -89,6 +97,9 @@ class MemoryLedger:
     def lowest(self, counter: str) -> float:
         return math.inf
 
+    def _lacking(self, spend: Spend, now: float) -> float:
+        return spend.amount - self.left(spend, now)
+
     def _apply(self, claims: Sequence[Claim], sign: int, now: float) -> None:
         for claim in claims:
             if isinstance(claim, Hold):
@@ -96,14 +107,25 @@ class MemoryLedger:
             elif isinstance(claim, Spend):
                 self._spend(claim, sign * claim.amount, now)
 
+    def _correct(self, spend: Spend, change: int, charged_at: float, now: float) -> None:
+        if change < 0:
+            refundable = self._debt(spend.counter, now).refundable(charged_at, now)
+            change = max(change, -math.ceil(refundable))
+        self._spend(spend, change, now)
+
     def _hold(self, counter: str, change: int) -> None:
-        if total := self._held.pop(counter, 0) + change:
-            self._held[counter] = total
+        add(self._held, counter, change)
 
     def _spend(self, spend: Spend, change: int, now: float) -> None:
-        debt = self._debts.get(spend.counter)
-        amount = (debt.remaining(now) if debt else 0.0) + change
-        self._debts[spend.counter] = Debt(amount, now, spend.capacity / spend.period_s)
-        if len(self._debts) > self._sweep_size:
-            self._debts = {name: debt for name, debt in self._debts.items() if debt.remaining(now)}
-            self._sweep_size = max(_FEWEST_BUDGETS_TO_SWEEP, 2 * len(self._debts))
+        self._debt(spend.counter, now).change(change, spend.capacity / spend.period_s, now)
+
+    def _debt(self, counter: str, now: float) -> Debt:
+        debt = self._debts.get(counter)
+        if debt is None:
+            if len(self._debts) >= self._sweep_size:
+                self._debts = {
+                    name: each for name, each in self._debts.items() if each.remaining(now)
+                }
+                self._sweep_size = max(_FEWEST_BUDGETS_TO_SWEEP, 2 * len(self._debts))
+            debt = self._debts[counter] = Debt(0.0, now, 0.0)
+        return debt

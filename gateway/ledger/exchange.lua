@@ -1,0 +1,182 @@
+-- One exchange: apply what a gateway did since its last, judge its takes, and tell the fleet.
+-- messages.py describes the JSON. Gateways of different releases run their own copies of this
+-- script on the same keys, so within a format version a field may be added but never changed.
+--
+-- KEYS[1] is one hash, so that Redis loses all of it or none:
+--   epoch               tells this hash from an earlier one that was lost
+--   deadlines           JSON: when each gateway will count as dead
+--   GATEWAY             the sequence number of its last exchange
+--   GATEWAY=COUNTER     what it holds
+--   =COUNTER            what all hold
+local fleet, channel, message = KEYS[1], ARGV[1], cjson.decode(ARGV[2])
+local gateway, sequence, join = message.gateway, message.sequence, message.join
+local flags_key, receipt_key = fleet .. ':flags', fleet .. ':receipt:' .. gateway
+local DAY_S, SPARE_S = 86400, 10
+local call = redis.call
+
+local time = call('TIME')
+local now = time[1] + time[2] / 1e6
+local news = {gateway = gateway, sequence = sequence, now = now, posts = message.posts}
+
+local function note(part, name, value)
+  news[part] = news[part] or {}
+  news[part][name] = value
+end
+
+local function add(field, change)
+  if call('HINCRBY', fleet, field, change) == 0 then call('HDEL', fleet, field) end
+end
+
+local function each_holding(visit)
+  local fields = call('HGETALL', fleet)
+  for i = 1, #fields, 2 do
+    local holder, counter = string.match(fields[i], '^(%x+)=(.*)$')
+    if holder then visit(holder, counter, tonumber(fields[i + 1])) end
+  end
+end
+
+local function dismiss(holders)
+  each_holding(function(holder, counter, amount)
+    if holders[holder] then
+      call('HDEL', fleet, holder .. '=' .. counter)
+      add('=' .. counter, -amount)
+    end
+  end)
+  for holder in pairs(holders) do call('HDEL', fleet, holder) end
+end
+
+-- A budget is a key with its debt and its refill per second. It expires once it is full again.
+local debts, changed = {}, {}
+local function debt_of(counter, refill)
+  if not debts[counter] then
+    local amount, stored = 0, call('GET', fleet .. ':debt:' .. counter)
+    if stored then
+      local owed, at, old_refill = struct.unpack('<ddd', stored)
+      amount = math.max(0, owed - math.max(0, now - at) * old_refill)
+    end
+    debts[counter] = {amount, refill}
+  end
+  return debts[counter]
+end
+
+local function charge(counter, amount, refill)
+  local debt = debt_of(counter, refill)
+  debt[1], changed[counter] = debt[1] + amount, true
+end
+
+local last = tonumber(call('HGET', fleet, gateway))
+local holds, spends = message.holds, message.spends
+if join then
+  local receipt = cjson.decode(call('GET', receipt_key) or '[0, {}]')
+  -- An attempt that the gateway gave up on can arrive after a later one.
+  if sequence <= math.max(last or 0, receipt[1]) then return redis.error_reply('late join') end
+  call('HSETNX', fleet, 'epoch', gateway .. sequence)
+  if last then dismiss({[gateway] = true}) end
+  -- The gateway never heard how its last exchange went, and sends those spends again.
+  if receipt[1] > join.answered then
+    for counter, spend in pairs(receipt[2]) do charge(counter, -spend[1], spend[2]) end
+  end
+  local lost = join.epoch ~= call('HGET', fleet, 'epoch')
+  for counter, known in pairs(join.debts) do
+    local debt = debt_of(counter, known[2])
+    if lost and known[1] > debt[1] then charge(counter, known[1] - debt[1]) end
+  end
+  for _, flag in ipairs(lost and join.flags or {}) do
+    call('SADD', flags_key, flag)
+    note('flags', flag, true)
+  end
+  news.joined = true
+elseif last ~= sequence - 1 then
+  return redis.error_reply('Redis has lost this gateway, or took it for dead')
+end
+call('HSET', fleet, gateway, sequence)
+
+if message.renew then
+  local deadlines = cjson.decode(call('HGET', fleet, 'deadlines') or '{}')
+  deadlines[gateway] = now + message.renew.ttl_s
+  local latest = now
+  for member, deadline in pairs(deadlines) do
+    if deadline <= now then
+      deadlines[member] = nil
+      note('gone', member, true)
+    end
+    latest = math.max(latest, deadline)
+  end
+  call('HSET', fleet, 'deadlines', cjson.encode(deadlines))
+  call('EXPIRE', fleet, math.ceil(latest - now + SPARE_S))
+  news.longest_lease_s = message.renew.longest_lease_s
+end
+
+for counter, spend in pairs(spends) do charge(counter, spend[1], spend[2]) end
+for _, debt in pairs(debts) do debt[1] = math.max(0, debt[1]) end
+
+local totals = {}
+local function obstacle(claims)
+  local worst, longest_s = nil, 0
+  for index, claim in ipairs(claims) do
+    local counter, amount, limit, refill = claim[1], claim[2], claim[3], claim[4]
+    if refill then
+      local wait_s = (debt_of(counter, refill)[1] + amount - limit) / refill
+      if wait_s > longest_s then worst, longest_s = index, wait_s end
+    elseif limit then
+      totals[counter] = totals[counter] or tonumber(call('HGET', fleet, '=' .. counter)) or 0
+      if totals[counter] + (holds[counter] or 0) + amount > limit then return index, 0 end
+    end
+  end
+  return worst, longest_s
+end
+
+for number, claims in ipairs(message.takes) do
+  local index, wait_s = obstacle(claims)
+  if index then
+    note('denied', tostring(number - 1), {index - 1, wait_s})
+  else
+    for _, claim in ipairs(claims) do
+      local counter, amount, refill = claim[1], claim[2], claim[4]
+      if refill then
+        charge(counter, amount)
+        spends[counter] = {amount + (spends[counter] and spends[counter][1] or 0), refill}
+      else
+        holds[counter] = amount + (holds[counter] or 0)
+      end
+    end
+  end
+end
+
+for counter, change in pairs(holds) do
+  if change ~= 0 then
+    add(gateway .. '=' .. counter, change)
+    add('=' .. counter, change)
+    note('holds', counter, change)
+  end
+end
+for counter in pairs(changed) do
+  local amount, refill = debts[counter][1], debts[counter][2]
+  local life_s = math.ceil(math.min(amount / refill, 365 * DAY_S)) + SPARE_S
+  call('SET', fleet .. ':debt:' .. counter, struct.pack('<ddd', amount, now, refill), 'EX', life_s)
+end
+if join or next(spends) then
+  call('SET', receipt_key, cjson.encode({sequence, spends}), 'EX', DAY_S)
+  news.spends = spends
+end
+if next(debts) then news.debts = debts end
+
+for flag, raised in pairs(message.flags or {}) do
+  call(raised and 'SADD' or 'SREM', flags_key, flag)
+  note('flags', flag, raised)
+end
+if message.renew or news.flags then call('EXPIRE', flags_key, 7 * DAY_S) end
+
+if news.gone then
+  dismiss(news.gone)
+  if news.gone[gateway] then call('DEL', receipt_key) end
+end
+call('PUBLISH', channel, cjson.encode(news))
+if not join then return nil end
+
+local holdings, flags = {}, {}
+for member in pairs(cjson.decode(call('HGET', fleet, 'deadlines'))) do holdings[member] = {} end
+each_holding(function(holder, counter, amount) holdings[holder][counter] = amount end)
+for _, flag in ipairs(call('SMEMBERS', flags_key)) do flags[flag] = true end
+news.snapshot = {epoch = call('HGET', fleet, 'epoch'), holdings = holdings, flags = flags}
+return cjson.encode(news)

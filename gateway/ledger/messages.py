@@ -1,0 +1,87 @@
+"""What a gateway and `exchange.lua` say to each other, as JSON, and the link that carries it."""
+
+from importlib.resources import files
+from typing import NotRequired, Protocol, TypedDict
+
+SCRIPT = files("gateway.ledger").joinpath("exchange.lua").read_text()
+_FORMAT = "v1"
+
+Draw = tuple[int, float]  # An amount, and the budget's refill per second.
+Owed = tuple[float, float]  # A debt, and the budget's refill per second.
+Condition = tuple[str, int] | tuple[str, int, int] | tuple[str, int, int, float]
+"""A counter and an amount; then its limit if it has one; then for a budget its refill."""
+
+
+def fleet_key(namespace: str) -> str:
+    """Return the name of the fleet's hash. Its other keys and its channel begin with this."""
+    return f"{namespace}:{_FORMAT}"
+
+
+class Join(TypedDict):
+    answered: int  # The last exchange whose result the gateway knows.
+    epoch: str  # If this is no longer Redis's, the debts and flags are restored.
+    debts: dict[str, Owed]
+    flags: list[str]
+
+
+class Renewal(TypedDict):
+    ttl_s: float  # Zero to leave.
+    longest_lease_s: float
+
+
+class Message(TypedDict):
+    """Everything since the last exchange, or with `join` everything that the gateway holds."""
+
+    gateway: str
+    sequence: int
+    holds: dict[str, int]
+    spends: dict[str, Draw]
+    takes: list[list[Condition]]  # Each all or nothing, after the holds and spends.
+    posts: NotRequired[dict[str, str | None]]  # As text, since Lua would round a number.
+    flags: NotRequired[dict[str, bool]]
+    renew: NotRequired[Renewal]
+    join: NotRequired[Join]
+
+
+class Snapshot(TypedDict):
+    epoch: str
+    holdings: dict[str, dict[str, int]]  # By gateway and counter.
+    flags: dict[str, bool]
+
+
+class News(TypedDict):
+    """What one exchange did. Every gateway hears it, and to its sender it is the answer."""
+
+    gateway: str
+    sequence: int
+    now: float
+    joined: NotRequired[bool]  # The sender's holds start again from nothing.
+    holds: NotRequired[dict[str, int]]
+    spends: NotRequired[dict[str, Draw]]
+    debts: NotRequired[dict[str, Owed]]
+    denied: NotRequired[dict[str, tuple[int, float]]]  # By take: the claim, and the wait.
+    posts: NotRequired[dict[str, str | None]]
+    flags: NotRequired[dict[str, bool]]
+    longest_lease_s: NotRequired[float]
+    gone: NotRequired[dict[str, bool]]
+    snapshot: NotRequired[Snapshot]  # Only in the answer to a join.
+
+
+class LinkError(Exception):
+    """Redis cannot be used for now. The message holds no password."""
+
+
+class WrongCredentials(LinkError):
+    pass
+
+
+class Link(Protocol):
+    """One connection. It delivers all news in the order Redis made it, or raises `LinkError`."""
+
+    async def connect(self) -> None: ...
+
+    async def send(self, message: bytes) -> None: ...
+
+    async def receive(self) -> bytes: ...
+
+    async def close(self) -> None: ...

@@ -1,0 +1,94 @@
+"""The other gateways, as their news shows them."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from gateway.ledger.memory import add
+from gateway.ledger.messages import News
+from gateway.ledger.shares import UNKNOWN_LEASE_S
+
+_SILENCE_S = 0.6  # Three heartbeats.
+
+
+@dataclass(slots=True)
+class Peer:
+    heard_at: float
+    held: dict[str, int] = field(default_factory=dict)
+    posts: dict[str, float] = field(default_factory=dict)
+    longest_lease_s: float = UNKNOWN_LEASE_S
+    exchanges: int = 0  # Heard on this connection, since it joined.
+    silent: bool = False
+
+
+class Peers:
+    """Adds their holds into `totals`. Each method returns the counters that it changed."""
+
+    def __init__(self, totals: dict[str, int]) -> None:
+        self.by_id: dict[str, Peer] = {}
+        self.lowest: dict[str, float] = {}
+        self._totals = totals
+
+    def held(self, counter: str) -> int:
+        return sum(peer.held.get(counter, 0) for peer in self.by_id.values())
+
+    def hear(self, news: News, now: float) -> list[str]:
+        peer = self.by_id.get(news["gateway"])
+        changed = []
+        if peer is None or "joined" in news:
+            changed = self.remove([news["gateway"]])
+            peer = self.by_id[news["gateway"]] = Peer(now)
+        else:
+            peer.exchanges += 1
+            peer.heard_at = now
+        if holds := news.get("holds"):
+            self._add(peer, holds)
+            changed += holds
+        if peer.silent:
+            peer.silent = False
+            changed += self._rank(peer.posts)
+        if posts := news.get("posts"):
+            for counter, rank in posts.items():
+                if rank is None:
+                    peer.posts.pop(counter, None)
+                else:
+                    peer.posts[counter] = float(rank)
+            changed += self._rank(posts)
+        peer.longest_lease_s = news.get("longest_lease_s", peer.longest_lease_s)
+        return changed
+
+    def replace(self, holdings: dict[str, dict[str, int]], now: float) -> None:
+        self.remove(list(self.by_id))
+        for gateway, held in holdings.items():
+            self._add(self.by_id.setdefault(gateway, Peer(now)), held)
+
+    def remove(self, gateways: Iterable[str]) -> list[str]:
+        changed = []
+        for gateway in gateways:
+            if peer := self.by_id.pop(gateway, None):
+                for counter, amount in peer.held.items():
+                    add(self._totals, counter, -amount)
+                changed += [*peer.held, *self._rank(peer.posts)]
+        return changed
+
+    def ignore_silent(self, now: float) -> list[str]:
+        """A frozen gateway keeps its slots until they expire, but not its turn."""
+        changed = []
+        for peer in self.by_id.values():
+            if not peer.silent and now - peer.heard_at > _SILENCE_S:
+                peer.silent = True
+                changed += self._rank(peer.posts)
+        return changed
+
+    def _add(self, peer: Peer, holds: dict[str, int]) -> None:
+        for counter, change in holds.items():
+            add(peer.held, counter, change)
+            add(self._totals, counter, change)
+
+    def _rank(self, counters: Iterable[str]) -> list[str]:
+        heard = [peer.posts for peer in self.by_id.values() if not peer.silent]
+        for counter in counters:
+            self.lowest[counter] = min(
+                [posts.get(counter, math.inf) for posts in heard], default=math.inf
+            )
+        return list(counters)

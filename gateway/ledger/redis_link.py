@@ -1,0 +1,117 @@
+"""The link to a real Redis: one RESP3 connection, which both runs the script and subscribes."""
+
+import hashlib
+import time
+from typing import Any
+
+from redis.asyncio.connection import Connection, DefaultParser
+from redis.asyncio.sentinel import Sentinel
+from redis.exceptions import AuthenticationError, NoPermissionError, NoScriptError, RedisError
+
+from gateway.ledger.messages import SCRIPT, LinkError, WrongCredentials, fleet_key
+from gateway.ledger.redis_url import parse_redis_url
+
+_SCRIPT_SHA = hashlib.sha1(SCRIPT.encode(), usedforsecurity=False).hexdigest().encode()
+_CONNECT_S = 2.0
+_SENTINEL_S = 0.5
+_FAILURES = RedisError, OSError
+
+
+class _Parser(DefaultParser):  # type: ignore[valid-type,misc]
+    async def handle_push_response(self, response: Any) -> Any:
+        return response  # redis-py would write each one to the debug log.
+
+
+class RedisLink:
+    def __init__(self, url: str, namespace: str) -> None:
+        self._url = parse_redis_url(url)
+        options = self._url.connection.copy()
+        self._connection: Connection = options.pop("connection_class", Connection)(
+            **options,
+            protocol=3,
+            parser_class=_Parser,
+            client_name="kneegate",
+            socket_connect_timeout=_CONNECT_S,
+            socket_timeout=None,  # The session times each exchange, more cheaply.
+        )
+        self._key = fleet_key(namespace).encode()
+        # Channels, unlike keys, are common to all of a server's databases.
+        self._channel = b"%s:news:%d" % (self._key, options.get("db", 0))
+        self._sentinels = list(self._url.sentinels)
+        self._message = b""
+
+    async def connect(self) -> None:
+        try:
+            if self._sentinels:
+                self._connection.host, self._connection.port = await self._find_primary()
+            await self._connection.connect()  # type: ignore[no-untyped-call]
+            await self._call("SUBSCRIBE", self._channel)
+        except _FAILURES as error:
+            raise self._explain(error) from None
+
+    async def send(self, message: bytes) -> None:
+        self._message = message
+        await self._run(b"EVALSHA", _SCRIPT_SHA)
+
+    async def receive(self) -> bytes:
+        while True:
+            try:
+                reply = await self._connection.read_response(push_request=True)
+            except NoScriptError:
+                await self._run(b"EVAL", SCRIPT.encode())
+            except _FAILURES as error:
+                raise self._explain(error) from None
+            else:
+                if reply is not None:
+                    news: bytes = reply if isinstance(reply, bytes) else reply[2]
+                    return news
+
+    async def close(self) -> None:
+        await self._connection.disconnect(nowait=True)
+
+    async def describe(self) -> tuple[dict[str, str], bytes | None, float]:
+        """Return the server's INFO, the fleet's deadlines, and the time of a round trip."""
+        try:
+            began = time.perf_counter()
+            deadlines = await self._call("HGET", self._key, "deadlines")
+            round_trip_s = time.perf_counter() - began
+            lines = (await self._call("INFO")).decode().splitlines()
+        except _FAILURES as error:
+            raise self._explain(error) from None
+        return dict(line.split(":", 1) for line in lines if ":" in line), deadlines, round_trip_s
+
+    async def _run(self, command: bytes, script: bytes) -> None:
+        connection = self._connection
+        if not connection.is_connected:  # redis-py would reconnect, without the subscription.
+            raise LinkError("the connection closed")
+        try:
+            packed = connection.pack_command(
+                command, script, b"1", self._key, self._channel, self._message
+            )
+            await connection.send_packed_command(packed, check_health=False)
+        except _FAILURES as error:
+            raise self._explain(error) from None
+
+    async def _call(self, *command: str | bytes) -> Any:
+        await self._connection.send_command(*command)
+        subscribing = command[0] == "SUBSCRIBE"
+        return await self._connection.read_response(push_request=subscribing)
+
+    async def _find_primary(self) -> tuple[str, int]:
+        options = {"socket_timeout": _SENTINEL_S, "socket_connect_timeout": _SENTINEL_S}
+        # Another is asked first each time, in case one is slow or out of date.
+        self._sentinels.append(self._sentinels.pop(0))
+        sentinel_kwargs = options | (self._url.sentinel_connection or {})
+        async with Sentinel(self._sentinels, sentinel_kwargs=sentinel_kwargs) as sentinel:
+            host, port = await sentinel.discover_master(self._url.service)
+        return host, port
+
+    def _explain(self, error: Exception) -> LinkError:
+        message = str(error) or type(error).__name__
+        if message.startswith("No master found"):  # The rest lists each client's settings.
+            message = f"no Sentinel that answered knows a live primary named {self._url.service}"
+        if password := self._url.connection.get("password"):
+            message = message.replace(password, "...")
+        if isinstance(error, AuthenticationError):
+            return WrongCredentials("Redis wants another user name or password")
+        return (WrongCredentials if isinstance(error, NoPermissionError) else LinkError)(message)

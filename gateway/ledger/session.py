@@ -1,0 +1,130 @@
+"""Keeps a shared ledger connected: heartbeats, timeouts and reconnection."""
+
+import asyncio
+import logging
+import secrets
+from contextlib import suppress
+
+import orjson
+
+from gateway.ledger.exchanges import Exchanges
+from gateway.ledger.messages import Link, LinkError
+from gateway.ledger.shared import SharedLedger
+
+BEAT_S = 0.2
+
+# Counted in beats, not seconds: if this process itself stalls, Redis is not to blame.
+_ANSWER_BEATS = 3
+_RECONNECT_BEATS = 2
+_FIRST_CONNECT_BEATS = 10
+_JOIN_BEATS = 15
+
+log = logging.getLogger(__name__)
+
+
+class Session:
+    def __init__(self, link: Link, lease_ttl_s: float, gateway: str | None = None) -> None:
+        self.ledger = SharedLedger()
+        self.error: Exception | None = None  # Why the last connection ended.
+        self.started = asyncio.Event()  # It has joined, or has stopped waiting to.
+        self._link = link
+        self._exchanges = Exchanges(self.ledger, gateway or secrets.token_hex(6), lease_ttl_s)
+        self._loop = asyncio.get_running_loop()
+        self._unanswered_beats = 0
+        self._beats_to_degrade = _FIRST_CONNECT_BEATS
+        self._timeout: asyncio.Timeout | None = None
+        self._left: asyncio.Event | None = None
+        self._timer = self._loop.call_later(BEAT_S, self._beat)
+        self._task = self._loop.create_task(self._stay_connected())
+
+    async def close(self) -> None:
+        """Hand in the last spends and leave, so that the others need not wait for the expiry."""
+        try:
+            if self._exchanges.joined:
+                self._left = asyncio.Event()
+                self._exchanges.leave()
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(self._left.wait(), _ANSWER_BEATS * BEAT_S)
+        finally:
+            self.abandon()
+            await asyncio.wait([self._task])
+
+    def abandon(self) -> None:
+        self._timer.cancel()
+        self._task.cancel()
+
+    async def _stay_connected(self) -> None:
+        while True:
+            began = self._loop.time()
+            self._unanswered_beats = 0
+            try:
+                async with asyncio.timeout(None) as self._timeout:
+                    await self._link.connect()
+                    async with asyncio.TaskGroup() as tasks:
+                        tasks.create_task(self._speak())
+                        await self._listen()
+            except* Exception as errors:
+                self._timeout = None
+                self._fail(errors.exceptions[0])
+            finally:
+                await self._link.close()
+            await asyncio.sleep(began + BEAT_S - self._loop.time())
+
+    async def _speak(self) -> None:
+        touched = self.ledger.touched
+        while True:
+            touched.clear()
+            if not (self._left and self._left.is_set()) and (
+                message := self._exchanges.next_message(self._loop.time())
+            ):
+                await self._link.send(orjson.dumps(message))
+            await touched.wait()
+
+    async def _listen(self) -> None:
+        exchanges = self._exchanges
+        while True:
+            news = orjson.loads(await self._link.receive())
+            was_joined, was_degraded = exchanges.joined, self.ledger.degraded
+            exchanges.hear(news, self._loop.time())
+            if exchanges.asked_at is None:
+                self._unanswered_beats = 0
+            if exchanges.joined == was_joined:
+                continue
+            if self._left and was_joined:
+                self._left.set()
+            elif was_degraded:
+                log.warning("Redis is back: limits are shared again.")
+            self.error, self._beats_to_degrade = None, _RECONNECT_BEATS
+            self.started.set()
+
+    def _beat(self) -> None:
+        self._timer = self._loop.call_later(BEAT_S, self._beat)
+        joined = self._exchanges.joined
+        self._unanswered_beats += 1
+        if self._timeout and self._unanswered_beats > (_ANSWER_BEATS if joined else _JOIN_BEATS):
+            self._timeout.reschedule(self._loop.time())
+            self._timeout = None
+        if not joined:
+            self._beats_to_degrade -= 1
+            if self._beats_to_degrade <= 0:
+                self._degrade()
+        self._exchanges.beat(self._loop.time())
+
+    def _fail(self, error: Exception) -> None:
+        if not isinstance(error, LinkError | TimeoutError) and repr(error) != repr(self.error):
+            log.error("The exchange with Redis failed.", exc_info=error)
+        self.error = error
+        was_joined = self._exchanges.joined
+        self._exchanges.break_off(self._loop.time())
+        if not was_joined:
+            self._degrade()
+
+    def _degrade(self) -> None:
+        if not self.ledger.degraded:
+            self._exchanges.degrade(self._loop.time())
+            self.started.set()
+            log.warning(
+                "Redis is out of reach (%s). Keeping to 1/%d of each limit until it is back.",
+                str(self.error or "").rstrip(".") or "no answer",
+                self.ledger.gateways,
+            )

@@ -1,0 +1,178 @@
+"""The ledger of a gateway among others, as policies see it.
+
+They decide at once, on a book that holds this gateway's leases and the others' totals. What they
+do piles up in `untold`, until an exchange takes it to Redis.
+"""
+
+import asyncio
+import math
+from collections.abc import Sequence
+from itertools import count
+
+from gateway.ledger.memory import MemoryLedger, add
+from gateway.ledger.peers import Peers
+from gateway.ledger.shares import LeaseTimes, Shares
+from gateway.ledger.untold import Take, Untold
+from policies.claims import Claim, Denial, Hold, Spend, Turn
+
+
+class SharedLedger(MemoryLedger):
+    def __init__(self) -> None:
+        super().__init__()
+        self.untold = Untold()
+        self.touched = asyncio.Event()
+        self.peers = Peers(self._held)
+        self.ranks: dict[str, float] = {}
+        self.shares: list[Shares] = []  # They bind from a break until all gateways are back.
+        self.lease_times = LeaseTimes()
+        self._weight = 1  # Degraded, it takes each of the others to spend as much as itself.
+        self._denials: dict[str, Denial] = {}
+        self._flag_numbers = count()
+        self._loop = asyncio.get_running_loop()
+
+    def take(self, lease: str, claims: Sequence[Claim], now: float) -> Denial | None:
+        if lease in self._leases:
+            return None
+        if denial := super().take(lease, claims, now):
+            return denial
+        self._denials.pop(lease, None)
+        counted = [claim for claim in claims if not isinstance(claim, Turn)]
+        for claim in counted:
+            if isinstance(claim, Spend):
+                break
+            if claim.limit is not None:
+                self.lease_times.running[lease] = now
+                break
+        else:
+            return None  # No limit, so nothing to wait for.
+        if not self.degraded:
+            self.untold.takes[lease] = Take(lease, counted)
+        return None
+
+    def resize(self, lease: str, claims: Sequence[Claim], now: float) -> None:
+        self.grant(lease)
+        super().resize(lease, claims, now)
+
+    def release(self, lease: str) -> None:
+        if lease in self.untold.takes:
+            self.lease_times.running.pop(lease, None)
+            self.grant(lease)
+        self.lease_times.end(lease, self._loop.time())
+        self._denials.pop(lease, None)
+        super().release(lease)
+
+    async def confirm(self, lease: str) -> Denial | None:
+        if take := self.untold.takes.get(lease):
+            take.waiter = self._loop.create_future()
+            await take.waiter
+        return self._denials.pop(lease, None)
+
+    async def set_flag(self, name: str, raised: bool) -> bool:
+        await super().set_flag(name, raised)
+        self.untold.flags[name] = raised
+        if not self.degraded:
+            # A take of nothing is granted by the exchange that carries the flag.
+            lease = f"flag:{next(self._flag_numbers)}"
+            self.untold.takes[lease] = Take(lease, [])
+            self.touched.set()
+            await self.confirm(lease)
+        return not self.degraded
+
+    def room(self, counter: str, limit: int) -> int:
+        total = self._held.get(counter, 0)
+        if not self.shares:
+            return limit - total
+        mine = total - self.peers.held(counter)
+        room = min(shares.room(counter, limit, mine) for shares in self.shares)
+        return room if self.degraded else min(room, limit - total)
+
+    def post(self, counter: str, rank: float | None) -> None:
+        if rank == self.ranks.get(counter):
+            return
+        if rank is None:
+            del self.ranks[counter]
+        else:
+            self.ranks[counter] = rank
+        self.untold.posts.add(counter)
+        self.touched.set()
+
+    def lowest(self, counter: str) -> float:
+        return self.peers.lowest.get(counter, math.inf)
+
+    # The rest is for `Exchanges`.
+
+    def grant(self, lease: str) -> None:
+        take = self.untold.takes.pop(lease, None)
+        if take and take.waiter and not take.waiter.done():
+            take.waiter.set_result(None)
+
+    def deny(self, take: Take, denial: Denial, now: float) -> None:
+        self._withdraw(take, now)
+        self._denials[take.lease] = denial
+        self.grant(take.lease)
+
+    def judge_again(self, degraded: bool, now: float) -> None:
+        """Hold the unanswered takes to the shares. Degraded, those that fit are granted."""
+        takes = list(self.untold.takes.values())
+        for take in takes:
+            self._withdraw(take, now)
+        if degraded:
+            self.degraded, self._weight = True, self.gateways
+            for counter, (amount, refill_per_s) in self.untold.spends.items():
+                self._debt(counter, now).change(amount * (self._weight - 1), refill_per_s, now)
+        for take in takes:
+            denial = self.take(take.lease, take.claims, now) if take.claims else None
+            self.untold.takes[take.lease] = take
+            if denial:
+                self._denials[take.lease] = denial
+            if denial or degraded:
+                self.grant(take.lease)
+
+    def recover(self) -> None:
+        self.degraded, self._weight = False, 1
+
+    def own_holds(self) -> dict[str, int]:
+        holds: dict[str, int] = {}
+        for claims, _ in self._leases.values():
+            for claim in claims:
+                if isinstance(claim, Hold):
+                    add(holds, claim.counter, claim.amount)
+        return holds
+
+    def forget_refilled(self, now: float) -> None:
+        """Drop the untold spends that the refill has covered since."""
+        for counter, (amount, refill_per_s) in list(self.untold.spends.items()):
+            owed = math.ceil(self._debt(counter, now).remaining(now) / self._weight)
+            self.untold.spend(counter, min(0, owed - amount), refill_per_s)
+
+    def told_debts(self, now: float) -> dict[str, tuple[float, float]]:
+        """Return the debts without what is untold."""
+        return {
+            name: (debt.remaining(now) - self._weight * self.untold.spent(name), debt.refill_per_s)
+            for name, debt in self._debts.items()
+        }
+
+    def set_debt(self, counter: str, told: float, refill_per_s: float, now: float) -> None:
+        debt = self._debt(counter, now)
+        debt.change(told + self.untold.spent(counter) - debt.remaining(now), refill_per_s, now)
+
+    def _withdraw(self, take: Take, now: float) -> None:
+        self._apply(take.claims, -1, now)
+        self._leases.pop(take.lease, None)
+        self.lease_times.running.pop(take.lease, None)
+
+    def _lacking(self, spend: Spend, now: float) -> float:
+        # Without the ceiling, a request larger than a share could never be admitted.
+        needed = min(spend.amount * self._weight, max(spend.amount, spend.capacity))
+        return needed - self.left(spend, now)
+
+    def _hold(self, counter: str, change: int) -> None:
+        add(self._held, counter, change)
+        add(self.untold.holds, counter, change)
+        self.touched.set()
+
+    def _spend(self, spend: Spend, change: int, now: float) -> None:
+        refill_per_s = spend.capacity / spend.period_s
+        self._debt(spend.counter, now).change(change * self._weight, refill_per_s, now)
+        self.untold.spend(spend.counter, change, refill_per_s)
+        self.touched.set()

@@ -1,0 +1,60 @@
+"""How gateways that cannot talk divide a limit. Each works out the same answer alone."""
+
+import zlib
+from collections.abc import Mapping
+
+UNKNOWN_LEASE_S = 300.0
+_LEASE_MEMORY_S = 600.0
+
+
+class Shares:
+    """Each gateway gets an equal share, but not at once if another holds more than its own.
+
+    That one takes nothing until it is below its share, which the others cannot see. So until the
+    handover they count its excess as still running, and divide only what was free.
+    """
+
+    def __init__(self, me: str, holdings: Mapping[str, Mapping[str, int]], handover_at: float):
+        self.gateways = sorted(holdings)
+        self.handover_at = handover_at
+        self.handed_over = False
+        self._rank = self.gateways.index(me)
+        self._holdings = [dict(holdings[gateway]) for gateway in self.gateways]
+
+    def room(self, counter: str, limit: int, mine: int) -> int:
+        count = len(self.gateways)
+        each, spare = divmod(limit, count)
+        first = zlib.crc32(counter.encode())  # So that the spare ones do not all go the same way.
+        shares = [each + ((first + rank) % count < spare) for rank in range(count)]
+        allowed = share = shares[self._rank]
+        if not self.handed_over:
+            held = [max(0, holding.get(counter, 0)) for holding in self._holdings]
+            lacking = [max(0, due - amount) for due, amount in zip(shares, held, strict=True)]
+            if my_lack := lacking[self._rank]:
+                free, total = max(0, limit - sum(held)), sum(lacking)
+                before = sum(lacking[: self._rank])
+                allowed += free * (before + my_lack) // total - free * before // total - my_lack
+        if mine == 0 and allowed == share > 0:
+            return limit  # Or a request larger than a share could run nowhere.
+        return allowed - mine
+
+
+class LeaseTimes:
+    """How long this gateway's leases last, from which the others set their handover."""
+
+    def __init__(self) -> None:
+        self.running: dict[str, float] = {}  # When each began, the oldest first.
+        self._longest_s = [0.0, 0.0]  # In the last window of time, and in this one.
+        self._window_from: float | None = None
+
+    def end(self, lease: str, now: float) -> None:
+        if (began := self.running.pop(lease, None)) is None:
+            return
+        if self._window_from is None or now - self._window_from > _LEASE_MEMORY_S:
+            self._longest_s, self._window_from = [self._longest_s[1], 0.0], now
+        if now - began > self._longest_s[1]:
+            self._longest_s[1] = now - began
+
+    def longest_s(self, now: float) -> float:
+        oldest_s = now - next(iter(self.running.values()), now)
+        return max(oldest_s, *self._longest_s, UNKNOWN_LEASE_S * (self._window_from is None))

@@ -1,0 +1,199 @@
+"""Random histories of whole gates on the real script, checked from outside as they run.
+
+python -m tests.ledger.histories 10000
+"""
+
+import argparse
+import asyncio
+import logging
+import random
+from collections import Counter
+
+from gateway import virtual_time
+from gateway.gate import Gate
+from policies.budgets import token_spends
+from policies.principal import Principal
+from policies.refusal import Reason, Refused
+from policies.replica import Facts
+from policies.rules import Rules
+from policies.ticket import Demand, Outcome, Ticket, Usage
+from tests.ledger.faults import FaultyRedis, now
+from tests.support.redis import RedisServer
+
+LEASE_TTL_S = 1.0
+TRAFFIC_S = 1.5
+LONGEST_RUN_S = 0.4
+FAULTS = "crash", "leave", "lost reply", "cut", "flush", "freeze", "kill", "restart empty"
+
+
+class History:
+    def __init__(self, client, seed):
+        self.random = dice = random.Random(seed)
+        self.client = client
+        self.redis = FaultyRedis(client, lambda: dice.uniform(0.00005, 0.002))
+        count = dice.randint(2, 4)
+        self.knees = {f"r{n}": dice.randint(1, 6) for n in range(dice.randint(1, 2))}
+        self.principals = [
+            Principal("free"),
+            Principal("few", max_concurrent=dice.randint(1, 4), max_queued=dice.randint(1, 9)),
+            Principal("rated", requests_per_minute=dice.randint(count, 12)),
+            Principal("daily", tokens_per_day=10**5),
+        ]
+        self.calls = {}  # The tasks of each live gateway.
+        self.events = Counter()
+        self.running = Counter()
+        self.admitted = Counter()
+        self.charged_tokens = 0
+        for _ in range(count):
+            self.start_gateway()
+
+    def start_gateway(self):
+        session = self.redis.session(LEASE_TTL_S)
+        gate = Gate(Rules(queue_max_age_s=60), session.ledger)
+        for name, knee in self.knees.items():
+            gate.update(name, Facts(("m",), healthy=True, knee=knee, kv_tokens=4000))
+        self.calls[gate, session, self.redis.links[-1]] = []
+
+    async def play(self):
+        await asyncio.sleep(0.05)
+        await asyncio.gather(self.traffic(), self.faults())
+        for call in [call for calls in self.calls.values() for call in calls]:
+            await asyncio.wait([call])
+            if not call.cancelled():
+                call.result()
+        await asyncio.sleep(LEASE_TTL_S + 0.5)
+        self.check_at_rest()
+        self.redis.erase()
+        return self.events
+
+    async def traffic(self):
+        rate_per_s = self.random.choice([5, 15, 30])
+        while now() < TRAFFIC_S:
+            await asyncio.sleep(self.random.expovariate(rate_per_s))
+            for _ in range(self.random.choice([1, 1, 1, 4])):
+                (gate, *_), calls = self.random.choice(list(self.calls.items()))
+                calls.append(asyncio.create_task(self.call(gate)))
+                if self.random.random() < 0.25:
+                    patience_s = self.random.uniform(0, self.random.choice([0.004, 0.5]))
+                    asyncio.get_running_loop().call_later(patience_s, calls[-1].cancel)
+
+    async def call(self, gate):
+        self.events["requests"] += 1
+        principal = self.random.choice(self.principals)
+        demand = Demand("m", self.random.randint(1, 500), False, self.random.randint(1, 500))
+        ticket = Ticket(f"{self.events['requests']}", principal, demand)
+        try:
+            replica = await gate.admit(ticket)
+        except Refused as refusal:
+            # Nothing lasts a minute, so a wait that long was beside a free slot.
+            assert refusal.reason in (Reason.REQUEST_BUDGET, Reason.QUEUE_BUDGET), refusal.reason
+            self.events["refused"] += 1
+            return
+        self.running.update([replica.name, principal.name])
+        self.admitted[principal.name] += 1
+        outcome, usage = Outcome.CANCELLED, Usage(demand.counted_tokens, 1)
+        try:
+            self.check_limits(principal, replica.name)
+            await asyncio.sleep(self.random.uniform(0, LONGEST_RUN_S))
+            outcome = Outcome.COMPLETED
+        finally:
+            self.running.subtract([replica.name, principal.name])
+            gate.finish(ticket, outcome, usage)
+            self.events[outcome.value] += 1
+            if principal.tokens_per_day:
+                self.charged_tokens += demand.counted_tokens + 1
+
+    async def faults(self):
+        dice, redis = self.random, self.redis
+        for _ in range(dice.randint(0, 3)):
+            await asyncio.sleep(dice.uniform(0.25, 0.6))
+            fault = dice.choice(FAULTS)
+            self.events[fault] += 1
+            _, session, link = gateway = dice.choice(list(self.calls))
+            if fault in ("crash", "leave"):
+                self.start_gateway()
+                if fault == "crash":
+                    session.abandon()
+                calls = self.calls.pop(gateway)
+                for call in calls:
+                    call.cancel()
+                ends = await asyncio.gather(*calls, return_exceptions=True)
+                assert not [end for end in ends if isinstance(end, Exception)], ends
+                if fault == "leave":
+                    await session.close()
+            elif fault == "lost reply":
+                redis.lose_next_reply(link)
+                await asyncio.sleep(0.2)
+            elif fault == "cut":
+                redis.cut(link)
+            elif fault == "flush":
+                redis.erase()
+            elif fault == "freeze":
+                redis.freeze()
+                await asyncio.sleep(dice.uniform(0, 2.5))
+                redis.thaw()
+            else:
+                redis.kill()
+                await asyncio.sleep(dice.uniform(0, 2))
+                redis.restart(empty=fault == "restart empty")
+
+    def check_limits(self, principal, replica):
+        assert self.running[replica] <= self.knees[replica], "past the knee"
+        if principal.max_concurrent:
+            assert self.running[principal.name] <= principal.max_concurrent, "past max_concurrent"
+        if limit := principal.requests_per_minute:
+            assert self.admitted[principal.name] <= limit * (1 + now() / 60), "past the budget"
+
+    def check_at_rest(self):
+        fields = self.client.hgetall(self.redis.key)
+        assert not [name for name in fields if b"=" in name], fields
+        for key in self.client.scan_iter(f"{self.redis.key}*"):
+            assert self.client.ttl(key) > 0, key
+        (daily,) = token_spends(self.principals[-1])
+        for gate, session, _ in self.calls:
+            ledger = session.ledger
+            assert not (ledger.degraded or ledger.shares or ledger.untold or ledger.ranks)
+            assert ledger.gateways == len(self.calls)
+            assert not gate.admission.waiting
+            assert not ledger.own_holds()
+            assert not any(peer.held or peer.posts for peer in ledger.peers.by_id.values())
+            for replica in gate.fleet.replicas.values():
+                assert (replica.in_flight, replica.forecast_tokens) == (0, 0)
+        # A gateway that crashes takes its unsettled reservations with it.
+        if not self.events["crash"]:
+            owed = max(daily.capacity - each.ledger.left(daily, now()) for _, each, _ in self.calls)
+            refill = now() * daily.capacity / daily.period_s
+            assert self.charged_tokens - refill - 1 <= owed <= self.charged_tokens + 1, "charges"
+
+
+def play(client, seed):
+    async def main():
+        return await History(client, seed).play()
+
+    try:
+        return virtual_time.run(main())
+    except AssertionError as error:
+        raise AssertionError(f"seed {seed}: {error}") from error
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("count", type=int)
+    parser.add_argument("--first-seed", type=int, default=0)
+    arguments = parser.parse_args()
+    logging.disable(logging.WARNING)
+    events = Counter(histories=arguments.count, failed=0)
+    with RedisServer() as server:
+        for seed in range(arguments.first_seed, arguments.first_seed + arguments.count):
+            try:
+                events.update(play(server.client, seed))
+            except AssertionError as error:
+                print(error, flush=True)
+                events["failed"] += 1
+                server.client.flushall()
+    print(", ".join(f"{count:,} {name}" for name, count in events.items()))
+    return bool(events["failed"])
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

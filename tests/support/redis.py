@@ -1,0 +1,74 @@
+"""Real redis-server processes. Set TEST_REDIS_SERVER to run the tests on another, like Valkey."""
+
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import redis
+from redis.backoff import NoBackoff
+from redis.retry import Retry
+
+
+def _program():
+    path = os.pathsep.join([os.environ["PATH"], f"{sys.prefix}/redis/bin"])
+    program = shutil.which(os.environ.get("TEST_REDIS_SERVER", "redis-server"), path=path)
+    if program is None:
+        raise RuntimeError("No redis-server: install one, or run `make test`, which fetches one.")
+    return program
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+class RedisServer:
+    """Each setting is a line of its configuration file, in which {port} stands for its port."""
+
+    def __init__(self, *settings, sentinel=False):
+        self.port = free_port()
+        self.url = f"redis://127.0.0.1:{self.port}"
+        self.client = redis.Redis("127.0.0.1", self.port, retry=Retry(NoBackoff(), 1))
+        self._directory = tempfile.TemporaryDirectory()
+        self._settings = [f"port {self.port}", "bind 127.0.0.1", *settings]
+        self._flags = ["--sentinel"] if sentinel else ["--save", ""]
+
+    def __enter__(self):
+        self.start()
+        return self
+
+    def __exit__(self, *error):
+        self.kill()
+        self._directory.cleanup()
+
+    def start(self):
+        """Start it empty, on the same port as before."""
+        home = Path(self._directory.name)
+        (home / "redis.conf").write_text("\n".join(self._settings).format(port=self.port))
+        with (home / "log").open("w") as log:
+            self.process = subprocess.Popen(
+                [_program(), home / "redis.conf", *self._flags], cwd=home, stdout=log, stderr=log
+            )
+        while self.process.poll() is None:
+            with socket.socket() as probe:
+                if probe.connect_ex(("127.0.0.1", self.port)) == 0:
+                    return
+            time.sleep(0.005)
+        raise RuntimeError((home / "log").read_text())
+
+    def kill(self):
+        self.client.close()
+        self.process.kill()
+        self.process.wait()
+
+    def freeze(self):
+        self.process.send_signal(signal.SIGSTOP)
+
+    def thaw(self):
+        self.process.send_signal(signal.SIGCONT)
