@@ -22,8 +22,8 @@ class Row:
         return self.within is not None and abs(self.error) > self.within
 
 
-def markdown(rows: Iterable[Row]) -> str:
-    lines = ["| Figure | Published | Simulated | Error | Allowed | Fitted |", "|---" * 6 + "|"]
+def markdown(rows: Iterable[Row], reference: str = "Published") -> str:
+    lines = [f"| Figure | {reference} | Simulated | Error | Allowed | Fitted |", "|---" * 6 + "|"]
     for row in rows:
         allowed = "" if row.within is None else f"{row.within:.0%}{' MISSED' * row.missed}"
         lines.append(

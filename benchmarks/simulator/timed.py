@@ -10,6 +10,7 @@ from gateway.loadtest.fronts import NoGateway
 from gateway.loadtest.http_sender import Endpoint, HttpSender, open_session
 from gateway.loadtest.replay import replay
 from gateway.loadtest.runs import Run
+from gateway.loadtest.schedule import Request
 from gateway.loadtest.traces import read_schedule
 from gateway.loadtest.trial import Terms, run_trial
 from gateway.simulator.http.server import SimulatedReplica
@@ -19,10 +20,15 @@ async def _no_readings() -> None:
     return None
 
 
+async def play(requests: list[Request], endpoint: Endpoint, cutoff_s: float | None = None) -> Run:
+    async with open_session() as session:
+        send = HttpSender(session, endpoint).send
+        return await run_trial(requests, send, _no_readings, Terms(cutoff_s=cutoff_s))
+
+
 async def _live(users: int) -> Run:
-    async with SimulatedReplica(l4.L4) as replica, open_session() as session:
-        sender = HttpSender(session, Endpoint(replica.url))
-        return await run_trial(l4.workload(users, 4 * users), sender.send, _no_readings, Terms())
+    async with SimulatedReplica(l4.L4) as replica:
+        return await play(l4.workload(users, 4 * users), Endpoint(replica.url))
 
 
 async def over_http() -> list[Row]:

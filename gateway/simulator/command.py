@@ -5,11 +5,12 @@ import asyncio
 import math
 import signal
 from contextlib import AsyncExitStack
-from urllib.parse import urlsplit
 
 import uvloop
+from pydantic import TypeAdapter
 
 from gateway.errors import UsageError
+from gateway.setting_types import Endpoint, Listen
 from gateway.simulator.http.server import SimulatedReplica
 from gateway.simulator.profile_file import add_profile_arguments, profile_from_arguments
 
@@ -43,14 +44,12 @@ def main(argv: list[str]) -> int:
     return 0
 
 
-def _address(text: str) -> tuple[str, int]:
+def _address(text: str) -> Endpoint:
     try:
-        address = urlsplit(text if "//" in text else f"//{text}")
-        if address.port is not None:
-            return address.hostname or "127.0.0.1", address.port
+        address: Endpoint = TypeAdapter(Listen).validate_python(text)
     except ValueError:
-        pass
-    raise UsageError(f"--listen is {text!r}: give HOST:PORT, such as 127.0.0.1:8000")
+        raise UsageError(f"--listen is {text!r}: give HOST:PORT, such as 127.0.0.1:8000") from None
+    return address
 
 
 async def _serve(replicas: list[SimulatedReplica]) -> None:

@@ -75,7 +75,8 @@ def cause_of_misses(point: Point, facts: Facts) -> Cause:
     wanted_tokens = load.users * (load.prompt_tokens + load.output_tokens)
     is_full = (summary.engines.kv_usage_max or 0) >= _FULL_POOL
     overflows = facts.kv_tokens is not None and wanted_tokens > facts.kv_tokens
-    if summary.engines.retractions or overflows or (is_full and point.held_at):
+    some_left_out = point.held_at or not point.answered
+    if summary.engines.retractions or (some_left_out and (is_full or overflows)):
         return Cause.POOL
     if point.held_at:
         return Cause.SLOTS

@@ -37,7 +37,8 @@ def findings(sweep: Sweep, facts: Facts, url: str) -> list[str]:
         ]
     miss = f"{_missed(beyond)} at {beyond.load.users}"
     if not knee:
-        return [f"There is no knee: {miss} user. Loosen the targets, or use a faster replica."]
+        advice = "Loosen the targets, or use a faster replica."
+        return [f"There is no knee: {miss} user.", advice if beyond.answered else _failures(beyond)]
     count = str(knee) if beyond.load.users == knee + 1 else f"{knee} to {beyond.load.users - 1}"
     return [f"The knee is {count}: {miss} users.", _diagnosis(beyond, facts), _setting(url, knee)]
 
@@ -71,11 +72,15 @@ def _diagnosis(point: Point, facts: Facts) -> str:
             most = facts.knee or point.held_at
             return f"The engine runs only {most} at once, and the others wait.\n{advice}"
         case Cause.FAILURES:
-            reasons = ", ".join(point.run.summary.total.reasons)
-            return f"The replica fails or refuses requests ({reasons}). Its log should say why."
+            return _failures(point)
         case Cause.GPU:
             memory = "the pool has room" if sees_pool else "no request seemed to wait for memory"
             return f"The GPU is full: {memory}, but steps take too long.\nAdd a replica."
+
+
+def _failures(point: Point) -> str:
+    first = next(record for record in point.run.records if record.outcome != "completed")
+    return f"A request ended as {first.reason or first.outcome}. The replica's log should say why."
 
 
 def plot(sweep: Sweep) -> str:

@@ -1,0 +1,144 @@
+"""`kneegate knee`: sweep a replica, name its knee and what limits it, and save its profile."""
+
+import argparse
+import asyncio
+from dataclasses import asdict
+from functools import partial
+from itertools import count
+from pathlib import Path
+
+from gateway.errors import UsageError
+from gateway.loadtest import runs
+from gateway.loadtest.commands import options
+from gateway.loadtest.commands.options import whole
+from gateway.loadtest.commands.playing import INTERRUPTED_STATUS
+from gateway.loadtest.comparison import seconds
+from gateway.loadtest.http_sender import Api, Endpoint
+from gateway.loadtest.onlookers import Progress
+from gateway.loadtest.records import Targets
+from gateway.loadtest.schedule import schedule_hash
+from gateway.loadtest.sizing import calibration, verdict
+from gateway.loadtest.sizing.live import LiveReplica, connect
+from gateway.loadtest.sizing.options import add_share
+from gateway.loadtest.sizing.sweep import Load, Point, Sweep
+from gateway.simulator.profile_file import save_profile
+
+PLOT_FILE = "knee.svg"
+PROFILE_FILE = "profile.json"
+
+
+def main(argv: list[str]) -> int:
+    arguments = _parser().parse_args(argv)
+    targets, out = options.targets(arguments), arguments.out
+    prompt_tokens, output_tokens = arguments.prompt_tokens, arguments.output_tokens
+    endpoint = Endpoint(arguments.url, arguments.api, arguments.model, arguments.api_key)
+    replica = asyncio.run(connect(endpoint))
+    _warm_up(replica, Load(1, prompt_tokens, output_tokens, rounds=1), targets)
+    with options.writing(out):
+        _make_room(out)
+    print(
+        f"Sweeping {replica.endpoint.model} with {prompt_tokens:,} tokens in "
+        f"and {output_tokens:,} out.\n"
+        f"Goal: {arguments.share * 100:g}% get a first token in {seconds(targets.ttft_s)}, "
+        f"then {seconds(targets.tpot_s)} a token.\n\n{verdict.HEADING}",
+        flush=True,
+    )
+    measure = partial(_measure, replica, targets, out)
+
+    def measure_aloud(load: Load) -> Point:
+        point = measure(load)
+        print(verdict.row(point), flush=True)
+        return point
+
+    sweep = Sweep(
+        measure_aloud, prompt_tokens, output_tokens, arguments.rounds + 1, arguments.share
+    )
+    try:
+        sweep.run(arguments.max_users)
+    except KeyboardInterrupt:
+        if sweep.points:
+            _conclude(sweep, replica, out)
+        return INTERRUPTED_STATUS
+    _conclude(sweep, replica, out)
+    if sweep.points[1].answered:
+        print("Measuring two other prompt lengths, to fit a profile.", flush=True)
+        others = [measure(load) for load in calibration.other_lengths(sweep, replica.facts)]
+        _save_profile(sweep, others, replica, out / PROFILE_FILE)
+    return 0 if sweep.knee else 1
+
+
+def _warm_up(replica: LiveReplica, load: Load, targets: Targets) -> None:
+    context_tokens, tokens = replica.facts.context_tokens, load.prompt_tokens + load.output_tokens
+    if context_tokens and tokens > context_tokens:
+        raise UsageError(
+            f"the replica takes {context_tokens:,} tokens a request, not {tokens:,}: "
+            "lower --prompt-tokens or --output-tokens"
+        )
+    [record] = asyncio.run(replica.run(load, targets)).records
+    if record.outcome != "completed":
+        raise UsageError(
+            f"{replica.endpoint.url} did not answer a first request "
+            f"({record.reason or record.outcome}): check --model, --api-key and the lengths"
+        )
+
+
+def _make_room(out: Path) -> None:
+    out.mkdir(parents=True, exist_ok=True)
+    if earlier := [*out.glob(PLOT_FILE), *out.glob(PROFILE_FILE), *out.glob("users-*-prompt-*")]:
+        aside = next(path for n in count(1) if not (path := out / f"sweep-{n}").exists())
+        aside.mkdir()
+        for path in earlier:
+            path.rename(aside / path.name)
+
+
+def _measure(replica: LiveReplica, targets: Targets, out: Path, load: Load) -> Point:
+    name = f"users-{load.users}-prompt-{load.prompt_tokens}"
+    settings = {"url": replica.endpoint.url, "model": replica.endpoint.model, **asdict(load)}
+    about = runs.About(name, schedule_hash(load.requests()), False, settings)
+    with Progress(f"{load.users} at once") as progress, options.writing(out):
+        run = asyncio.run(replica.run(load, targets, progress))
+        runs.make_room(out / name)
+        runs.write_run(out / name, about, run)
+    if progress.interrupted:
+        raise KeyboardInterrupt
+    return Point(load, run)
+
+
+def _conclude(sweep: Sweep, replica: LiveReplica, out: Path) -> None:
+    print("", *verdict.findings(sweep, replica.facts, replica.endpoint.url), "", sep="\n")
+    if not replica.always_reset:
+        print("The replica would not reset its cache, so each run relied on new prompts alone.")
+    with options.writing(out):
+        (out / PLOT_FILE).write_text(verdict.plot(sweep), encoding="utf-8")
+    print(f"Plot: {out / PLOT_FILE}", flush=True)
+
+
+def _save_profile(sweep: Sweep, others: list[Point], replica: LiveReplica, path: Path) -> None:
+    model, is_sglang = replica.endpoint.model or "", replica.engine == "sglang"
+    fit = calibration.fit_profile(sweep, others, replica.facts, model, is_sglang)
+    with options.writing(path):
+        save_profile(fit.profile, path)
+    print(f"Profile: {path} (typically {fit.typical_error:.1%} from the figures it was fitted to)")
+    if not replica.pool_is_known:
+        print(f"Its pool of {fit.profile.pool_tokens:,} tokens is a guess: correct it if you can.")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="kneegate knee",
+        description="Sweep users on one idle replica to find the most that meet both targets. "
+        "This overloads the replica and resets its prefix cache.",
+    )
+    add = parser.add_argument
+    add("--url", type=options.server_url, required=True, help="the engine itself, not a gateway")
+    options.add_targets(parser)
+    add_share(parser, "90%")
+    add("--prompt-tokens", type=whole(10**6), default=512, metavar="N", help="of a request (512)")
+    add("--output-tokens", type=whole(10**6), default=128, metavar="N", help="of an answer (128)")
+    add("--max-users", type=whole(900), default=256, metavar="N", help="stop here (256)")
+    add("--rounds", type=whole(1000), default=3, metavar="N", help="judged requests a user (3)")
+    add("--out", type=Path, default="knee", metavar="DIR", help="default: %(default)s")
+    add("--model", help="default: the first that the replica lists")
+    add("--api", type=Api, choices=list(Api), default=Api.TEXT, help="how prompts are sent (text)")
+    add("--api-key", type=str.strip, metavar="KEY", help="if the replica needs one")
+    return parser

@@ -1,0 +1,85 @@
+"""The replica that a sweep measures: what it says of itself, and runs on it from a cold cache."""
+
+from dataclasses import dataclass, replace
+
+import aiohttp
+
+from gateway.errors import UsageError
+from gateway.loadtest.engine_metrics import EngineMetrics
+from gateway.loadtest.http_sender import Endpoint, HttpSender, open_session
+from gateway.loadtest.records import Targets
+from gateway.loadtest.runs import Run
+from gateway.loadtest.schedule import DEFAULT_PRINCIPAL
+from gateway.loadtest.sizing.sweep import Load
+from gateway.loadtest.trial import Onlooker, Terms, run_trial
+from gateway.replicas.address import parse_replicas
+from gateway.replicas.client import ProbeError
+from gateway.replicas.probe import Probe
+from gateway.replicas.probing import Probing
+from policies.replica import Facts
+
+_RESET_TIMEOUT = aiohttp.ClientTimeout(total=10)
+# A request may take this many times what the targets allow before it counts as lost.
+_PATIENCE = 10
+_SHORTEST_TIMEOUT_S = 60.0
+
+
+@dataclass(slots=True)
+class LiveReplica:
+    endpoint: Endpoint
+    engine: str | None
+    facts: Facts
+    pool_is_known: bool
+    always_reset: bool = True
+
+    async def run(self, load: Load, targets: Targets, onlooker: Onlooker | None = None) -> Run:
+        allowed_s = targets.ttft_s + load.output_tokens * targets.tpot_s
+        terms = Terms(targets, timeout_s=max(_SHORTEST_TIMEOUT_S, _PATIENCE * allowed_s))
+        async with open_session() as session:
+            self.always_reset &= await self._reset_cache(session)
+            metrics = EngineMetrics(session, [self.endpoint.url], self._headers)
+            await metrics.silent_urls()
+            send = HttpSender(session, self.endpoint).send
+            return await run_trial(load.requests(), send, metrics.read, terms, onlooker)
+
+    @property
+    def _headers(self) -> dict[str, str]:
+        return self.endpoint.headers(DEFAULT_PRINCIPAL)
+
+    async def _reset_cache(self, session: aiohttp.ClientSession) -> bool:
+        async def post(route: str) -> bool:
+            async with session.post(
+                self.endpoint.url + route,
+                headers=self._headers,
+                timeout=_RESET_TIMEOUT,
+                allow_redirects=False,
+            ) as response:
+                # A busy vLLM answers 200 with {"success": false}.
+                return response.status == 200 and b"false" not in await response.read()
+
+        match self.engine:
+            case "vllm":
+                routes = ["/reset_prefix_cache"]
+            case "sglang":
+                routes = ["/flush_cache"]
+            case "llamacpp" if self.facts.knee:
+                routes = [f"/slots/{slot}?action=erase" for slot in range(self.facts.knee)]
+            case _:
+                return False
+        try:
+            return all([await post(route) for route in routes])
+        except (aiohttp.ClientError, TimeoutError):
+            return False
+
+
+async def connect(endpoint: Endpoint) -> LiveReplica:
+    try:
+        [address, *_] = parse_replicas(endpoint.url)
+        async with Probe(address, Probing(api_key=endpoint.api_key)) as probe:
+            found = await probe.discover()
+    except (ProbeError, ValueError) as error:
+        reason = str(error).replace("Set KNEEGATE_UPSTREAM_API_KEY", "Set --api-key")
+        raise UsageError(f"{endpoint.url}: {reason}") from None
+    endpoint = replace(endpoint, model=endpoint.model or found.models[0])
+    pool_is_known = bool(found.size.kv_tokens and not found.size.pool_advice)
+    return LiveReplica(endpoint, found.engine.owner, probe.facts(healthy=True), pool_is_known)
