@@ -1,0 +1,1 @@
+"""The data path: a request is read, sized, admitted, relayed and settled."""

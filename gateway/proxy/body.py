@@ -1,0 +1,103 @@
+"""A request's body: parsed once, and sent on with as few edits as can be.
+
+Images and sound make a body large but say nothing that admission needs. As they arrive, their
+base64 is folded out of the JSON text, so that parsing never holds up the other streams.
+"""
+
+import json
+import re
+import secrets
+import string
+from typing import Any
+
+import orjson
+
+from gateway.proxy.errors import Fault, Rejected
+
+Json = dict[str, Any]
+
+MAX_COMMAS = 2_000_000  # Bounds the values, each of which takes far more memory than its text.
+
+_BASE64 = (string.ascii_letters + string.digits + "+/-_").encode()
+_FOLD_FROM_BYTES = 256 * 1024
+_PIECE_BYTES = 8192
+_KEPT_BYTES = 8  # A piece may begin inside an escape such as \u00e9.
+_MARK = "fold" + secrets.token_hex(8)
+_STUB = _MARK.encode() + b"%08x"  # With the number of the fold.
+_STUBS = re.compile(_MARK.encode() + rb"(.{8})")
+_HIDDEN_BYTES = _PIECE_BYTES - _KEPT_BYTES - len(_STUB % 0)
+
+
+def folded_bytes(text: str) -> int:
+    """Return how much longer a string of the document was before folding."""
+    return text.count(_MARK) * _HIDDEN_BYTES
+
+
+class Body:
+    __slots__ = ("_commas", "_folds", "_parts", "size")
+
+    def __init__(self) -> None:
+        self.size = 0  # As received.
+        self._parts: list[bytes] = []
+        self._folds: list[bytes] = []
+        self._commas = 0
+
+    @property
+    def is_folded(self) -> bool:
+        return bool(self._folds)
+
+    def add(self, data: bytes) -> None:
+        self.size += len(data)
+        if self.size <= _FOLD_FROM_BYTES:
+            self._parts.append(data)
+            return
+        for start in range(0, len(data), _PIECE_BYTES):
+            piece = data[start : start + _PIECE_BYTES]
+            rest = piece.translate(None, _BASE64)
+            if not rest and len(piece) == _PIECE_BYTES:
+                self._folds.append(piece[_KEPT_BYTES:])
+                piece = piece[:_KEPT_BYTES] + _STUB % (len(self._folds) - 1)
+            self._commas += rest.count(b",")
+            self._parts.append(piece)
+        if self._commas > MAX_COMMAS:
+            raise Rejected(Fault.TOO_LARGE, f"The body has over {MAX_COMMAS} commas.")
+
+    def parse(self) -> Json:
+        text = b"".join(self._parts)
+        self._parts = [text]
+        try:
+            document = orjson.loads(text)
+        except orjson.JSONDecodeError:
+            # The Python engines take more than strict JSON: a BOM, NaN, half a surrogate pair.
+            document = self.rewrite()
+        if not isinstance(document, dict):
+            raise Rejected(Fault.MALFORMED, "The body must be a JSON object.")
+        return document
+
+    def rewrite(self, changes: Json | None = None, without: frozenset[str] = frozenset()) -> Any:
+        """Write the document anew. Unlike orjson, `json` keeps integers of any size."""
+        try:
+            document = json.loads(self._parts[0])
+            if isinstance(document, dict):
+                document |= changes or {}
+                document = {name: value for name, value in document.items() if name not in without}
+            text = json.dumps(document, ensure_ascii=False, separators=(",", ":"))
+        except ValueError as error:
+            raise Rejected(Fault.MALFORMED, f"The body is not JSON: {error}.") from None
+        except RecursionError:
+            raise Rejected(Fault.MALFORMED, "The body is nested too deeply.") from None
+        self._parts = [text.encode(errors="backslashreplace")]
+        return document
+
+    def append(self, member: bytes) -> None:
+        """Add a member to an object that has others, leaving every other byte as it was."""
+        text = self._parts[0]
+        self._parts = [b"".join((memoryview(text)[: text.rindex(b"}")], b",", member, b"}"))]
+
+    def pieces(self) -> list[bytes]:
+        """Return the bytes to send, unfolded."""
+        if not self._folds:
+            return self._parts
+        pieces: list[bytes] = _STUBS.split(self._parts[0])
+        pieces[1::2] = [self._folds[int(number, 16)] for number in pieces[1::2]]
+        return pieces

@@ -1,0 +1,76 @@
+"""The gateway's own error answers, in the shape that each route's clients expect."""
+
+from enum import StrEnum
+
+import orjson
+
+from policies.refusal import Reason
+
+
+class Fault(StrEnum):
+    """Why a request ends in an error, where admission is not the cause."""
+
+    MALFORMED = "malformed"
+    UNSUPPORTED = "unsupported"
+    UNKNOWN_KEY = "unknown_key"
+    UNKNOWN_ROUTE = "unknown_route"
+    UNKNOWN_RESPONSE = "unknown_response"
+    SLOW_UPLOAD = "slow_upload"
+    TOO_LARGE = "too_large"
+    UPLOADS_FULL = "uploads_full"
+    REPLICA_FAILED = "replica_failed"
+    REPLICA_TIMEOUT = "replica_timeout"
+
+    @property
+    def status(self) -> int:
+        return _STATUS[self]
+
+
+_STATUS = {
+    Fault.MALFORMED: 400,
+    Fault.UNSUPPORTED: 400,
+    Fault.UNKNOWN_KEY: 401,
+    Fault.UNKNOWN_ROUTE: 404,
+    Fault.UNKNOWN_RESPONSE: 404,
+    Fault.SLOW_UPLOAD: 408,
+    Fault.TOO_LARGE: 413,
+    Fault.UPLOADS_FULL: 503,
+    Fault.REPLICA_FAILED: 502,
+    Fault.REPLICA_TIMEOUT: 504,
+}
+
+_TYPES = {
+    400: "invalid_request_error",
+    401: "authentication_error",
+    404: "not_found_error",
+    408: "timeout_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+    504: "timeout_error",
+}
+
+
+class Rejected(Exception):
+    """The request is turned away before it reaches admission. The message is for the caller."""
+
+    def __init__(self, reason: Fault, message: str, retry_after_s: float | None = None) -> None:
+        super().__init__(message)
+        self.reason = reason
+        self.retry_after_s = retry_after_s
+
+
+def error_body(reason: Fault | Reason, message: str, typed: bool) -> bytes:
+    """`typed` adds the outer "type" of Anthropic's errors and of named stream events."""
+    error = {
+        "message": message,
+        "type": _TYPES.get(reason.status, "api_error"),
+        "param": None,
+        "code": reason.value,
+    }
+    return orjson.dumps({"type": "error", "error": error} if typed else {"error": error})
+
+
+def error_event(reason: Fault, message: str, named: bool) -> bytes:
+    name = b"event: error\n" if named else b""
+    return b"%bdata: %b\n\n" % (name, error_body(reason, message, typed=named))

@@ -1,0 +1,198 @@
+"""From admission to settlement: which replica is tried, when another is, and how it ended."""
+
+import asyncio
+from dataclasses import dataclass
+
+from gateway.admin.recorder import Recorder
+from gateway.gate import Gate
+from gateway.proxy.body import Body
+from gateway.proxy.call import Call
+from gateway.proxy.errors import Fault, error_event
+from gateway.proxy.headers import rate_limits
+from gateway.proxy.relay import End, Relay
+from gateway.proxy.routes import GENERATE, RESPONSES, Route
+from gateway.proxy.stored import StoredResponses
+from gateway.proxy.upstream import Connection, Pool
+from gateway.proxy.watching import EventWatch
+from gateway.replicas.watch import Watch
+from gateway.replicas.watcher import Watcher
+from gateway.settings import Settings
+from policies.ticket import Outcome, Ticket, Usage
+
+# A pooled connection that ends this soon after a request, without a byte, was already closing.
+_STALE_WITHIN_S = 0.5
+
+
+@dataclass(slots=True)
+class Outbound:
+    """A request as it goes to a replica."""
+
+    route: Route
+    ticket: Ticket
+    headers: bytes
+    body: Body
+    hide_usage: bool
+    authenticated: bool
+
+
+class Forwarder:
+    def __init__(
+        self,
+        settings: Settings,
+        gate: Gate,
+        watcher: Watcher,
+        recorder: Recorder,
+        stored: StoredResponses,
+    ) -> None:
+        self._settings = settings
+        self._gate = gate
+        self._watcher = watcher
+        self._recorder = recorder
+        self._stored = stored
+        self._loop = asyncio.get_running_loop()
+        self._pool = Pool(settings.connect_timeout)
+        self._relays: set[Relay] = set()
+
+    async def forward(self, call: Call, outbound: Outbound) -> None:
+        """See the request through, and finish its ticket on every path. Raises `Refused`."""
+        gate, ticket = self._gate, outbound.ticket
+        try:
+            replica = await gate.admit(ticket)
+            self._recorder.admitted(ticket)
+            while not await self._try(call, outbound, self._watcher[replica.name]):
+                replica = await gate.readmit(ticket)
+        finally:
+            if ticket.outcome is None:
+                gate.finish(ticket, Outcome.CANCELLED)
+            self._recorder.finished(ticket, self._loop.time())
+
+    async def keep_watch(self) -> None:
+        """Enforce the timeouts of all relays and idle connections, until cancelled."""
+        stall_s, silence_s = self._settings.stall_timeout, self._settings.replica_timeout
+        try:
+            while True:
+                await asyncio.sleep(min(0.5, stall_s / 4, silence_s / 4))
+                now = self._loop.time()
+                self._pool.sweep(now)
+                for relay in self._relays:
+                    relay.check(now, stall_s, silence_s)
+        finally:
+            self._pool.sweep(float("inf"))
+
+    def cut_short(self) -> None:
+        self._gate.drain()
+        self._gate.refuse_waiting()
+        for relay in self._relays:
+            relay.stop(End.CUT_SHORT)
+
+    async def _try(self, call: Call, outbound: Outbound, replica: Watch) -> bool:
+        """Return False if the replica cannot have begun the work, so that another may."""
+        ticket, endpoint = outbound.ticket, replica.endpoint
+        now = self._loop.time()
+        call.replica = replica.name
+        call.headers = b"x-kneegate-replica: %b\r\nx-kneegate-queue-ms: %d\r\n%b" % (
+            replica.name.encode(),
+            (now - ticket.arrived_at) * 1000 + 0.5,
+            rate_limits(ticket.principal, self._gate.ledger, now),
+        )
+        if connection := self._pool.take(endpoint):
+            relay, end = await self._relay(call, outbound, replica, connection)
+            unheard = end is End.BROKEN and relay.status is None
+            if not (unheard and self._loop.time() - now < _STALE_WITHIN_S):
+                return self._conclude(call, outbound, replica, relay, end)
+        try:
+            connection = await self._pool.connect(endpoint)
+        except OSError:
+            replica.connection_failed()
+            return False
+        relay, end = await self._relay(call, outbound, replica, connection)
+        return self._conclude(call, outbound, replica, relay, end)
+
+    async def _relay(
+        self, call: Call, outbound: Outbound, replica: Watch, connection: Connection
+    ) -> tuple[Relay, End]:
+        ticket = outbound.ticket
+        relay = Relay(
+            call,
+            outbound.route,
+            ticket,
+            connection,
+            outbound.hide_usage,
+            self._gate,
+            self._recorder,
+        )
+        self._relays.add(relay)
+        try:
+            connection.send(_request(call, outbound, replica), relay)
+            return relay, await relay.ended
+        except asyncio.CancelledError:
+            if not (ticket.demand.streamed or replica.engine.stops_unstreamed_on_hangup):
+                await relay.outlast_caller()
+            outcome = Outcome.COMPLETED if relay.watch.finished else Outcome.CANCELLED
+            self._gate.finish(ticket, outcome, _usage(outbound, relay, outcome))
+            raise
+        finally:
+            self._relays.remove(relay)
+            self._pool.give_back(replica.endpoint, connection, self._loop.time())
+
+    def _conclude(
+        self, call: Call, outbound: Outbound, replica: Watch, relay: Relay, end: End
+    ) -> bool:
+        if end is End.BUSY:
+            return False
+        outcome = Outcome.FAILED
+        if end is End.STALLED:
+            outcome = Outcome.CANCELLED
+            call.abort()
+        elif end is not End.ANSWERED:
+            _tell_of_break(call, outbound.route, relay, end)
+            replica.broke_off()
+        elif relay.status and relay.status >= 500:
+            replica.broke_off()
+        elif relay.status and relay.status < 300 and not relay.watch.failed:
+            outcome = Outcome.COMPLETED
+            replica.answered()
+            if outbound.route is RESPONSES:
+                self._stored.remember(relay.watch.document(), outbound.ticket, replica.name)
+        self._gate.finish(outbound.ticket, outcome, _usage(outbound, relay, outcome))
+        return True
+
+
+def _request(call: Call, outbound: Outbound, replica: Watch) -> list[bytes]:
+    endpoint, query = replica.endpoint, call.request.rel_url.raw_query_string
+    key = endpoint.authorization if outbound.authenticated else None
+    first, *rest = pieces = outbound.body.pieces()
+    head = (
+        f"POST {endpoint.path_prefix}{outbound.route.path}{query and '?'}{query} HTTP/1.1\r\n"
+        f"host: {endpoint.host_header}\r\ncontent-type: application/json\r\n"
+        f"content-length: {sum(map(len, pieces))}\r\nx-request-id: {call.id}\r\n"
+    )
+    if key:
+        head += f"authorization: {key}\r\n"
+    return [b"%b%b\r\n%b" % (head.encode(errors="surrogateescape"), outbound.headers, first), *rest]
+
+
+def _usage(outbound: Outbound, relay: Relay, outcome: Outcome) -> Usage | None:
+    ticket = outbound.ticket
+    if outbound.route is GENERATE and ticket.demand.streamed and ticket.sequences > 1:
+        return None  # Each event counts only its own sequence.
+    usage = relay.watch.usage()
+    if usage and not (outcome is Outcome.COMPLETED and usage.output_tokens):
+        usage.output_tokens = max(usage.output_tokens, ticket.generated_tokens)
+    return usage
+
+
+def _tell_of_break(call: Call, route: Route, relay: Relay, end: End) -> None:
+    """Once an answer has begun, its unfinished framing tells even a caller who reads no events."""
+    fault, message = {
+        End.BROKEN: (Fault.REPLICA_FAILED, "The replica broke off before its answer ended."),
+        End.SILENT: (Fault.REPLICA_TIMEOUT, "The replica sent nothing for too long."),
+        End.CUT_SHORT: (Fault.REPLICA_FAILED, "The gateway shut down before the answer ended."),
+    }[end]
+    if relay.status is None:
+        call.refuse(fault, message, None)
+        return
+    call.reason = fault
+    call.keep_alive = False
+    if isinstance(relay.watch, EventWatch) and not relay.watch.failed:
+        call.send(error_event(fault, message, route.named_events), last=False)

@@ -1,0 +1,160 @@
+"""The callers' port: each request is identified, read and sized here, then forwarded."""
+
+import asyncio
+import secrets
+from itertools import count
+
+import orjson
+from aiohttp import web
+
+from gateway.admin.recorder import Recorder
+from gateway.gate import Gate
+from gateway.principals import Principals, Unidentified
+from gateway.proxy import headers
+from gateway.proxy.call import Call
+from gateway.proxy.editing import edit
+from gateway.proxy.errors import Fault, Rejected
+from gateway.proxy.forwarder import Forwarder, Outbound
+from gateway.proxy.request_log import RequestLog
+from gateway.proxy.routes import RESPONSES, ROUTES, Route
+from gateway.proxy.sizing import is_on, measure
+from gateway.proxy.stored import StoredResponses
+from gateway.proxy.uploads import Uploads
+from gateway.replicas.watcher import Watcher
+from gateway.settings import Settings
+from policies.principal import ANONYMOUS, Principal, ServiceClass
+from policies.refusal import Reason, Refused
+from policies.ticket import Ticket
+
+_MODELS = "/v1/models"
+_NO_SUCH_ROUTE = f"The routes are GET {_MODELS}, and POST {', '.join(ROUTES)}."
+
+
+class Front:
+    def __init__(
+        self,
+        settings: Settings,
+        gate: Gate,
+        watcher: Watcher,
+        recorder: Recorder,
+        principals: Principals | None,
+        log: RequestLog | None,
+    ) -> None:
+        self._stored = StoredResponses()
+        self.forwarder = Forwarder(settings, gate, watcher, recorder, self._stored)
+        self._gate = gate
+        self._watcher = watcher
+        self._recorder = recorder
+        self._principals = principals
+        self._log = log
+        self._uploads = Uploads(settings)
+        self._stall_timeout_s = settings.stall_timeout
+        self._loop = asyncio.get_running_loop()
+        self._ids = map((secrets.token_hex(6) + "{:08x}").format, count())
+        self._open_calls = 0
+        self._emptied: asyncio.Event | None = None
+
+    async def emptied(self) -> None:
+        """Wait until no request is open. From now on, each answer closes its connection."""
+        self._emptied = asyncio.Event()
+        if self._open_calls:
+            await self._emptied.wait()
+
+    async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        if (transport := request.transport) is None:
+            raise ConnectionResetError
+        call = Call(request, transport, next(self._ids), self._loop.time())
+        if self._emptied:
+            call.keep_alive = False
+        self._open_calls += 1
+        try:
+            try:
+                if call.route and request.method == "POST":
+                    await self.forwarder.forward(call, await self._prepare(call, call.route))
+                else:
+                    self._list_models(call)
+            except (Rejected, Refused) as refusal:
+                self._refuse(call, refusal)
+            if transport.get_write_buffer_size():
+                await self._flush(call, transport)
+        finally:
+            self._open_calls -= 1
+            if self._emptied and not self._open_calls:
+                self._emptied.set()
+            if self._log:
+                self._log.add(call, self._loop.time())
+        return call.response
+
+    async def _prepare(self, call: Call, route: Route) -> Outbound:
+        request = call.request
+        principal = self._identify(call)
+        service_class = _class_of(request, principal)
+        body = await self._uploads.receive(request)
+        document = body.parse()
+        demand, _ = measure(route, document, body)
+        ticket = Ticket(call.id, principal, demand, service_class)
+        if route is RESPONSES:
+            if is_on(document.get("background")):
+                message = "`background` is not served: its work would outlive its slot."
+                raise Rejected(Fault.UNSUPPORTED, message)
+            ticket.only_replica = self._stored.home_of_previous(document, principal)
+        hide_usage = edit(body, document, route, demand.streamed)
+        passed = headers.to_replica(request.raw_headers, self._withheld())
+        call.ticket = ticket
+        return Outbound(route, ticket, passed, body, hide_usage, self._principals is not None)
+
+    def _identify(self, call: Call) -> Principal:
+        try:
+            principals = self._principals
+            call.principal = principals.identify(call.request.headers) if principals else ANONYMOUS
+        except Unidentified as error:
+            raise Rejected(Fault.UNKNOWN_KEY, str(error)) from None
+        return call.principal
+
+    def _withheld(self) -> frozenset[bytes]:
+        if self._principals is None:
+            return frozenset()
+        identity = self._principals.trusted_header
+        return headers.CREDENTIALS | {identity.encode()} if identity else headers.CREDENTIALS
+
+    def _list_models(self, call: Call) -> None:
+        path = call.request.path
+        if call.request.method not in ("GET", "HEAD") or not f"{path}/".startswith(f"{_MODELS}/"):
+            raise Rejected(Fault.UNKNOWN_ROUTE, _NO_SUCH_ROUTE)
+        allowed = self._identify(call).models
+        models = [
+            each for each in self._watcher.models() if allowed is None or each["id"] in allowed
+        ]
+        if not (name := path[len(_MODELS) + 1 :]):
+            call.answer(200, orjson.dumps({"object": "list", "data": models}))
+        elif named := [each for each in models if each["id"] == name]:
+            call.answer(200, orjson.dumps(named[0]))
+        else:
+            raise Refused(Reason.UNKNOWN_MODEL, "No such model is served to you: see /v1/models.")
+
+    def _refuse(self, call: Call, refusal: Rejected | Refused) -> None:
+        self._recorder.rejected(refusal.reason, call.ticket or call.principal)
+        if call.principal:
+            call.headers = headers.rate_limits(call.principal, self._gate.ledger, self._loop.time())
+        call.refuse(refusal.reason, str(refusal), refusal.retry_after_s)
+
+    async def _flush(self, call: Call, transport: asyncio.Transport) -> None:
+        """The slot is free by now, but a caller who never reads must not keep the memory."""
+        transport.set_write_buffer_limits(high=0)
+        try:
+            async with asyncio.timeout(self._stall_timeout_s):
+                await call.request.writer.drain()
+        except TimeoutError:
+            call.abort()
+        else:
+            transport.set_write_buffer_limits()
+
+
+def _class_of(request: web.BaseRequest, principal: Principal) -> ServiceClass:
+    """A caller may lower its class, and never raise it."""
+    asked = request.headers.get("x-kneegate-class", "").lower()
+    if asked == "batch":
+        return ServiceClass.BATCH
+    if asked and asked != "interactive":
+        raise Rejected(Fault.MALFORMED, "x-kneegate-class must be `interactive` or `batch`.")
+    return principal.service_class

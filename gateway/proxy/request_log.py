@@ -1,0 +1,83 @@
+"""One line of JSON for each request. It never holds a key, a prompt or an answer."""
+
+import os
+import threading
+import time
+from collections import deque
+from typing import Any
+
+import orjson
+
+from gateway.proxy.call import Call
+
+_FLUSH_S = 0.1
+_MAX_BACKLOG = 50_000
+_LONGEST_ID = 128
+
+
+class RequestLog:
+    """A thread writes the lines in batches, so that a reader who stalls stalls no stream."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+        self._lines: deque[bytes] = deque()
+        self._dropped = 0
+        self._closing = threading.Event()
+        self._writer = threading.Thread(target=self._write_until_closed, daemon=True)
+        self._writer.start()
+
+    def add(self, call: Call, now: float) -> None:
+        if len(self._lines) >= _MAX_BACKLOG:
+            self._dropped += 1
+            return
+        line = _describe(call, now)
+        if self._dropped:
+            line["lines_dropped"], self._dropped = self._dropped, 0
+        self._lines.append(orjson.dumps(line))
+
+    def close(self) -> None:
+        self._closing.set()
+        self._writer.join(timeout=1)
+
+    def _write_until_closed(self) -> None:
+        closing = False
+        while not closing:
+            closing = self._closing.wait(_FLUSH_S)
+            lines = [self._lines.popleft() for _ in range(len(self._lines))]
+            unwritten = memoryview(b"\n".join([*lines, b""]))
+            try:
+                while unwritten:
+                    unwritten = unwritten[os.write(self._descriptor, unwritten) :]
+            except OSError:
+                continue  # A full disk or a closed pipe is no reason to stop serving.
+
+
+def _describe(call: Call, now: float) -> dict[str, Any]:
+    line: dict[str, Any] = {
+        "time": time.time_ns() // 1_000_000 / 1000,
+        "id": call.id,
+        "route": call.route and call.route.path,
+        "principal": call.principal and call.principal.name,
+        "status": call.status,
+        "reason": call.reason,
+        "total_ms": int((now - call.began_at) * 1000 + 0.5),
+    }
+    if ticket := call.ticket:
+        line["model"] = ticket.model or None
+        line["class"] = ticket.service_class
+        line["replica"] = call.replica
+        line["outcome"] = ticket.outcome
+        line["queue_ms"] = int(((ticket.admitted_at or now) - ticket.arrived_at) * 1000 + 0.5)
+        line["forecast_tokens"] = ticket.kv_tokens
+        if ticket.first_token_at is not None:
+            line["first_token_ms"] = int((ticket.first_token_at - call.began_at) * 1000 + 0.5)
+        if charged := ticket.charged:
+            line["prompt_tokens"] = charged.prompt_tokens
+            line["output_tokens"] = charged.output_tokens
+            line["cached_tokens"] = charged.cached_tokens
+    headers = call.request.headers
+    if theirs := headers.get("X-Request-Id"):
+        line["caller_id"] = theirs[:_LONGEST_ID].encode(errors="replace").decode()
+    if parent := headers.get("traceparent"):
+        line["trace_id"] = parent[3:35].encode(errors="replace").decode()
+    return line

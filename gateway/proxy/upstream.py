@@ -1,0 +1,176 @@
+"""A small HTTP/1.1 client for the replicas: pooled connections that report by callback."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Protocol, cast
+
+from httptools import HttpParserError, HttpParserUpgrade, HttpResponseParser
+
+from gateway.replicas.probing import Endpoint
+
+IDLE_S = 3.0  # The engines close an idle connection after five.
+
+_MAX_HEAD_BYTES = 256 * 1024
+
+
+class Receiver(Protocol):
+    def on_head(self, status: int, headers: list[tuple[bytes, bytes]]) -> None:
+        """The names are in lower case. `on_body` follows at once, if only with nothing."""
+
+    def on_body(self, data: bytes, last: bool) -> None: ...
+
+    def on_break(self) -> None:
+        """The connection ended, or stopped making sense, before the answer did."""
+
+
+class Connection(asyncio.Protocol):
+    transport: asyncio.Transport
+
+    def __init__(self) -> None:
+        self.reusable = False
+        self.idle_since: float | None = None  # None until it has been in the pool.
+        self._receiver: Receiver | None = None
+        self._unsent: Iterator[bytes] | None = None
+        self._writable = True
+        self._chunks: list[bytes] = []
+        self._headers: list[tuple[bytes, bytes]] = []
+        self._head_bytes = 0
+        self._status = 0
+        self._in_body = self._ended = False
+        self.on_body = self._chunks.append
+        self._parser = HttpResponseParser(self)
+
+    @property
+    def awaits_answer(self) -> bool:
+        return self._receiver is not None
+
+    def send(self, pieces: list[bytes], receiver: Receiver) -> None:
+        self._receiver = receiver
+        self._head_bytes = self._status = 0
+        self.reusable = self._in_body = self._ended = False
+        self._unsent = iter(pieces)
+        self.resume_writing()
+
+    def close(self) -> None:
+        """Hang up. The receiver hears nothing more."""
+        self._receiver = self._unsent = None
+        self.reusable = False
+        self.transport.abort()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+
+    def pause_writing(self) -> None:
+        self._writable = False
+
+    def resume_writing(self) -> None:
+        self._writable = True
+        for piece in self._unsent or ():
+            if self.transport.is_closing():
+                break
+            self.transport.write(piece)
+            if not self._writable:
+                return
+        self._unsent = None
+
+    def data_received(self, data: bytes) -> None:
+        receiver = self._receiver
+        if receiver is None:
+            self.close()  # What nobody asked for must never pass for the next caller's answer.
+            return
+        garbled = False
+        try:
+            self._parser.feed_data(data)
+        except (HttpParserError, HttpParserUpgrade):
+            garbled, self.reusable = True, False
+        if not self._in_body:
+            self._head_bytes += len(data)
+            if self._status:
+                self._in_body = True
+                receiver.on_head(self._status, self._headers)
+            elif self._head_bytes > _MAX_HEAD_BYTES:
+                garbled = True
+        if self._in_body and self._receiver:
+            body = b"".join(self._chunks)
+            self._chunks.clear()
+            if self._ended:
+                self._receiver = None
+            receiver.on_body(body, self._ended)
+        if garbled:
+            self.transport.abort()
+
+    def eof_received(self) -> None:
+        framing = {b"content-length", b"transfer-encoding"}
+        if self._receiver and self._in_body and framing.isdisjoint(dict(self._headers)):
+            receiver, self._receiver = self._receiver, None
+            receiver.on_body(b"", True)
+        self.transport.abort()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        receiver, self._receiver, self._unsent = self._receiver, None, None
+        self.reusable = False
+        del self._parser  # It refers back to this object.
+        if receiver:
+            receiver.on_break()
+
+    # The parser calls what follows.
+
+    def on_message_begin(self) -> None:
+        if self._ended:
+            raise HttpParserError("a second answer to one request")
+        self._headers = []
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self._headers.append((name.lower(), value))
+
+    def on_headers_complete(self) -> None:
+        if (status := self._parser.get_status_code()) >= 200:
+            self._status = status
+
+    def on_message_complete(self) -> None:
+        if self._status:
+            self._ended = True
+            self.reusable = self._parser.should_keep_alive() and self._unsent is None
+
+
+class Pool:
+    def __init__(self, connect_timeout_s: float) -> None:
+        self._connect_timeout_s = connect_timeout_s
+        self._idle: defaultdict[Endpoint, list[Connection]] = defaultdict(list)
+
+    def take(self, endpoint: Endpoint) -> Connection | None:
+        idle = self._idle[endpoint]
+        while idle:
+            connection = idle.pop()
+            if not connection.transport.is_closing():
+                return connection
+        return None
+
+    async def connect(self, endpoint: Endpoint) -> Connection:
+        """Raises OSError, which covers timeouts and TLS."""
+        async with asyncio.timeout(self._connect_timeout_s):
+            _, connection = await asyncio.get_running_loop().create_connection(
+                Connection,
+                endpoint.host,
+                endpoint.port,
+                ssl=endpoint.tls,
+                server_hostname=endpoint.server_hostname,
+            )
+        return connection
+
+    def give_back(self, endpoint: Endpoint, connection: Connection, now: float) -> None:
+        if connection.reusable:
+            connection.idle_since = now
+            self._idle[endpoint].append(connection)
+        else:
+            connection.close()
+
+    def sweep(self, now: float) -> None:
+        for endpoint, idle in list(self._idle.items()):
+            stale = [each for each in idle if now - (each.idle_since or 0) >= IDLE_S]
+            for connection in stale:
+                connection.close()
+            del idle[: len(stale)]  # The oldest are first.
+            if not idle:
+                del self._idle[endpoint]

@@ -1,0 +1,100 @@
+"""`kneegate serve`: the parts of a gateway, put together and taken apart in order."""
+
+import asyncio
+import gc
+import logging
+import resource
+import signal
+import sys
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from dataclasses import dataclass
+
+import uvloop
+
+from gateway.admin.recorder import Recorder
+from gateway.admin.server import AdminPort
+from gateway.gate import Gate
+from gateway.ledger.opening import open_ledger
+from gateway.principals import Principals
+from gateway.proxy.errors import Fault
+from gateway.proxy.front import Front
+from gateway.proxy.port import listening
+from gateway.proxy.request_log import RequestLog
+from gateway.replicas.probing import Probing
+from gateway.replicas.watcher import Watcher
+from gateway.setting_types import Endpoint
+from gateway.settings import Settings, load_settings
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, slots=True)
+class Gateway:
+    settings: Settings
+    endpoint: Endpoint
+    gate: Gate
+    front: Front
+    admin: AdminPort
+
+    async def drain(self) -> None:
+        """Turn load balancers away, then new requests, and give the open ones time to end."""
+        self.admin.ready = False
+        await asyncio.sleep(self.settings.drain_delay)
+        self.gate.drain()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self.settings.drain_timeout):
+                await self.front.emptied()
+
+
+@asynccontextmanager
+async def running(settings: Settings) -> AsyncIterator[Gateway]:
+    """Serve inside the block. Leaving it ends whatever is still open with an error."""
+    principals = Principals(settings.principals_file) if settings.principals_file else None
+    redis_url = settings.redis_url.get_secret_value() if settings.redis_url else None
+    async with AsyncExitStack() as stack:
+        enter = stack.enter_async_context
+        ledger = await enter(open_ledger(redis_url, settings.redis_namespace, settings.lease_ttl))
+        gate = Gate(settings.rules, ledger)
+        watcher = await enter(Watcher(gate, settings.replicas, Probing.from_settings(settings)))
+        recorder = Recorder(gate, fault_reasons=Fault)
+        request_log = RequestLog(descriptor=1) if settings.request_log else None
+        if request_log:
+            stack.callback(request_log.close)
+        if principals:
+            stack.callback(asyncio.create_task(principals.follow()).cancel)
+        front = Front(settings, gate, watcher, recorder, principals, request_log)
+        stack.callback(asyncio.create_task(front.forwarder.keep_watch()).cancel)
+        endpoint = await enter(listening(front, settings.listen))
+        stack.callback(front.forwarder.cut_short)
+        admin = await enter(AdminPort(settings, gate, recorder, watcher, principals))
+        yield Gateway(settings, endpoint, gate, front, admin)
+
+
+def main(argv: list[str]) -> int:
+    settings = load_settings(argv, "kneegate serve", "Run the gateway.")
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", stream=sys.stderr)
+    logging.getLogger("gateway").setLevel(settings.log_level.upper())
+    _allow_many_sockets()
+    uvloop.run(_serve(settings))
+    return 0
+
+
+async def _serve(settings: Settings) -> None:
+    signals: asyncio.Queue[None] = asyncio.Queue()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, None)
+    async with running(settings) as gateway:
+        gc.freeze()  # A full collection need not walk the imported modules while streams wait.
+        log.info("Serving on %s, status on %s", gateway.endpoint.url, gateway.admin.endpoint.url)
+        await signals.get()
+        log.info("Draining. A second signal stops at once.")
+        ways_out = asyncio.create_task(gateway.drain()), asyncio.create_task(signals.get())
+        await asyncio.wait(ways_out, return_when=asyncio.FIRST_COMPLETED)
+
+
+def _allow_many_sockets() -> None:
+    """Each stream takes two, and the usual soft limit is 1,024."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
