@@ -48,9 +48,12 @@ class Gateway:
 
 
 @asynccontextmanager
-async def running(settings: Settings) -> AsyncIterator[Gateway]:
+async def running(
+    settings: Settings, principals: Principals | None = None
+) -> AsyncIterator[Gateway]:
     """Serve inside the block. Leaving it ends whatever is still open with an error."""
-    principals = Principals(settings.principals_file) if settings.principals_file else None
+    if principals is None and settings.principals_file:
+        principals = Principals(settings.principals_file)
     redis_url = settings.redis_url.get_secret_value() if settings.redis_url else None
     async with AsyncExitStack() as stack:
         enter = stack.enter_async_context

@@ -19,6 +19,7 @@ from gateway.proxy.request_log import RequestLog
 from gateway.proxy.routes import RESPONSES, ROUTES, Route
 from gateway.proxy.sizing import is_on, measure
 from gateway.proxy.stored import StoredResponses
+from gateway.proxy.tokenizer import Tokenizers
 from gateway.proxy.uploads import Uploads
 from gateway.replicas.watcher import Watcher
 from gateway.settings import Settings
@@ -48,6 +49,7 @@ class Front:
         self._principals = principals
         self._log = log
         self._uploads = Uploads(settings)
+        self._tokenizers = Tokenizers(settings.tokenizer) if settings.tokenizer else None
         self._stall_timeout_s = settings.stall_timeout
         self._loop = asyncio.get_running_loop()
         self._ids = map((secrets.token_hex(6) + "{:08x}").format, count())
@@ -91,7 +93,9 @@ class Front:
         service_class = _class_of(request, principal)
         body = await self._uploads.receive(request)
         document = body.parse()
-        demand, _ = measure(route, document, body)
+        demand, prompt = measure(route, document, body)
+        if self._tokenizers:
+            await self._tokenizers.count(demand, prompt)
         ticket = Ticket(call.id, principal, demand, service_class)
         if route is RESPONSES:
             if is_on(document.get("background")):

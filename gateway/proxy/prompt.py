@@ -54,6 +54,8 @@ class Prompt:
     __slots__ = (
         "count",
         "first",
+        "folded_bytes",
+        "is_plain",
         "longest_ids",
         "media_items",
         "messages",
@@ -65,6 +67,8 @@ class Prompt:
     def __init__(self) -> None:
         self.count = 1
         self.texts: list[str] = []
+        self.folded_bytes = 0  # Of the texts, and not in them: see `Body`.
+        self.is_plain = True  # Nothing but strings, and messages that hold one.
         self.token_ids = 0
         self.longest_ids = 0
         self.messages = 0
@@ -79,7 +83,8 @@ class Prompt:
             return
         self.messages += len(value)
         for message in value:
-            self.add_content(message)
+            plain = type(message) is dict and len(message) == 2 and "role" in message
+            self.add_content(message.get("content", message) if plain else message)
 
     def add_batch(self, value: Any) -> None:
         """Add one prompt, as text or token ids, or a list of such prompts."""
@@ -100,9 +105,11 @@ class Prompt:
         if isinstance(value, str):
             self.texts.append(value)
             self.parts.append(value)
-        elif depth > MAX_DEPTH:
+            return
+        if depth > MAX_DEPTH:
             raise Rejected(Fault.MALFORMED, f"The prompt is nested over {MAX_DEPTH} deep.")
-        elif isinstance(value, dict):
+        self.is_plain = False
+        if isinstance(value, dict):
             kind = value.get("type")
             if isinstance(kind, str) and kind in _MEDIA_TYPES:
                 self.add_media(value)
@@ -122,6 +129,7 @@ class Prompt:
 
     def add_json(self, value: Any) -> None:
         """Add what a chat template writes out as JSON, such as the schemas of tools."""
+        self.is_plain = False
         self.add_content(_dumps(value))
 
     def add_media(self, value: Any) -> None:

@@ -64,7 +64,8 @@ def measure(route: Route, document: Json, body: Body) -> tuple[Demand, Prompt]:
     for text in prompt.texts:
         demand.text_bytes += len(text) if text.isascii() else len(_utf8(text))
     if body.is_folded:
-        demand.text_bytes += sum(map(folded_bytes, prompt.texts))
+        prompt.folded_bytes = sum(map(folded_bytes, prompt.texts))
+        demand.text_bytes += prompt.folded_bytes
     start = b"".join([_utf8(part) for part in prompt.parts[: prompt.first]])
     demand.prefix, demand.prefix_bytes = fingerprint(start), len(start)
     return demand, prompt

@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import json
 import os
 import re
 import sys
@@ -116,3 +117,38 @@ async def gateway_process(*replicas, wait=True, env=None, **settings):
             if process.returncode is None:
                 process.kill()
             await process.wait()
+
+
+@asynccontextmanager
+async def watched_gateway(*replicas, **settings):
+    """As `gateway_in_loop`, with the `tickets` that have finished.
+
+    On the way out it checks that nothing is still held or waiting.
+    """
+    async with gateway_in_loop(*replicas, **settings) as gateway:
+        gate, finish = gateway.gate, gateway.gate.finish
+        gateway.tickets = []
+
+        def record(ticket, *how):
+            if ticket.outcome is None:
+                gateway.tickets.append(ticket)
+            finish(ticket, *how)
+
+        gate.finish = record
+        yield gateway
+        replicas = gate.fleet.replicas.values()
+        await until(lambda: not gate.admission.waiting and not any(r.running for r in replicas))
+        assert all(each.in_flight == each.forecast_tokens == 0 for each in replicas)
+
+
+async def raw_connection(gateway, data=b""):
+    """Return a reader and a writer on the callers' port, with `data` already sent."""
+    reader, writer = await asyncio.open_connection(*gateway.url.removeprefix("http://").split(":"))
+    writer.write(data)
+    return reader, writer
+
+
+def raw_post(body, path="/v1/chat/completions", headers="", version="1.1"):
+    body = json.dumps(body).encode()
+    head = f"POST {path} HTTP/{version}\r\nHost: x\r\nContent-Length: {len(body)}\r\n{headers}\r\n"
+    return head.encode() + body

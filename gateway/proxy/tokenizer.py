@@ -1,0 +1,63 @@
+"""Exact counts of prompt tokens, as an option. Counting runs in a thread, without the GIL."""
+
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from gateway.errors import UsageError
+from gateway.proxy.prompt import Prompt
+from policies.ticket import Demand
+
+MAX_PENDING_BYTES = 4 * 2**20  # Some seconds of counting. Text past this is estimated.
+
+
+class Tokenizers:
+    def __init__(self, setting: str) -> None:
+        """The setting is one path for every model, or MODEL=PATH pairs with commas between."""
+        pairs = (each.rpartition("=") for each in setting.split(",") if each.strip())
+        self._by_model = {model.strip(): _load(path.strip()) for model, _, path in pairs}
+        self._thread = ThreadPoolExecutor(max_workers=1)
+        self._pending_bytes = 0
+
+    async def count(self, demand: Demand, prompt: Prompt) -> None:
+        """Turn the demand's bytes of text into counted tokens, where that can be done."""
+        tokenizer = self._by_model.get(demand.model or "") or self._by_model.get("")
+        size = demand.text_bytes
+        if not tokenizer or not size or self._pending_bytes + size > MAX_PENDING_BYTES:
+            return
+        self._pending_bytes += size
+        try:
+            counts = await asyncio.get_running_loop().run_in_executor(
+                self._thread, _count, tokenizer, prompt.texts
+            )
+        finally:
+            self._pending_bytes -= size
+        demand.counted_tokens += sum(counts)
+        demand.text_bytes = prompt.folded_bytes
+        if prompt.is_plain and not prompt.folded_bytes and not demand.hidden_context:
+            # A template may drop parts of a conversation, but does not cut one of its texts.
+            demand.exact_longest_prompt = max(demand.exact_longest_prompt, *counts)
+
+
+def _count(tokenizer: Any, texts: list[str]) -> list[int]:
+    texts = [text.encode(errors="replace").decode() for text in texts]
+    return [len(each) for each in tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
+
+
+def _load(path: str) -> Any:
+    try:
+        from tokenizers import Tokenizer
+    except ImportError:
+        raise UsageError(
+            "KNEEGATE_TOKENIZER is set, but `tokenizers` is not installed: "
+            "install kneegate with its extra, kneegate[tokenizer]"
+        ) from None
+    try:
+        tokenizer = Tokenizer.from_file(path)
+    except Exception as error:  # The library raises nothing narrower.
+        raise UsageError(
+            f"KNEEGATE_TOKENIZER names {path!r}: give the path of a tokenizer.json ({error})"
+        ) from None
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
