@@ -20,7 +20,9 @@ async def test_a_slot_lasts_until_its_stream_ends(knee, callers):
     async with MockReplica() as replica, watched_gateway(replica, knee=knee) as gateway:
         replica.go.clear()
         calls = [asyncio.create_task(gateway.ask(chat(stream=True))) for _ in range(callers)]
-        await until(lambda: (replica.open, gateway.gate.admission.waiting) == (knee, callers - knee))
+        await until(
+            lambda: (replica.open, gateway.gate.admission.waiting) == (knee, callers - knee)
+        )
         replica.go.set()
         assert all(each.content_bytes.endswith(DONE) for each in await asyncio.gather(*calls))
         assert replica.peak == knee
