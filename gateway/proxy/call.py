@@ -5,7 +5,7 @@ Answers go straight to the socket, since a token must not wait for a task to wak
 
 import asyncio
 from http import HTTPStatus
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from aiohttp import HttpVersion11, web
 
@@ -15,6 +15,9 @@ from gateway.proxy.routes import MESSAGES, ROUTES
 from policies.principal import Principal
 from policies.refusal import Reason
 from policies.ticket import Ticket
+
+if TYPE_CHECKING:
+    from gateway.tracing.spans import Trace
 
 JSON_TYPE = b"content-type: application/json\r\n"
 
@@ -54,6 +57,7 @@ class Call:
         "route",
         "status",
         "ticket",
+        "trace",
     )
 
     def __init__(
@@ -67,6 +71,7 @@ class Call:
         self.headers = b""  # The gateway's own, for whichever answer is given.
         self.principal: Principal | None = None
         self.ticket: Ticket | None = None
+        self.trace: Trace | None = None
         self.replica: str | None = None
         self.status: int | None = None
         self.reason: Fault | Reason | None = None

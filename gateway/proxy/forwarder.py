@@ -178,7 +178,7 @@ def _usage(outbound: Outbound, relay: Relay, outcome: Outcome) -> Usage | None:
         return None  # Each event counts only its own sequence.
     usage = relay.watch.usage()
     if usage and not (outcome is Outcome.COMPLETED and usage.output_tokens):
-        usage.output_tokens = max(usage.output_tokens, ticket.generated_tokens)
+        usage.output_tokens = max(usage.output_tokens, round(ticket.generated_tokens))
     return usage
 
 

@@ -23,10 +23,13 @@ from gateway.proxy.tokenizer import Tokenizers
 from gateway.proxy.uploads import Uploads
 from gateway.replicas.watcher import Watcher
 from gateway.settings import Settings
+from gateway.tracing import tracer_from
 from policies.principal import ANONYMOUS, Principal, ServiceClass
 from policies.refusal import Reason, Refused
 from policies.ticket import Ticket
 
+_CALLER_LEFT = 499  # As nginx logs it.
+_NOTHING: frozenset[bytes] = frozenset()
 _MODELS = "/v1/models"
 _NO_SUCH_ROUTE = f"The routes are GET {_MODELS}, and POST {', '.join(ROUTES)}."
 
@@ -50,6 +53,7 @@ class Front:
         self._log = log
         self._uploads = Uploads(settings)
         self._tokenizers = Tokenizers(settings.tokenizer) if settings.tokenizer else None
+        self._tracer = tracer_from(settings)
         self._stall_timeout_s = settings.stall_timeout
         self._loop = asyncio.get_running_loop()
         self._ids = map((secrets.token_hex(6) + "{:08x}").format, count())
@@ -68,6 +72,8 @@ class Front:
         call = Call(request, transport, next(self._ids), self._loop.time())
         if self._emptied:
             call.keep_alive = False
+        if self._tracer and call.route:
+            call.trace = self._tracer.start(request.headers, call.route.path)
         self._open_calls += 1
         try:
             try:
@@ -85,6 +91,8 @@ class Front:
                 self._emptied.set()
             if self._log:
                 self._log.add(call, self._loop.time())
+            if call.trace:
+                call.trace.end(call.ticket, call.replica, call.status or _CALLER_LEFT)
         return call.response
 
     async def _prepare(self, call: Call, route: Route) -> Outbound:
@@ -103,7 +111,7 @@ class Front:
                 raise Rejected(Fault.UNSUPPORTED, message)
             ticket.only_replica = self._stored.home_of_previous(document, principal)
         hide_usage = edit(body, document, route, demand.streamed)
-        passed = headers.to_replica(request.raw_headers, self._withheld())
+        passed = self._headers_for_replica(call)
         call.ticket = ticket
         return Outbound(route, ticket, passed, body, hide_usage, self._principals is not None)
 
@@ -115,11 +123,17 @@ class Front:
             raise Rejected(Fault.UNKNOWN_KEY, str(error)) from None
         return call.principal
 
-    def _withheld(self) -> frozenset[bytes]:
-        if self._principals is None:
-            return frozenset()
-        identity = self._principals.trusted_header
-        return headers.CREDENTIALS | {identity.encode()} if identity else headers.CREDENTIALS
+    def _headers_for_replica(self, call: Call) -> bytes:
+        withheld, added = _NOTHING, b""
+        if self._principals:
+            identity = self._principals.trusted_header
+            withheld = (
+                headers.CREDENTIALS | {identity.encode()} if identity else headers.CREDENTIALS
+            )
+        if call.trace:
+            withheld |= {b"traceparent"}
+            added = b"traceparent: %b\r\n" % call.trace.traceparent.encode()
+        return headers.to_replica(call.request.raw_headers, withheld) + added
 
     def _list_models(self, call: Call) -> None:
         path = call.request.path
@@ -137,6 +151,7 @@ class Front:
             raise Refused(Reason.UNKNOWN_MODEL, "No such model is served to you: see /v1/models.")
 
     def _refuse(self, call: Call, refusal: Rejected | Refused) -> None:
+        refusal.__traceback__ = None  # Its ticket refers to it, and the cycle would keep the body.
         self._recorder.rejected(refusal.reason, call.ticket or call.principal)
         if call.principal:
             call.headers = headers.rate_limits(call.principal, self._gate.ledger, self._loop.time())

@@ -41,7 +41,7 @@ class Tokenizers:
 
 def _count(tokenizer: Any, texts: list[str]) -> list[int]:
     texts = [text.encode(errors="replace").decode() for text in texts]
-    return [len(each) for each in tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
+    return [len(each.ids) for each in tokenizer.encode_batch(texts, add_special_tokens=False)]
 
 
 def _load(path: str) -> Any:
@@ -54,10 +54,9 @@ def _load(path: str) -> Any:
         ) from None
     try:
         tokenizer = Tokenizer.from_file(path)
-    except Exception as error:  # The library raises nothing narrower.
+        tokenizer.truncation = tokenizer.padding = None
+        return tokenizer.compile()
+    except (OSError, ValueError) as error:
         raise UsageError(
             f"KNEEGATE_TOKENIZER names {path!r}: give the path of a tokenizer.json ({error})"
         ) from None
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
-    return tokenizer

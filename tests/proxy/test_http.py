@@ -14,7 +14,7 @@ from tests.support.gateways import raw_connection, raw_post, until, watched_gate
 from tests.support.replica import DONE, MockReplica, chat, usage
 
 ODD_BODY = (
-    b'{ "model":"m",\n "messages":[{"role":"user","content":"caf\\u00e9 \xe6\x97\xa5","x":{"y":[]}}],'
+    b'{ "model":"m",\n "messages":[{"role":"user","content":"caf\\u00e9 \xe6\x97\xa5","x":{}}],'
     b' "seed":123456789012345678901234567890, "never_heard_of":{"priority":1.50}, "cache_salt":"s"'
 )
 

@@ -152,7 +152,7 @@ async def test_a_stream_that_ends_early_is_an_error_and_is_not_repeated(way, hal
         if way != "stall":
             transport = received.request.transport
             transport.abort() if way == "reset" else transport.close()
-        await asyncio.Future()
+        return await asyncio.Future()
 
     timeout = "200ms" if way == "stall" else "1m"
     async with (
