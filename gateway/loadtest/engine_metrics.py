@@ -5,9 +5,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean
 
 import aiohttp
-from prometheus_client.parser import text_string_to_metric_families
 
 from gateway.loadtest.records import EngineLoad
+from gateway.replicas.engines import read_metrics
 from policies.replica import Reading
 
 _TIMEOUT = aiohttp.ClientTimeout(total=2)
@@ -49,8 +49,8 @@ class EngineMetrics:
             async with self._session.get(
                 f"{url}/metrics", headers=self._headers, timeout=_TIMEOUT, allow_redirects=False
             ) as response:
-                reading = _reading(await response.text("utf-8"))
-        except (aiohttp.ClientError, TimeoutError, ValueError):
+                reading = read_metrics(await response.read())
+        except (aiohttp.ClientError, TimeoutError):
             return None
         if (total := reading.retractions_total) is not None:
             before = self._retraction_totals.get(url, total)
@@ -62,26 +62,3 @@ class EngineMetrics:
 
 def _known(values: Iterable[float | None]) -> list[float]:
     return [value for value in values if value is not None]
-
-
-def _reading(text: str) -> Reading:
-    values = {s.name: s.value for f in text_string_to_metric_families(text) for s in f.samples}
-
-    def first(*names: str) -> float | None:
-        return next((values[name] for name in names if name in values), None)
-
-    def count(*names: str) -> int | None:
-        return None if (value := first(*names)) is None else int(value)
-
-    retractions = count("vllm:num_preemptions_total", "sglang:num_retracted_requests_total")
-    return Reading(
-        running=count(
-            "vllm:num_requests_running", "sglang:num_running_reqs", "llamacpp:requests_processing"
-        ),
-        waiting=count(
-            "vllm:num_requests_waiting", "sglang:num_queue_reqs", "llamacpp:requests_deferred"
-        ),
-        kv_used_share=first("vllm:kv_cache_usage_perc", "sglang:token_usage"),
-        # SGLang's counter is absent until the first retraction.
-        retractions_total=retractions or 0 if "sglang:token_usage" in values else retractions,
-    )

@@ -15,8 +15,6 @@ from gateway.loadtest.prompts import prompt_text, prompt_token_ids
 from gateway.loadtest.records import Outcome, Record, outcome_of_error
 from gateway.loadtest.schedule import Request
 
-# Engines close a connection that has been idle for five seconds.
-_IDLE_CONNECTION_S = 2.0
 _DISCOVERY_TIMEOUT = aiohttp.ClientTimeout(total=5)
 _CONTENT_FIELDS = ("content", "reasoning", "reasoning_content", "tool_calls")
 
@@ -43,9 +41,13 @@ class Endpoint:
 
 
 def open_session() -> aiohttp.ClientSession:
-    """Return a client with no limit of its own on connections or time."""
+    """Return a client with no limit of its own on connections or time.
+
+    It reuses no connection: llama.cpp closes one unannounced after a stream, and the request
+    that met the close would count as a failure.
+    """
     return aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_CONNECTION_S),
+        connector=aiohttp.TCPConnector(limit=0, force_close=True),
         timeout=aiohttp.ClientTimeout(),
         cookie_jar=aiohttp.DummyCookieJar(),
     )

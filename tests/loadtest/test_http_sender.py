@@ -114,6 +114,17 @@ async def test_a_server_with_only_chat_is_spoken_to_in_chat():
     assert record.outcome == "completed"
 
 
+async def test_no_request_meets_a_connection_that_the_server_is_closing():
+    ports = set()
+
+    async def note(request):
+        ports.add(request.transport.get_extra_info("peername")[1])
+
+    requests = [Request("1", 0, 1, 1), Request("2", 0, 1, 1, after="1")]
+    await against(streaming(note, WORD, FINISH), requests)
+    assert len(ports) == 2
+
+
 async def test_the_client_puts_no_limit_on_open_requests():
     everyone = asyncio.Barrier(150)
     handle = streaming(lambda request: everyone.wait(), WORD, FINISH)

@@ -93,12 +93,6 @@ def _warn(message: str) -> None:
     print(f"kneegate load: {message}", file=sys.stderr)
 
 
-def _key(text: str) -> str:
-    if not text.strip().isprintable():
-        raise argparse.ArgumentTypeError("a key cannot hold a line break or control character")
-    return text.strip()
-
-
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="kneegate load",
@@ -110,7 +104,12 @@ def _parser() -> argparse.ArgumentParser:
     options.add_targets(parser)
     add("--model", help="default: the first that the server lists")
     add("--api", type=Api, choices=list(Api), default=Api.TEXT, help="how prompts are sent (text)")
-    add("--api-key", type=_key, metavar="KEY", help="for principals without a key of their own")
+    add(
+        "--api-key",
+        type=options.api_key,
+        metavar="KEY",
+        help="for principals without a key of their own",
+    )
     add("--principals", type=Path, metavar="FILE", help="the gateway's TOML, to take keys from")
     add(
         "--metrics",

@@ -57,6 +57,12 @@ def server_url(text: str) -> str:
     return f"{parts.scheme}://{parts.netloc}{path}"
 
 
+def api_key(text: str) -> str:
+    if not text.strip().isprintable():
+        raise argparse.ArgumentTypeError("a key cannot hold a line break or control character")
+    return text.strip()
+
+
 def add_targets(parser: argparse.ArgumentParser, ttft: str = "2s", tpot: str = "100ms") -> None:
     parser.add_argument(
         "--ttft",
