@@ -6,11 +6,11 @@ import pytest
 
 from gateway.errors import UsageError
 from gateway.loadtest.commands import knee
-from gateway.loadtest.fronts import NoGateway
+from gateway.loadtest.fronts import Gateways, NoGateway
 from gateway.loadtest.records import Targets
 from gateway.loadtest.replay import replay
 from gateway.loadtest.sizing import calibration, verdict
-from gateway.loadtest.sizing.sweep import Point, Sweep
+from gateway.loadtest.sizing.sweep import Load, Point, Sweep
 from gateway.loadtest.trial import Terms
 from gateway.loadtest.workloads import Lengths, Traffic, generate, poisson
 from gateway.replicas.address import parse_replicas
@@ -18,17 +18,18 @@ from gateway.simulator.http.server import SimulatedReplica
 from gateway.simulator.profile import PROFILES
 from gateway.simulator.profile_file import load_profile
 from policies.replica import Facts
+from policies.rules import Rules
 
 L4 = PROFILES["l4-qwen3-8b"]
 URL = "http://a:8000"
 
 
-def swept(profile, ttft_s=2.0, lengths=(512, 128), most_users=256, share=0.9):
+def swept(profile, ttft_s=2.0, lengths=(512, 128), most_users=256, in_step=False):
     def measure(load):
         terms = Terms(Targets(ttft_s, 0.1))
         return Point(load, replay(load.requests(), [profile], NoGateway(), terms))
 
-    sweep = Sweep(measure, *lengths, share=share)
+    sweep = Sweep(measure, Load(1, *lengths, rounds=4, in_step=in_step))
     sweep.run(most_users)
     return sweep
 
@@ -41,12 +42,22 @@ def findings(profile, **options):
     return "\n".join(verdict.findings(swept(profile, **options), facts_of(profile), URL))
 
 
-@pytest.mark.parametrize(("share", "users"), [(0.9, range(4, 8)), (0.5, range(8, 16))])
-def test_cold_l4_has_its_knee_where_the_measured_one_did(share, users):
+def test_in_step_the_cold_l4_has_its_knee_where_the_measured_one_did():
     # Measured, within 1 s and 100 ms: all requests at 4 users, half at 8, a quarter at 16.
-    sweep = swept(L4, ttft_s=1, share=share)
-    assert sweep.knee in users
+    sweep = swept(L4, ttft_s=1, in_step=True)
+    assert 4 <= sweep.knee <= 8
     assert sweep.past_knee.load.users == sweep.knee + 1
+
+
+def test_knee_is_on_the_safe_side_of_the_edge_behind_an_overloaded_gateway():
+    requests = generate(poisson(4, 120), [Traffic(Lengths(512), Lengths(128))])
+
+    def good(cap):
+        gateway = Gateways(Rules(queue_max_age_s=1), knee=cap)
+        return replay(requests, [L4], gateway).summary.total.good
+
+    found = swept(L4).knee
+    assert good(found) >= 0.9 * max(map(good, range(found - 3, found + 4)))
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 import argparse
 import asyncio
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -30,15 +30,16 @@ PROFILE_FILE = "profile.json"
 def main(argv: list[str]) -> int:
     arguments = _parser().parse_args(argv)
     targets, out = options.targets(arguments), arguments.out
-    prompt_tokens, output_tokens = arguments.prompt_tokens, arguments.output_tokens
+    lengths = arguments.prompt_tokens, arguments.output_tokens
+    load = Load(1, *lengths, rounds=arguments.rounds + 1, in_step=arguments.in_step)
     endpoint = Endpoint(arguments.url, arguments.api, arguments.model, arguments.api_key)
     replica = asyncio.run(connect(endpoint))
-    _warm_up(replica, Load(1, prompt_tokens, output_tokens, rounds=1), targets)
+    _warm_up(replica, replace(load, rounds=1), targets)
     with options.writing(out):
         _make_room(out)
     print(
-        f"Sweeping {replica.endpoint.model} with {prompt_tokens:,} tokens in "
-        f"and {output_tokens:,} out.\n"
+        f"Sweeping {replica.endpoint.model} with {load.prompt_tokens:,} tokens in "
+        f"and {load.output_tokens:,} out.\n"
         f"Goal: {arguments.share * 100:g}% get a first token in {seconds(targets.ttft_s)}, "
         f"then {seconds(targets.tpot_s)} a token.\n\n{verdict.HEADING}",
         flush=True,
@@ -50,9 +51,7 @@ def main(argv: list[str]) -> int:
         print(verdict.row(point), flush=True)
         return point
 
-    sweep = Sweep(
-        measure_aloud, prompt_tokens, output_tokens, arguments.rounds + 1, arguments.share
-    )
+    sweep = Sweep(measure_aloud, load, arguments.share)
     try:
         sweep.run(arguments.max_users)
     except KeyboardInterrupt:
@@ -61,18 +60,19 @@ def main(argv: list[str]) -> int:
         return INTERRUPTED_STATUS
     _conclude(sweep, replica, out)
     if sweep.points[1].answered:
-        print("Measuring two other prompt lengths, to fit a profile.", flush=True)
+        print("Measuring other prompt lengths, to fit a profile.", flush=True)
         others = [measure(load) for load in calibration.other_lengths(sweep, replica.facts)]
         _save_profile(sweep, others, replica, out / PROFILE_FILE)
     return 0 if sweep.knee else 1
 
 
 def _warm_up(replica: LiveReplica, load: Load, targets: Targets) -> None:
-    context_tokens, tokens = replica.facts.context_tokens, load.prompt_tokens + load.output_tokens
+    context_tokens = replica.facts.context_tokens
+    tokens = load.prompt_tokens + load.output_tokens * (1 if load.in_step else 2)
     if context_tokens and tokens > context_tokens:
         raise UsageError(
-            f"the replica takes {context_tokens:,} tokens a request, not {tokens:,}: "
-            "lower --prompt-tokens or --output-tokens"
+            f"the replica takes {context_tokens:,} tokens a request, and the longest of the sweep "
+            f"has {tokens:,}: lower --prompt-tokens or --output-tokens"
         )
     [record] = asyncio.run(replica.run(load, targets)).records
     if record.outcome != "completed":
@@ -137,6 +137,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--output-tokens", type=whole(10**6), default=128, metavar="N", help="of an answer (128)")
     add("--max-users", type=whole(900), default=256, metavar="N", help="stop here (256)")
     add("--rounds", type=whole(1000), default=3, metavar="N", help="judged requests a user (3)")
+    add("--in-step", action="store_true", help="keep users in lockstep, as benchmark clients do")
     add("--out", type=Path, default="knee", metavar="DIR", help="default: %(default)s")
     add("--model", help="default: the first that the replica lists")
     add("--api", type=Api, choices=list(Api), default=Api.TEXT, help="how prompts are sent (text)")

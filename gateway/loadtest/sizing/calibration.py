@@ -21,14 +21,15 @@ _CLOSE_ENOUGH = 0.02
 
 def other_lengths(sweep: Sweep, facts: Facts) -> list[Load]:
     """Return loads that tell the cost of a token from that of a request, as one length cannot."""
-    prompt, output, users = sweep.prompt_tokens, sweep.output_tokens, max(1, sweep.knee)
+    prompt, output, users = sweep.load.prompt_tokens, sweep.load.output_tokens, max(1, sweep.knee)
     # Leaves a margin for a tokenizer that finds more tokens than were planned.
-    room = min(facts.context_tokens or 4 * prompt, facts.kv_tokens or UNKNOWN_TOKENS) * 9 // 10
-    longer = max(prompt, min(4 * prompt, room - output))
-    return [
+    room = min(facts.context_tokens or UNKNOWN_TOKENS, facts.kv_tokens or UNKNOWN_TOKENS) * 9 // 10
+    longer = max(prompt, min(4 * prompt, room - 2 * output))
+    loads = [
         Load(users, max(1, prompt // 8), output, rounds=2),
         Load(max(1, users * prompt // longer), longer, output, rounds=2),
     ]
+    return [load for load in loads if load.prompt_tokens != prompt]
 
 
 def figures(run: Run) -> dict[str, float]:

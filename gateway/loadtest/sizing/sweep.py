@@ -1,7 +1,7 @@
 """A closed-loop sweep of one replica: the last count of users on target, and what stops more."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from functools import cached_property
 
@@ -18,16 +18,24 @@ _FULL_POOL = 0.9
 
 @dataclass(frozen=True, slots=True)
 class Load:
-    """Users who start together, and each send `rounds` requests, one after the other."""
+    """Users who start together, and each send `rounds` requests, one after the other.
+
+    First answers are lengthened by up to one more answer, so that the users drift apart as they
+    do behind a gateway. Users who stay `in_step` share their prefills, which flatters the time
+    per token and slows the first.
+    """
 
     users: int
     prompt_tokens: int
     output_tokens: int
     rounds: int
+    in_step: bool = False
 
     def requests(self) -> list[Request]:
-        numbers = range(self.users * self.rounds)
-        requests = [Request(f"r{n}", 0, self.prompt_tokens, self.output_tokens) for n in numbers]
+        lengths = [self.output_tokens] * self.users * self.rounds
+        for user in range(0 if self.in_step else self.users):
+            lengths[user] += self.output_tokens * user // self.users
+        requests = [Request(f"r{n}", 0, self.prompt_tokens, out) for n, out in enumerate(lengths)]
         return closed_loop(requests, self.users)
 
 
@@ -89,17 +97,15 @@ class Sweep:
     """`points` is true at every moment, so a sweep that is cut off keeps what it measured."""
 
     measure: Callable[[Load], Point]
-    prompt_tokens: int
-    output_tokens: int
-    rounds: int = 4
+    load: Load
+    """What each run sends, but for the count of users."""
     share: float = 0.9
     """The share of requests that must meet both targets."""
     points: dict[int, Point] = field(default_factory=dict)
 
     def run(self, most_users: int) -> None:
         def holds(users: int) -> bool:
-            load = Load(users, self.prompt_tokens, self.output_tokens, self.rounds)
-            self.points[users] = self.measure(load)
+            self.points[users] = self.measure(replace(self.load, users=users))
             return self.meets(self.points[users])
 
         last_true(holds, most_users)
