@@ -7,6 +7,7 @@ demo: .venv/installed
 	$(BIN)/kneegate demo
 
 test: .venv/dev-installed
+	@tests/support/install-redis .venv/redis
 	$(BIN)/pytest
 
 lint: .venv/dev-installed

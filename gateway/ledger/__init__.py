@@ -26,6 +26,12 @@ class Ledger(Counters, Protocol):
     async def set_flag(self, name: str, raised: bool) -> bool:
         """Return False if the other gateways cannot be told until Redis is back."""
 
+    def note(self, key: str, value: str, ttl_s: float) -> None:
+        """Leave a value for the other gateways. It never waits, and an outage may lose it."""
+
+    async def recall(self, key: str) -> str | None:
+        """Return what another gateway noted, or None if that is unknown or out of reach."""
+
     async def confirm(self, lease: str) -> Denial | None:
         """Wait until a lease that `take` gave is known to fit fleet-wide.
 

@@ -4,6 +4,7 @@
 --
 -- KEYS[1] is one hash, so that Redis loses all of it or none:
 --   epoch               tells this hash from an earlier one that was lost
+--   restored            a gateway has written back what it knew of the earlier one
 --   deadlines           JSON: when each gateway will count as dead
 --   GATEWAY             the sequence number of its last exchange
 --   GATEWAY=COUNTER     what it holds
@@ -18,7 +19,7 @@ local time = call('TIME')
 local now = time[1] + time[2] / 1e6
 local news = {gateway = gateway, sequence = sequence, now = now, posts = message.posts}
 
-local function note(part, name, value)
+local function tell(part, name, value)
   news[part] = news[part] or {}
   news[part][name] = value
 end
@@ -76,14 +77,18 @@ if join then
   if receipt[1] > join.answered then
     for counter, spend in pairs(receipt[2]) do charge(counter, -spend[1], spend[2]) end
   end
-  local lost = join.epoch ~= call('HGET', fleet, 'epoch')
+  local lost = join.epoch ~= '' and join.epoch ~= call('HGET', fleet, 'epoch')
+  local first = lost and call('HSETNX', fleet, 'restored', 1) == 1
   for counter, known in pairs(join.debts) do
     local debt = debt_of(counter, known[2])
-    if lost and known[1] > debt[1] then charge(counter, known[1] - debt[1]) end
+    -- Those who come back later add only what is missing, or they would undo new refunds.
+    if first or (lost and call('EXISTS', fleet .. ':debt:' .. counter) == 0) then
+      charge(counter, math.max(0, known[1] - debt[1]))
+    end
   end
   for _, flag in ipairs(lost and join.flags or {}) do
     call('SADD', flags_key, flag)
-    note('flags', flag, true)
+    tell('flags', flag, true)
   end
   news.joined = true
 elseif last ~= sequence - 1 then
@@ -98,7 +103,7 @@ if message.renew then
   for member, deadline in pairs(deadlines) do
     if deadline <= now then
       deadlines[member] = nil
-      note('gone', member, true)
+      tell('gone', member, true)
     end
     latest = math.max(latest, deadline)
   end
@@ -129,7 +134,7 @@ end
 for number, claims in ipairs(message.takes) do
   local index, wait_s = obstacle(claims)
   if index then
-    note('denied', tostring(number - 1), {index - 1, wait_s})
+    tell('denied', tostring(number - 1), {index - 1, wait_s})
   else
     for _, claim in ipairs(claims) do
       local counter, amount, refill = claim[1], claim[2], claim[4]
@@ -147,7 +152,7 @@ for counter, change in pairs(holds) do
   if change ~= 0 then
     add(gateway .. '=' .. counter, change)
     add('=' .. counter, change)
-    note('holds', counter, change)
+    tell('holds', counter, change)
   end
 end
 for counter in pairs(changed) do
@@ -163,9 +168,16 @@ if next(debts) then news.debts = debts end
 
 for flag, raised in pairs(message.flags or {}) do
   call(raised and 'SADD' or 'SREM', flags_key, flag)
-  note('flags', flag, raised)
+  tell('flags', flag, raised)
 end
 if message.renew or news.flags then call('EXPIRE', flags_key, 7 * DAY_S) end
+
+for key, note in pairs(message.notes or {}) do
+  call('SET', fleet .. ':note:' .. key, note[1], 'EX', note[2])
+end
+for _, key in ipairs(message.recalls or {}) do
+  tell('recalled', key, call('GET', fleet .. ':note:' .. key) or nil)
+end
 
 if news.gone then
   dismiss(news.gone)

@@ -173,6 +173,8 @@ class Exchanges:
                 ledger.deny(take, Denial(take.claims[verdict[0]], verdict[1]), now)
                 changed += [claim.counter for claim in take.claims]
             else:
+                if take.recall:
+                    take.recalled = news.get("recalled", {}).get(take.recall)
                 ledger.grant(take.lease)
         return changed
 

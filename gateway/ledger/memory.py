@@ -81,6 +81,12 @@ class MemoryLedger:
         (self.flags.add if raised else self.flags.discard)(name)
         return True
 
+    def note(self, key: str, value: str, ttl_s: float) -> None:
+        """There is no other gateway to leave it for."""
+
+    async def recall(self, key: str) -> str | None:
+        return None
+
     def held(self, counter: str) -> int:
         return self._held.get(counter, 0)
 

@@ -39,6 +39,8 @@ class Message(TypedDict):
     takes: list[list[Condition]]  # Each all or nothing, after the holds and spends.
     posts: NotRequired[dict[str, str | None]]  # As text, since Lua would round a number.
     flags: NotRequired[dict[str, bool]]
+    notes: NotRequired[dict[str, tuple[str, int]]]  # Each with its life in seconds.
+    recalls: NotRequired[list[str]]
     renew: NotRequired[Renewal]
     join: NotRequired[Join]
 
@@ -62,6 +64,7 @@ class News(TypedDict):
     denied: NotRequired[dict[str, tuple[int, float]]]  # By take: the claim, and the wait.
     posts: NotRequired[dict[str, str | None]]
     flags: NotRequired[dict[str, bool]]
+    recalled: NotRequired[dict[str, str]]
     longest_lease_s: NotRequired[float]
     gone: NotRequired[dict[str, bool]]
     snapshot: NotRequired[Snapshot]  # Only in the answer to a join.

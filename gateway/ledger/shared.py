@@ -25,9 +25,9 @@ class SharedLedger(MemoryLedger):
         self.ranks: dict[str, float] = {}
         self.shares: list[Shares] = []  # They bind from a break until all gateways are back.
         self.lease_times = LeaseTimes()
-        self._weight = 1  # Degraded, it takes each of the others to spend as much as itself.
+        self._weight = 1
         self._denials: dict[str, Denial] = {}
-        self._flag_numbers = count()
+        self._errands = count()
         self._loop = asyncio.get_running_loop()
 
     def take(self, lease: str, claims: Sequence[Claim], now: float) -> Denial | None:
@@ -70,13 +70,18 @@ class SharedLedger(MemoryLedger):
     async def set_flag(self, name: str, raised: bool) -> bool:
         await super().set_flag(name, raised)
         self.untold.flags[name] = raised
-        if not self.degraded:
-            # A take of nothing is granted by the exchange that carries the flag.
-            lease = f"flag:{next(self._flag_numbers)}"
-            self.untold.takes[lease] = Take(lease, [])
-            self.touched.set()
-            await self.confirm(lease)
+        await self._next_exchange()
         return not self.degraded
+
+    def note(self, key: str, value: str, ttl_s: float) -> None:
+        if not self.degraded:
+            self.untold.notes[key] = value, math.ceil(ttl_s)
+            self.touched.set()
+
+    async def recall(self, key: str) -> str | None:
+        if not key.isprintable():
+            return None  # It comes from a caller, and JSON cannot carry a lone surrogate.
+        return (await self._next_exchange(recall=key)).recalled
 
     def room(self, counter: str, limit: int) -> int:
         total = self._held.get(counter, 0)
@@ -119,7 +124,7 @@ class SharedLedger(MemoryLedger):
         if degraded:
             self.degraded, self._weight = True, self.gateways
             for counter, (amount, refill_per_s) in self.untold.spends.items():
-                self._debt(counter, now).change(amount * (self._weight - 1), refill_per_s, now)
+                self._debt(counter, now).change(self._weighted(amount) - amount, refill_per_s, now)
         for take in takes:
             denial = self.take(take.lease, take.claims, now) if take.claims else None
             self.untold.takes[take.lease] = take
@@ -148,13 +153,21 @@ class SharedLedger(MemoryLedger):
     def told_debts(self, now: float) -> dict[str, tuple[float, float]]:
         """Return the debts without what is untold."""
         return {
-            name: (debt.remaining(now) - self._weight * self.untold.spent(name), debt.refill_per_s)
+            name: (debt.remaining(now) - self._weighted(self.untold.spent(name)), debt.refill_per_s)
             for name, debt in self._debts.items()
         }
 
     def set_debt(self, counter: str, told: float, refill_per_s: float, now: float) -> None:
         debt = self._debt(counter, now)
         debt.change(told + self.untold.spent(counter) - debt.remaining(now), refill_per_s, now)
+
+    async def _next_exchange(self, recall: str | None = None) -> Take:
+        take = Take(f"errand:{next(self._errands)}", [], recall=recall)
+        if not self.degraded:
+            self.untold.takes[take.lease] = take
+            self.touched.set()
+            await self.confirm(take.lease)
+        return take
 
     def _withdraw(self, take: Take, now: float) -> None:
         self._apply(take.claims, -1, now)
@@ -173,6 +186,14 @@ class SharedLedger(MemoryLedger):
 
     def _spend(self, spend: Spend, change: int, now: float) -> None:
         refill_per_s = spend.capacity / spend.period_s
-        self._debt(spend.counter, now).change(change * self._weight, refill_per_s, now)
+        seen = change
+        if self.degraded:
+            before = self.untold.spent(spend.counter)
+            seen = self._weighted(before + change) - self._weighted(before)
+        self._debt(spend.counter, now).change(seen, refill_per_s, now)
         self.untold.spend(spend.counter, change, refill_per_s)
         self.touched.set()
+
+    def _weighted(self, untold: int) -> int:
+        """Degraded, a gateway takes each of the others to spend as much as it does itself."""
+        return untold * self._weight if untold > 0 else untold

@@ -20,6 +20,8 @@ class Take:
     lease: str
     claims: list[Hold | Spend]
     waiter: asyncio.Future[None] | None = None
+    recall: str | None = None  # The key of a note to bring back with the grant.
+    recalled: str | None = None
 
 
 class Untold:
@@ -29,9 +31,12 @@ class Untold:
         self.takes: dict[str, Take] = {}  # Their amounts are part of the two above.
         self.posts: set[str] = set()
         self.flags: dict[str, bool] = {}
+        self.notes: dict[str, tuple[str, int]] = {}
 
     def __bool__(self) -> bool:
-        return bool(self.takes or self.holds or self.spends or self.posts or self.flags)
+        return bool(
+            self.takes or self.holds or self.spends or self.posts or self.flags or self.notes
+        )
 
     def spent(self, counter: str) -> int:
         return draw[0] if (draw := self.spends.get(counter)) else 0
@@ -70,6 +75,10 @@ class Untold:
             self.posts.clear()  # Redis only passes them on, and a join repeats them all.
         if self.flags:
             message["flags"] = self.flags.copy()
+        if self.notes:
+            message["notes"], self.notes = self.notes, {}
+        if recalls := [take.recall for take in self.takes.values() if take.recall]:
+            message["recalls"] = recalls
         return message
 
     def subtract(self, answer: News) -> None:

@@ -154,7 +154,7 @@ class History:
             ledger = session.ledger
             assert not (ledger.degraded or ledger.shares or ledger.untold or ledger.ranks)
             assert ledger.gateways == len(self.calls)
-            assert not gate.admission.waiting
+            assert not gate.admission.lobby.size
             assert not ledger.own_holds()
             assert not any(peer.held or peer.posts for peer in ledger.peers.by_id.values())
             for replica in gate.fleet.replicas.values():

@@ -211,3 +211,14 @@ async def test_a_gateway_that_was_taken_for_dead_comes_back_with_its_leases(redi
     redis.unreachable.clear()
     await asyncio.sleep(1)
     assert (b.held("slots"), a.room("slots", 3)) == (1, 2)
+
+
+@in_virtual_time
+async def test_a_note_is_recalled_elsewhere_and_an_outage_only_hides_it(redis):
+    a, b = await redis.gateways(2)
+    a.note("resp_1", "replica", 60)
+    await asyncio.sleep(0.001)
+    keys = "resp_1", "resp_1", "resp_2", "\udcff"
+    assert await asyncio.gather(*map(b.recall, keys)) == ["replica", "replica", None, None]
+    redis.freeze()
+    assert await b.recall("resp_1") is None
