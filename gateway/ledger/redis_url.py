@@ -42,7 +42,7 @@ def _parse(url: str) -> RedisUrl:
     if parts.fragment or "@" in parts.query or (scheme != "unix" and not hosts):
         raise ValueError
     if scheme == parts.scheme:
-        if scheme != "unix" and not re.fullmatch(r"(/\d*)?", parts.path):
+        if scheme != "unix" and ("," in hosts or not re.fullmatch(r"(/\d*)?", parts.path)):
             raise ValueError
         return RedisUrl(_connection(url, scheme, set()))
 
