@@ -1,7 +1,8 @@
 PYTHON ?= python3
+CONDA ?= micromamba
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test test-engines lint
 
 demo: .venv/installed
 	$(BIN)/kneegate demo
@@ -9,6 +10,17 @@ demo: .venv/installed
 test: .venv/dev-installed
 	@tests/support/install-redis .venv/redis
 	$(BIN)/pytest
+
+test-engines: .venv/dev-installed $(if $(ENGINE_URL),,.engines/llama .engines/model.gguf)
+	$(BIN)/pytest --timeout 1800 tests/engines
+
+.engines/llama:
+	$(CONDA) create --yes --quiet --prefix ./$@ --override-channels -c conda-forge 'llama.cpp=9222=cpu*'
+
+.engines/model.gguf:
+	$(PYTHON) -m venv .engines/tools
+	.engines/tools/bin/pip install --quiet gguf huggingface_hub ml_dtypes safetensors
+	.engines/tools/bin/python tests/engines/make_model.py $@
 
 lint: .venv/dev-installed
 	$(BIN)/ruff check .

@@ -69,19 +69,19 @@ class Probe:
         """Raise `ProbeError` if the replica cannot serve. Only `/v1/models` is required of it."""
         cards = await self._cards()
         known = self.found
-        page, engine = None, known.engine
+        page = MetricsPage()
         with suppress(ProbeError):
             page = await self._metrics()
-        if page or engine is UNKNOWN:
-            engine = identify(cards, page or MetricsPage())
+        engine = identify(cards, page) or known.engine
         await self._require_ready(engine)
-        # A late answer erases nothing that is known.
-        size = known.size
-        if size == Size() or (page and not (engine.sizing_is_costly and self._size_is_fresh)):
+        size = known.size if engine is known.engine else Size()
+        if not (engine.sizing_is_costly and self._size_is_fresh):
             with suppress(ProbeError):
-                size = await engine.size(self._fetch, cards, page or MetricsPage())
+                fresh = await engine.size(self._fetch, cards, page)
+                # A late or missing answer erases nothing that is known.
+                size = fresh if fresh.kv_tokens or not size.kv_tokens else size
                 self._size_is_fresh = True
-        reading = engine.read(page) if page else Reading()
+        reading = engine.read(page)
         self.found = Discovery(engine, cards, size, reading, has_metrics=reading != Reading())
         return self.found
 

@@ -36,7 +36,7 @@ class Probing:
     @classmethod
     def from_settings(cls, settings: "Settings") -> Self:
         key = settings.upstream_api_key
-        return cls(
+        probing = cls(
             knee=settings.knee,
             kv_tokens=settings.kv_tokens,
             api_key=key.get_secret_value() if key else None,
@@ -44,6 +44,9 @@ class Probing:
             interval_s=settings.probe_interval,
             timeout_s=max(cls.timeout_s, settings.probe_interval),
         )
+        if probing.ca_file:
+            _ = probing.tls  # A bad file must stop the start, not some later lookup.
+        return probing
 
     def endpoint(self, address: Address) -> Endpoint:
         default_port = ":443" if address.tls else ":80"

@@ -31,8 +31,6 @@ class Watcher:
         self._followed = {each: asyncio.Event() for each in addresses if each.follow_dns}
         self._resolved: dict[Address, list[Address]] = {}
         self._tasks: dict[Watch | Address | None, asyncio.Task[None]] = {}
-        if probing.ca_file or any(address.tls for address in addresses):
-            _ = probing.tls  # A bad file stops the start, not a later lookup.
 
     def __getitem__(self, name: str) -> Watch:
         return self.replicas[name]

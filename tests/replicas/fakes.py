@@ -13,6 +13,7 @@ from gateway.replicas.address import parse_replicas
 from gateway.replicas.probing import Probing
 from gateway.replicas.watcher import Watcher
 from policies.rules import Rules
+from tests.support.gateways import until
 
 HANG = object()
 
@@ -61,6 +62,10 @@ class FakeReplica:
     def name(self):
         return f"{self.host}:{self.port}"
 
+    @property
+    def url(self):
+        return f"http://{self.name}"
+
     async def __aenter__(self):
         await self.start()
         return self
@@ -69,7 +74,7 @@ class FakeReplica:
         await self.stop()
 
     async def start(self):
-        self._runner = web.ServerRunner(web.Server(self._answer, handler_cancellation=True))
+        self._runner = web.ServerRunner(web.Server(self.answer, handler_cancellation=True))
         await self._runner.setup()
         await web.TCPSite(self._runner, self.host, self.port, ssl_context=self._tls).start()
         self.port = self._runner.addresses[0][1]
@@ -81,7 +86,7 @@ class FakeReplica:
             if connection.transport:
                 connection.transport.abort()
 
-    async def _answer(self, request):
+    async def answer(self, request):
         self.asked[request.path] += 1
         self.last_headers = request.headers
         answer = self.routes.get(request.path, 404)
@@ -102,7 +107,17 @@ async def watching(urls, ledger=None, interval_s=0.01, **probing):
         yield gate, watcher
 
 
-async def until(condition):
-    async with asyncio.timeout(20):
-        while not condition():
-            await asyncio.sleep(0.005)
+async def after_rounds(replica, count, path="/v1/models"):
+    """Wait until the replica has been asked for a path so many more times."""
+    asked = replica.asked[path]
+    await until(lambda: replica.asked[path] >= asked + count)
+
+
+def saying(text):
+    """Return a handler for /v1/chat/completions."""
+
+    async def answer(request):
+        await request.read()
+        return web.json_response({"choices": [{"message": {"content": text}}]})
+
+    return answer

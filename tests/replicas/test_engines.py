@@ -103,7 +103,7 @@ async def test_a_simulated_replica_is_read_as_the_engine_it_plays(scheduler, nam
 
 async def test_any_other_server_needs_only_its_list_of_models():
     found = await discover({"/v1/models": models("someone")})
-    assert (found.engine.name, found.size, found.reading) == ("unknown", Size(), Reading())
+    assert (found.engine.name, found.size, found.reading) == ("unknown engine", Size(), Reading())
 
 
 @pytest.mark.parametrize(

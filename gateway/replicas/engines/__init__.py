@@ -11,15 +11,15 @@ UNKNOWN = Engine()
 _ENGINES = (Vllm(), Sglang(), LlamaCpp())
 
 
-def identify(cards: list[Card], page: MetricsPage) -> Engine:
+def identify(cards: list[Card], page: MetricsPage) -> Engine | None:
     for engine in _ENGINES:
         if page.has(f"{engine.owner}:".encode()):
             return engine
     owners = [card.get("owned_by") for card in cards]
-    return next((engine for engine in _ENGINES if engine.owner in owners), UNKNOWN)
+    return next((engine for engine in _ENGINES if engine.owner in owners), None)
 
 
 def read_metrics(body: bytes) -> Reading:
     """Return the load on any engine's `/metrics` page."""
     page = MetricsPage(body)
-    return identify([], page).read(page)
+    return (identify([], page) or UNKNOWN).read(page)

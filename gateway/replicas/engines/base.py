@@ -28,7 +28,7 @@ class Size:
 class Engine:
     """Any server with `/v1/models`. Its `/health` is left alone, since it may do real work."""
 
-    name = "unknown"
+    name = "unknown engine"
     owner: str | None = None  # Its cards' `owned_by`, and the prefix of its metrics.
     health_path: str | None = None
     metrics_flag: str | None = None

@@ -1,0 +1,143 @@
+"""`kneegate check`: what `serve` would find with these settings, without serving."""
+
+import asyncio
+from collections.abc import Awaitable
+from dataclasses import dataclass, field
+
+from gateway.errors import UsageError
+from gateway.ledger import opening
+from gateway.principals import Principals
+from gateway.replicas import dns
+from gateway.replicas.address import Address
+from gateway.replicas.client import ProbeError
+from gateway.replicas.probe import Discovery, Probe
+from gateway.replicas.probing import Probing
+from gateway.settings import Settings, load_settings
+from policies.replica import Facts, Reading
+
+
+@dataclass(slots=True)
+class Finding:
+    subject: str
+    summary: str
+    passed: bool = True
+    details: list[str] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        heading = f"{'ok' if self.passed else 'FAIL':<6}{self.subject}: {self.summary}"
+        return "\n      ".join(map(_printable, [heading, *self.details]))
+
+
+def main(argv: list[str]) -> int:
+    settings = load_settings(
+        argv, "kneegate check", "Validate the settings, and probe each replica and Redis."
+    )
+    findings = [_admission(settings), _callers(settings), *asyncio.run(_probe_all(settings))]
+    print(*findings, sep="\n")
+    return 0 if all(finding.passed for finding in findings) else 1
+
+
+def _admission(settings: Settings) -> Finding:
+    rules = settings.rules
+    targets = {
+        "first token": rules.target_ttft_s,
+        "time per token": rules.target_tpot_s,
+        "P99 gap": rules.target_itl_s,
+    }
+    aims = ", ".join(f"{name} {seconds:g} s" for name, seconds in targets.items() if seconds)
+    queue = f"{rules.order} queue of {rules.queue_size} for up to {rules.queue_max_age_s:g} s"
+    return Finding("settings", f"{queue}; targets: {aims or 'none'}")
+
+
+def _callers(settings: Settings) -> Finding:
+    if settings.principals_file is None:
+        return Finding("principals", "none, so each caller's own key goes to the replica")
+    listed = Principals(settings.principals_file).listed
+    return Finding("principals", f"{len(listed)} in {settings.principals_file}")
+
+
+async def _probe_all(settings: Settings) -> list[Finding]:
+    probing = Probing.from_settings(settings)
+    probes: list[Awaitable[list[Finding]]] = [_redis(settings)]
+    probes += [_entry(address, probing, settings) for address in settings.replicas]
+    return [finding for findings in await asyncio.gather(*probes) for finding in findings]
+
+
+async def _redis(settings: Settings) -> list[Finding]:
+    if settings.redis_url is None:
+        return [Finding("Redis", "none, so limits hold within one gateway")]
+    try:
+        url = settings.redis_url.get_secret_value()
+        return [Finding("Redis", await opening.probe(url, settings.redis_namespace))]
+    except UsageError as error:
+        return [Finding("Redis", str(error), passed=False)]
+
+
+async def _entry(address: Address, probing: Probing, settings: Settings) -> list[Finding]:
+    if not address.follow_dns:
+        return [await _replica(address, probing, settings)]
+    try:
+        found = await dns.resolve(address)
+    except ProbeError as error:
+        return [Finding(str(address), str(error), passed=False)]
+    replicas = await asyncio.gather(*(_replica(each, probing, settings) for each in found))
+    return [Finding(str(address), ", ".join(each.name for each in found)), *replicas]
+
+
+async def _replica(address: Address, probing: Probing, settings: Settings) -> Finding:
+    async with Probe(address, probing) as probe:
+        try:
+            found = await probe.discover()
+        except ProbeError as error:
+            return Finding(str(address), str(error), passed=False)
+    facts = probe.facts(healthy=True)
+    knee_is_set = bool(address.knee or settings.knee)
+    pool_is_set = bool(address.kv_tokens or settings.kv_tokens)
+    limits = (
+        f"knee {_figure(facts.knee, knee_is_set)}, KV pool {_figure(facts.kv_tokens, pool_is_set)}"
+        f", context {facts.context_tokens or 'unknown'}"
+    )
+    learns = bool(settings.target_ttft or settings.target_tpot)
+    advice = _advice(found, facts, pool_is_set, learns)
+    return Finding(
+        str(address),
+        f"{found.engine.name} serving {', '.join(facts.models)}",
+        details=[limits, _load(found.reading), *(f"note: {line}" for line in advice)],
+    )
+
+
+def _figure(value: int | None, is_set: bool) -> str:
+    return "unknown" if value is None else f"{value} ({'set' if is_set else 'discovered'})"
+
+
+def _load(reading: Reading) -> str:
+    share = reading.kv_used_share
+    figures = {
+        "running": reading.running,
+        "waiting": reading.waiting,
+        "KV use": None if share is None else f"{share:.0%}",
+        "retractions": reading.retractions_total,
+    }
+    known = [f"{name} {value}" for name, value in figures.items() if value is not None]
+    return ", ".join(known) or "load unknown"
+
+
+def _advice(found: Discovery, facts: Facts, pool_is_set: bool, learns: bool) -> list[str]:
+    size, advice = found.size, []
+    if not (facts.knee or facts.kv_tokens or learns):
+        advice.append("Nothing limits it. Add ?knee=N to its URL; `kneegate knee` finds N.")
+    if facts.knee and size.slots and facts.knee > size.slots:
+        advice.append(f"It runs {size.slots} at once, so the rest of its knee waits inside it.")
+    if size.pool_advice:
+        if not pool_is_set:
+            advice.append(size.pool_advice)
+    elif facts.kv_tokens and size.kv_tokens and facts.kv_tokens > size.kv_tokens:
+        advice.append(f"It reports a usable pool of only {size.kv_tokens} tokens.")
+    if not found.has_metrics and found.engine.metrics_flag:
+        advice.append(f"Start it with {found.engine.metrics_flag} to see its load.")
+    return advice
+
+
+def _printable(text: str) -> str:
+    """Model names come from the replica, and must not drive the terminal."""
+    return text if text.isprintable() else ascii(text)[1:-1]

@@ -1,0 +1,138 @@
+import asyncio
+
+import pytest
+
+from gateway.ledger.memory import MemoryLedger
+from gateway.replicas import dns
+from gateway.replicas.address import parse_replicas
+from tests.replicas.fakes import FakeReplica, after_rounds, saying, vllm, watching
+from tests.support.gateways import until, watched_gateway
+from tests.support.replica import DONE, MockReplica, chat
+
+
+@pytest.fixture
+async def pods(zone):
+    """Give two replicas on one port, the first of which is in DNS, and their service's URL."""
+    zone["svc.test"] = ["127.0.0.1"]
+    async with FakeReplica(vllm()) as one, FakeReplica(vllm(), "127.0.0.2", one.port) as other:
+        yield one, other, f"dns+http://svc.test:{one.port}?knee=100"
+
+
+def states(watcher):
+    return {name: watch.state for name, watch in watcher.replicas.items()}
+
+
+async def test_a_new_address_is_eased_in_and_one_known_from_the_start_is_not(zone, pods):
+    one, other, url = pods
+    async with watching(url) as (_, watcher):
+        await until(lambda: states(watcher) == {one.name: "up"})
+        zone["svc.test"].append(other.host)
+        await until(lambda: states(watcher) == {one.name: "up", other.name: "up"})
+        old, new = (watcher[each.name].replica for each in (one, other))
+        assert old.facts.knee == new.facts.knee == 100
+        assert old.crowding == 1 / 100 < new.crowding
+
+
+async def test_the_only_replica_is_not_held_back(zone, pods):
+    one, other, url = pods
+    async with watching(url) as (gate, watcher):
+        await until(lambda: states(watcher) == {one.name: "up"})
+        zone["svc.test"] = [other.host]
+        await until(lambda: states(watcher) == {other.name: "up"})
+        assert [each.crowding for each in gate.fleet.replicas.values()] == [1 / 100]
+
+
+async def test_a_removed_replica_finishes_its_streams_and_gets_no_more(zone):
+    zone["svc.test"] = ["127.0.0.1"]
+    routes = vllm() | {"/v1/chat/completions": saying("new")}
+    async with (
+        MockReplica() as old,
+        FakeReplica(routes, "127.0.0.2", old.port) as new,
+        watched_gateway(f"dns+http://svc.test:{old.port}", probe_interval="10ms") as gateway,
+    ):
+        await until(gateway.is_ready)
+        replicas = gateway.gate.fleet.replicas
+        old.go.clear()
+        async with gateway.post(chat(stream=True)) as stream:
+            zone["svc.test"] = [new.host]
+            await until(lambda: new.name in replicas and replicas[new.name].serving)
+            await after_rounds(new, 2)
+            assert b"new" in (await gateway.ask(chat())).content_bytes
+            assert replicas[old.name].facts.draining
+            old.go.set()
+            assert (await stream.read()).endswith(DONE)
+        await until(lambda: old.name not in replicas)
+
+
+async def test_an_outage_of_dns_keeps_the_replicas_that_work(zone, pods):
+    one, other, url = pods
+    zone["svc.test"].append(other.host)
+    async with watching(url) as (_, watcher):
+        await until(lambda: states(watcher) == {one.name: "up", other.name: "up"})
+        del zone["svc.test"]
+        await other.stop()
+        await until(lambda: states(watcher) == {one.name: "up"})
+        await after_rounds(one, 2)
+        assert states(watcher) == {one.name: "up"}
+        assert "does not resolve" in watcher.problems[url.partition("?")[0]]
+
+
+async def test_a_name_that_resolves_only_later_is_picked_up(zone, pods):
+    one, _, url = pods
+    del zone["svc.test"]
+    async with watching(url) as (_, watcher):
+        await until(lambda: watcher.problems)
+        zone["svc.test"] = [one.host]
+        await until(lambda: states(watcher) == {one.name: "up"} and not watcher.problems)
+
+
+@pytest.mark.parametrize(
+    ("ips", "names"),
+    [
+        (["127.0.0.2", "127.0.0.1", "127.0.0.2"], ["127.0.0.1:80", "127.0.0.2:80"]),
+        (["::1", "127.0.0.1"], ["127.0.0.1:80"]),
+        (["::1"], ["[::1]:80"]),
+    ],
+)
+async def test_a_replica_has_one_name_however_dns_lists_it(zone, ips, names):
+    zone["svc.test"] = ips
+    found = await dns.resolve(*parse_replicas("dns+http://svc.test"))
+    assert [each.name for each in found] == names
+
+
+async def test_a_replica_both_listed_and_resolved_counts_once(pods):
+    one, _, url = pods
+    async with watching(f"{url},{one.url}?knee=3") as (gate, _):
+        await after_rounds(one, 2)
+        assert [each.facts.knee for each in gate.fleet.replicas.values()] == [3]
+
+
+async def test_a_drain_by_hand_outlives_its_gateway_and_any_other_can_undo_it(pods):
+    one, _, url = pods
+    shared = MemoryLedger()
+    async with watching(url, shared) as (_, bystander):
+        async with watching(url, shared) as (gate, asked):
+            await until(lambda: states(asked) == {one.name: "up"})
+            await asked.set_drained(one.name, True)
+            assert not gate.fleet.replicas[one.name].serving
+        await until(lambda: states(bystander) == {one.name: "draining"})
+        async with watching(url, shared) as (_, late):
+            await until(lambda: states(late) == {one.name: "draining"})
+            await late.set_drained(one.name, False)
+        await until(lambda: states(bystander) == {one.name: "up"})
+
+
+async def test_a_new_pod_does_not_inherit_the_drain_of_its_address(zone, pods):
+    one, other, url = pods
+    async with watching(url) as (_, watcher):
+        await until(lambda: states(watcher) == {one.name: "up"})
+        await watcher.set_drained(one.name, True)
+        for pod in (other, one):
+            zone["svc.test"] = [pod.host]
+            await until(lambda name=pod.name: states(watcher) == {name: "up"})
+
+
+async def test_leaving_stops_every_task(pods):
+    async with watching(pods[2]):
+        await after_rounds(pods[0], 2)
+    assert not [task for task in asyncio.all_tasks() if "keep_going" in repr(task)]

@@ -1,0 +1,149 @@
+import asyncio
+
+import pytest
+
+from gateway.replicas.client import Trouble
+from gateway.replicas.health import Health
+from policies.replica import Reading
+from tests.replicas.fakes import HANG, FakeReplica, after_rounds, llamacpp, models, vllm, watching
+from tests.support.gateways import until
+
+
+def ups_after(trouble, misses_at, output_at=lambda now: -1):
+    health = Health(interval_s=1)
+    health.passed()
+    ups = []
+    for now in misses_at:
+        health.missed(trouble, output_at(now), now)
+        ups.append(health.up)
+    return ups
+
+
+def test_silence_takes_three_misses_over_two_intervals():
+    assert ups_after(Trouble.SILENT, [0, 1, 2]) == [True, True, False]
+    assert ups_after(Trouble.SILENT, [0, 60]) == [True, True]
+    assert all(ups_after(Trouble.SILENT, [0, 0.1, 0.2, 0.3, 0.4]))
+
+
+def test_output_excuses_silence_until_it_stops():
+    ups = ups_after(Trouble.SILENT, range(1, 14), output_at=lambda now: min(now - 0.5, 10.5))
+    assert ups == [True] * 12 + [False]
+
+
+def test_output_does_not_excuse_a_replica_that_takes_no_new_requests():
+    assert ups_after(Trouble.CLOSED, [1], output_at=lambda now: now) == [False]
+    assert ups_after(Trouble.UNREADY, [1, 2, 3], output_at=lambda now: now) == [True, True, False]
+
+
+async def test_a_silent_replica_does_not_hold_up_the_start():
+    async with (
+        FakeReplica(vllm()) as good,
+        FakeReplica({"/v1/models": HANG}) as silent,
+        watching(f"{silent.url},{good.url}", timeout_s=600) as (_, watcher),
+    ):
+        await until(lambda: watcher[good.name].state == "up")
+        assert watcher[silent.name].state == "starting"
+
+
+async def test_an_engine_that_says_it_is_unready_is_out_until_it_is_ready():
+    async with FakeReplica(vllm()) as replica, watching(replica.url) as (_, watcher):
+        watch = watcher[replica.name]
+        await until(lambda: watch.state == "up")
+        replica.routes["/health"] = 503
+        await until(lambda: watch.state == "down")
+        assert "/health with 503" in watch.problem
+        replica.routes["/health"] = ""
+        await until(lambda: watch.state == "up")
+        assert watch.problem is None
+
+
+async def test_a_restart_too_quick_to_see_still_brings_the_new_size_and_engine():
+    async with FakeReplica(vllm()) as replica, watching(replica.url) as (_, watcher):
+        watch = watcher[replica.name]
+        await until(lambda: watch.replica.facts.kv_tokens == 1248)
+        replica.routes = vllm(pool_tokens=640)
+        await until(lambda: watch.replica.facts.kv_tokens == 608)
+        replica.routes = llamacpp(slots=2)
+        await until(lambda: watch.replica.facts.knee == 2)
+        assert watch.engine.name == "llama.cpp"
+
+
+async def test_sglang_is_sized_seldom_but_again_after_it_was_down():
+    routes = {"/v1/models": models("sglang"), "/server_info": {"max_total_num_tokens": 900}}
+    async with FakeReplica(routes) as replica, watching(replica.url) as (_, watcher):
+        watch = watcher[replica.name]
+        await after_rounds(replica, 10)
+        assert replica.asked["/server_info"] <= 2
+        await replica.stop()
+        await until(lambda: watch.state == "down")
+        routes["/server_info"] = {"max_total_num_tokens": 500}
+        await replica.start()
+        await until(lambda: watch.state == "up")
+        assert watch.replica.facts.kv_tokens == 500
+
+
+async def test_a_url_overrules_the_settings_which_overrule_the_engine():
+    async with (
+        FakeReplica(llamacpp(2)) as one,
+        FakeReplica(llamacpp(2)) as other,
+        watching(f"{one.url}?knee=5&kv_tokens=50,{other.url}", knee=3) as (gate, _),
+    ):
+        replicas = gate.fleet.replicas.values()
+        await until(lambda: all(each.serving for each in replicas))
+        assert [(each.facts.knee, each.facts.kv_tokens) for each in replicas] == [
+            (5, 50),
+            (3, 1024),
+        ]
+
+
+async def test_metrics_that_appear_later_are_read():
+    async with (
+        FakeReplica(vllm() | {"/metrics": 404}) as replica,
+        watching(replica.url) as (_, watcher),
+    ):
+        seen = watcher[replica.name].replica
+        await until(lambda: seen.serving)
+        assert (seen.reading, seen.facts.kv_tokens) == (Reading(), None)
+        replica.routes = vllm()
+        await until(lambda: seen.reading.running == 3 and seen.facts.kv_tokens == 1248)
+
+
+async def test_a_flood_of_reports_is_not_a_flood_of_probes():
+    async with (
+        FakeReplica(vllm()) as replica,
+        watching(replica.url, interval_s=600) as (_, watcher),
+    ):
+        watch = watcher[replica.name]
+        await until(lambda: watch.state == "up")
+        watch.broke_off()
+        await after_rounds(replica, 1)
+        for _ in range(50):
+            watch.broke_off()
+            await asyncio.sleep(0.001)
+        assert (replica.asked["/v1/models"], watch.state) == (2, "up")
+
+
+async def test_a_failed_connection_takes_a_replica_out_at_once_unless_it_is_the_last():
+    async with (
+        FakeReplica(vllm()) as one,
+        FakeReplica(vllm()) as other,
+        watching(f"{one.url},{other.url}") as (_, watcher),
+    ):
+        watches = watcher.replicas.values()
+        await until(lambda: all(watch.state == "up" for watch in watches))
+        for watch in watches:
+            watch.connection_failed()
+        assert [watch.state for watch in watches] == ["down", "up"]
+        await until(lambda: watcher[one.name].state == "up")
+
+
+@pytest.mark.parametrize(
+    ("credentials", "sent"), [("", "Bearer sk-probe"), ("me:pw@", "Basic bWU6cHc=")]
+)
+async def test_probes_carry_the_key_and_the_path_prefix(credentials, sent):
+    async with (
+        FakeReplica({"/team/v1/models": models("someone")}) as replica,
+        watching(f"{credentials}{replica.name}/team/v1", api_key="sk-probe") as (_, watcher),
+    ):
+        await until(lambda: watcher[f"{replica.name}/team"].state == "up")
+        assert replica.last_headers["Authorization"] == sent
