@@ -27,7 +27,11 @@ def markdown(rows: Iterable[Row], reference: str = "Published") -> str:
     for row in rows:
         allowed = "" if row.within is None else f"{row.within:.0%}{' MISSED' * row.missed}"
         lines.append(
-            f"| {row.figure} | {row.published:,.4g} | {row.simulated:,.4g} | {row.error:+.1%} "
-            f"| {allowed} | {'yes' if row.fitted else 'no'} |"
+            f"| {row.figure} | {_figure(row.published)} | {_figure(row.simulated)} "
+            f"| {row.error:+.1%} | {allowed} | {'yes' if row.fitted else 'no'} |"
         )
     return "\n".join(lines)
+
+
+def _figure(value: float) -> str:
+    return f"{value:,.0f}" if value >= 1000 else f"{value:.4g}"

@@ -12,6 +12,9 @@ from prometheus_client.parser import text_string_to_metric_families
 from gateway.simulator.http.server import SimulatedReplica
 from gateway.simulator.profile import PROFILES
 
+# The OpenAI client frowns on /v1/completions, which the engines still serve.
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
+
 L4 = PROFILES["l4-qwen3-8b"]
 HELLO = [{"role": "user", "content": "Say hello, please"}]
 ENDLESS = {"prompt": "go", "max_tokens": 16_000, "stream": True}

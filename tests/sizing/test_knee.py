@@ -1,4 +1,6 @@
 import asyncio
+import signal
+import sys
 from dataclasses import replace
 from xml.etree import ElementTree
 
@@ -72,6 +74,10 @@ def test_knee_is_on_the_safe_side_of_the_edge_behind_an_overloaded_gateway():
 )
 def test_diagnosis_names_what_ran_out(changes, lengths, diagnosis):
     assert diagnosis in findings(replace(L4, **changes), lengths=lengths)
+
+
+def test_replica_that_fails_is_not_called_slow():
+    assert "ended as http_400" in findings(replace(L4, context_tokens=100))
 
 
 def test_line_to_paste_is_one_that_the_gateway_reads():
@@ -153,3 +159,27 @@ async def test_request_longer_than_the_context_and_dead_replica_are_named(comman
             await command(replica.url, "--prompt-tokens", "20000")
     with pytest.raises(UsageError, match=replica.url):
         await command(replica.url)
+
+
+async def test_interrupted_sweep_reports_what_it_has_measured(tmp_path):
+    async with SimulatedReplica(L4, speed=50) as replica:
+        flags = ["--url", replica.url, "--out", tmp_path, "--output-tokens", "8", "--ttft", "1m"]
+        process = await asyncio.create_subprocess_exec(
+            sys.executable,
+            "-m",
+            "gateway",
+            "knee",
+            *flags,
+            "--tpot",
+            "1m",
+            stdout=asyncio.subprocess.PIPE,
+        )
+        await process.stdout.readuntil(b"6/6")
+        replica.driver.speed = 0
+        while replica.driver.engine.idle:
+            await asyncio.sleep(0.005)
+        process.send_signal(signal.SIGINT)
+        out, _ = await process.communicate()
+    assert process.returncode == 130
+    assert b"or more" in out
+    assert (tmp_path / "knee.svg").exists()

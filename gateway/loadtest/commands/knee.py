@@ -141,5 +141,5 @@ def _parser() -> argparse.ArgumentParser:
     add("--out", type=Path, default="knee", metavar="DIR", help="default: %(default)s")
     add("--model", help="default: the first that the replica lists")
     add("--api", type=Api, choices=list(Api), default=Api.TEXT, help="how prompts are sent (text)")
-    add("--api-key", type=str.strip, metavar="KEY", help="if the replica needs one")
+    add("--api-key", type=options.api_key, metavar="KEY", help="if the replica needs one")
     return parser
