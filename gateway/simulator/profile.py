@@ -3,10 +3,13 @@
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from pydantic import ConfigDict, Field, with_config
+from pydantic import BeforeValidator, ConfigDict, Field, with_config
 
 Amount = Annotated[float, Field(ge=0)]
 Count = Annotated[int, Field(gt=0, le=10**9)]
+_any_case = BeforeValidator(
+    lambda value: value.strip().lower() if isinstance(value, str) else value
+)
 _checked_when_read = with_config(ConfigDict(extra="forbid", allow_inf_nan=False))
 
 
@@ -41,10 +44,10 @@ class Profile:
     """Time outside the scheduler before a request joins its queue."""
     jitter: Annotated[float, Field(ge=0, le=1)] = 0.0
     """Standard deviation of the logarithm of a step's time."""
-    scheduler: Literal["vllm", "sglang", "gmlx"] = "vllm"
+    scheduler: Annotated[Literal["vllm", "sglang", "gmlx"], _any_case] = "vllm"
     pin_waiting: bool = False
     """vLLM: keep a waiting request's cached prefix from eviction."""
-    decode_prefill_ratio: Amount | Literal["auto"] = "auto"
+    decode_prefill_ratio: Annotated[Amount | Literal["auto"], _any_case] = "auto"
     """gmlx: decode time between two chunks, as a multiple of the last chunk's time."""
     prefill_tick_ms: Amount = 500.0
     """gmlx: halve a chunk until it should take no longer than this. Zero turns it off."""

@@ -25,6 +25,11 @@ def test_file_of_the_first_release_opens_as_notepad_saves_it(tmp_path):
     assert load_profile(str(tmp_path / "p.json")).cost.prefill_token_s == 1e-4
 
 
+def test_scheduler_may_be_spelled_as_its_makers_do(tmp_path):
+    (tmp_path / "p.json").write_text(FIRST_RELEASE.replace("vllm", "SGLang "))
+    assert load_profile(str(tmp_path / "p.json")).scheduler == "sglang"
+
+
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
