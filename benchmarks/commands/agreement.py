@@ -1,4 +1,7 @@
-"""Goodput of `replay` beside that of `load` through a live gateway and `sim`."""
+"""Goodput of `replay` beside that of `load` through a live gateway and `sim`.
+
+The last column shows how much a case itself moves when step times vary a little.
+"""
 
 import argparse
 from concurrent.futures import ThreadPoolExecutor
@@ -68,16 +71,19 @@ def measure(case: Case, duration_s: float, seed: int) -> list[object]:
         if case.principals:
             principals.write_text(PRINCIPALS)
             settings["PRINCIPALS_FILE"], keys = str(principals), ("--principals", principals)
-        kneegate("replay", schedule, "--out", folder / "replay", settings=settings)
         with gateway(settings) as url:
             kneegate("load", schedule, "--url", url, "--out", folder / "live", *keys)
+        kneegate("replay", schedule, "--out", folder / "replay", settings=settings)
+        shake = ("--jitter", 0.01, "--repeat", 5, "--out", folder / "shaken")
+        kneegate("replay", schedule, *shake, settings=settings)
         live, replayed = summary(folder / "live"), summary(folder / "replay")
+        shaken = [summary(run)["good"] for run in (folder / "shaken").iterdir()]
     return [
         case.name,
         live["planned"],
         *(f"{run['goodput_per_s']:.2f} ({run['good']})" for run in (live, replayed)),
         f"{replayed['goodput_per_s'] / live['goodput_per_s'] - 1:+.1%}",
-        f"{live['lag_s']['p99'] * 1000:.0f} ms",
+        f"{min(shaken)} to {max(shaken)}",
     ]
 
 
@@ -89,7 +95,7 @@ def main() -> None:
     with ThreadPoolExecutor(len(CASES)) as pool:
         rows = list(pool.map(lambda case: measure(case, arguments.duration, arguments.seed), CASES))
     print_header(
-        "Case", "Requests", "Live goodput (count)", "Replay", "Difference", "P99 generator lag"
+        "Case", "Requests", "Live goodput (count)", "Replay", "Difference", "Replays with 1% jitter"
     )
     for row in rows:
         print_row(*row)

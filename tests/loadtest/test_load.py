@@ -7,9 +7,16 @@ import sys
 
 import pytest
 
+from gateway.loadtest.fronts import Gateways
+from gateway.loadtest.replay import replay
 from gateway.loadtest.runs import read_run
+from gateway.loadtest.traces import read_schedule
+from gateway.loadtest.trial import Terms
 from gateway.simulator.http.server import SimulatedReplica
 from gateway.simulator.profile import PROFILES
+from policies.principal import Principal
+from policies.rules import Rules
+from tests.support.gateways import gateway_in_loop
 
 QUICK = {"id": "quick", "offset_s": 0, "prompt_tokens": 20, "output_tokens": 3}
 ENDLESS = {"id": "endless", "offset_s": 0, "prompt_tokens": 20, "output_tokens": 16_000}
@@ -35,6 +42,7 @@ async def load(tmp_path):
         return process
 
     async with SimulatedReplica(PROFILES["l4-qwen3-8b"], port=0, speed=5) as replica:
+        load.replica = replica
         yield load
         for process in started:
             if process.returncode is None:
@@ -87,3 +95,26 @@ async def test_a_principal_without_a_key_stops_it_before_anything_is_sent(load, 
     _, error = await process.communicate()
     assert process.returncode == 2
     assert b"no key for 'ops'" in error
+
+
+async def test_the_live_gateway_and_a_replay_give_the_same_outcomes(load, tmp_path):
+    principals = tmp_path / "p.toml"
+    principals.write_text('[principals.a]\nkeys = ["sk-a"]\nrequests_per_minute = 5\n')
+    rows = [ENDLESS | {"id": n, "principal": "a", "output_tokens": 4000} for n in range(8)]
+    settings = {"knee": 2, "queue_max_age": 0.5, "principals_file": principals}
+    async with gateway_in_loop(load.replica, **settings) as gateway:
+        process = await load(
+            rows, "--url", gateway.url, "--principals", principals, "--cutoff", "3"
+        )
+        assert await process.wait() == 0
+    limits = {"a": Principal("a", requests_per_minute=5)}
+    replayed = await asyncio.to_thread(
+        replay,
+        read_schedule(tmp_path / "s.jsonl"),
+        [PROFILES["l4-qwen3-8b"]],
+        Gateways(Rules(queue_max_age_s=0.5), knee=2, principals=limits),
+        Terms(cutoff_s=3),
+    )
+    live, total = summary(tmp_path / "run"), replayed.summary.total
+    assert live["outcomes"] == total.outcomes == NONE | {"in_flight": 2, "rejected": 6}
+    assert live["reasons"] == total.reasons == {"request_budget": 3, "queue_timeout": 3}
