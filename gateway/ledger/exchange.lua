@@ -4,7 +4,6 @@
 --
 -- KEYS[1] is one hash, so that Redis loses all of it or none:
 --   epoch               tells this hash from an earlier one that was lost
---   restored            a gateway has written back what it knew of the earlier one
 --   deadlines           JSON: when each gateway will count as dead
 --   GATEWAY             the sequence number of its last exchange
 --   GATEWAY=COUNTER     what it holds
@@ -46,14 +45,17 @@ local function dismiss(holders)
   for holder in pairs(holders) do call('HDEL', fleet, holder) end
 end
 
--- A budget is a key with its debt and its refill per second. It expires once it is full again.
-local debts, changed = {}, {}
+-- A budget is a key with its debt, the time of that, its refill per second, and the epoch in which
+-- it began from nothing, if it did. It expires once it is full again.
+local debts, changed, began = {}, {}, {}
 local function debt_of(counter, refill)
   if not debts[counter] then
     local amount, stored = 0, call('GET', fleet .. ':debt:' .. counter)
     if stored then
-      local owed, at, old_refill = struct.unpack('<ddd', stored)
-      amount = math.max(0, owed - math.max(0, now - at) * old_refill)
+      local owed, at, old_refill, epoch = struct.unpack('<ddds', stored)
+      amount, began[counter] = math.max(0, owed - math.max(0, now - at) * old_refill), epoch
+    else
+      began[counter] = call('HGET', fleet, 'epoch')
     end
     debts[counter] = {amount, refill}
   end
@@ -77,20 +79,20 @@ if join then
   if receipt[1] > join.answered then
     for counter, spend in pairs(receipt[2]) do charge(counter, -spend[1], spend[2]) end
   end
-  local lost = join.epoch ~= '' and join.epoch ~= call('HGET', fleet, 'epoch')
-  local first = lost and call('HSETNX', fleet, 'restored', 1) == 1
+  local epoch = call('HGET', fleet, 'epoch')
+  local lost = join.epoch ~= '' and join.epoch ~= epoch
   for counter, known in pairs(join.debts) do
-    local debt = debt_of(counter, known[2])
-    -- Those who come back later add only what is missing, or they would undo new refunds.
-    if first or (lost and call('EXISTS', fleet .. ':debt:' .. counter) == 0) then
-      charge(counter, math.max(0, known[1] - debt[1]))
+    debt_of(counter, known[2])
+    if lost and began[counter] == epoch then
+      charge(counter, known[1])
+      began[counter] = ''
     end
   end
   for _, flag in ipairs(lost and join.flags or {}) do
     call('SADD', flags_key, flag)
     tell('flags', flag, true)
   end
-  news.joined = true
+  news.joined = epoch
 elseif last ~= sequence - 1 then
   return redis.error_reply('Redis has lost this gateway, or took it for dead')
 end
@@ -112,6 +114,7 @@ if message.renew then
   news.longest_lease_s = message.renew.longest_lease_s
 end
 
+for counter, refill in pairs(message.show or {}) do debt_of(counter, refill) end
 for counter, spend in pairs(spends) do charge(counter, spend[1], spend[2]) end
 for _, debt in pairs(debts) do debt[1] = math.max(0, debt[1]) end
 
@@ -158,7 +161,8 @@ end
 for counter in pairs(changed) do
   local amount, refill = debts[counter][1], debts[counter][2]
   local life_s = math.ceil(math.min(amount / refill, 365 * DAY_S)) + SPARE_S
-  call('SET', fleet .. ':debt:' .. counter, struct.pack('<ddd', amount, now, refill), 'EX', life_s)
+  local stored = struct.pack('<ddds', amount, now, refill, began[counter])
+  call('SET', fleet .. ':debt:' .. counter, stored, 'EX', life_s)
 end
 if join or next(spends) then
   call('SET', receipt_key, cjson.encode({sequence, spends}), 'EX', DAY_S)
@@ -190,5 +194,5 @@ local holdings, flags = {}, {}
 for member in pairs(cjson.decode(call('HGET', fleet, 'deadlines'))) do holdings[member] = {} end
 each_holding(function(holder, counter, amount) holdings[holder][counter] = amount end)
 for _, flag in ipairs(call('SMEMBERS', flags_key)) do flags[flag] = true end
-news.snapshot = {epoch = call('HGET', fleet, 'epoch'), holdings = holdings, flags = flags}
+news.snapshot = {holdings = holdings, flags = flags}
 return cjson.encode(news)

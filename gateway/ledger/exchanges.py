@@ -7,13 +7,14 @@ wrong, the cure is the same: a new connection, and a join that states everything
 import heapq
 
 from gateway.ledger.memory import add
-from gateway.ledger.messages import Join, Message, News, Snapshot
+from gateway.ledger.messages import Join, LinkError, Message, News, Snapshot
 from gateway.ledger.shared import SharedLedger
 from gateway.ledger.shares import Shares
 from gateway.ledger.untold import Take
 from policies.claims import Denial
 
 _MOST_DEBTS_TO_RESTORE = 10_000  # More would hold Redis up for longer than the others wait.
+_DEBTS_TO_SHOW_AT_ONCE = 200
 _FORGET_EVERY_S = 30.0
 
 
@@ -28,6 +29,7 @@ class Exchanges:
         self._asked: list[Take] = []
         self._recorded: dict[str, int] = {}  # Our holds as the others know them.
         self._epoch = ""
+        self._to_show: list[str] = []
         self._renewal_due = self._leaving = False
         self._joined_at = self._forgot_at = 0.0
 
@@ -41,6 +43,9 @@ class Exchanges:
         message = untold.message(self._id, self._sequence, ledger.ranks)
         if join:
             message["join"] = join
+        elif self._to_show:
+            message["show"] = ledger.refills(self._to_show[-_DEBTS_TO_SHOW_AT_ONCE:])
+            del self._to_show[-_DEBTS_TO_SHOW_AT_ONCE:]
         if join or self._renewal_due:
             self._renewal_due = False
             message["renew"] = {
@@ -60,21 +65,20 @@ class Exchanges:
         if not (snapshot or self.joined):
             return  # The snapshot will include it.
         if news["gateway"] != self._id:
-            changed = peers.hear(news, now)
             if "joined" in news:
-                ledger.untold.posts.update(ledger.ranks)
+                self._welcome(news["gateway"], news["joined"])
+            changed = peers.hear(news, now)
         elif snapshot or "joined" not in news:
             if snapshot:
-                self._start_from(snapshot, now)
+                self._start_from(snapshot, news["joined"], now)
             changed = self._take_answer(news, now)
         else:
             return  # Our own join, heard a second time.
         for counter, (told, refill_per_s) in news.get("debts", {}).items():
             ledger.set_debt(counter, told, refill_per_s, now)
         for name, raised in news.get("flags", {}).items():
-            (ledger.flags.add if ledger.untold.flags.get(name, raised) else ledger.flags.discard)(
-                name
-            )
+            if name not in ledger.untold.flags:
+                (ledger.flags.add if raised else ledger.flags.discard)(name)
         if gone := news.get("gone"):
             changed += peers.remove(gone)
             self.joined = not (self._leaving and self._id in gone)
@@ -143,9 +147,18 @@ class Exchanges:
             "flags": sorted(ledger.flags),
         }
 
-    def _start_from(self, snapshot: Snapshot, now: float) -> None:
+    def _welcome(self, gateway: str, epoch: str) -> None:
+        if epoch != self._epoch:
+            raise LinkError("Redis has lost its data")
+        ledger, known = self._ledger, self._ledger.peers.by_id
+        ledger.untold.posts.update(ledger.ranks)
+        # A newcomer must know what is owed, in case Redis goes. Two tell it, as one may be dead.
+        if gateway not in known and sum(other < self._id for other in known) < 2:
+            self._to_show, self._renewal_due = ledger.budgets(), True
+
+    def _start_from(self, snapshot: Snapshot, epoch: str, now: float) -> None:
         ledger = self._ledger
-        self.joined, self._joined_at, self._epoch = True, now, snapshot["epoch"]
+        self.joined, self._joined_at, self._epoch = True, now, epoch
         self._recorded = {}
         del snapshot["holdings"][self._id]
         ledger.peers.replace(snapshot["holdings"], now)

@@ -39,6 +39,7 @@ class Message(TypedDict):
     takes: list[list[Condition]]  # Each all or nothing, after the holds and spends.
     posts: NotRequired[dict[str, str | None]]  # As text, since Lua would round a number.
     flags: NotRequired[dict[str, bool]]
+    show: NotRequired[dict[str, float]]  # Budgets whose debts to announce, with their refills.
     notes: NotRequired[dict[str, tuple[str, int]]]  # Each with its life in seconds.
     recalls: NotRequired[list[str]]
     renew: NotRequired[Renewal]
@@ -46,7 +47,6 @@ class Message(TypedDict):
 
 
 class Snapshot(TypedDict):
-    epoch: str
     holdings: dict[str, dict[str, int]]  # By gateway and counter.
     flags: dict[str, bool]
 
@@ -57,7 +57,7 @@ class News(TypedDict):
     gateway: str
     sequence: int
     now: float
-    joined: NotRequired[bool]  # The sender's holds start again from nothing.
+    joined: NotRequired[str]  # The epoch. The sender's holds start again from nothing.
     holds: NotRequired[dict[str, int]]
     spends: NotRequired[dict[str, Draw]]
     debts: NotRequired[dict[str, Owed]]

@@ -150,6 +150,13 @@ class SharedLedger(MemoryLedger):
             owed = math.ceil(self._debt(counter, now).remaining(now) / self._weight)
             self.untold.spend(counter, min(0, owed - amount), refill_per_s)
 
+    def budgets(self) -> list[str]:
+        return list(self._debts)
+
+    def refills(self, counters: list[str]) -> dict[str, float]:
+        debts = ((name, self._debts.get(name)) for name in counters)
+        return {name: debt.refill_per_s for name, debt in debts if debt and debt.refill_per_s}
+
     def told_debts(self, now: float) -> dict[str, tuple[float, float]]:
         """Return the debts without what is untold."""
         return {

@@ -55,14 +55,14 @@ async def test_others_are_woken_by_a_release_and_by_a_post(redis):
 
 
 @in_virtual_time
-async def test_a_newcomer_learns_holds_posts_and_flags(redis):
+async def test_a_newcomer_learns_holds_debts_posts_and_flags(redis):
     (a,) = await redis.gateways(1)
-    await take(a, "x", SLOT)
+    await take(a, "x", SLOT, DAILY)
     a.post("turn", 5.0)
     await a.set_flag("drained", True)
     (b,) = await redis.gateways(1)
     assert (b.held("slots"), b.lowest("turn"), b.flags) == (1, 5.0, {"drained"})
-    assert (a.gateways, b.gateways) == (2, 2)
+    assert (a.gateways, b.gateways, spent(b)) == (2, 2, 100)
 
 
 @in_virtual_time
