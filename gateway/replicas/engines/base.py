@@ -22,6 +22,7 @@ class Size:
     kv_tokens: int | None = None
     block_tokens: int = 1
     context_tokens: int | None = None
+    kv_spare_share: float = 0.0
     pool_advice: str | None = None  # Set where `kv_tokens` is a guess.
 
 
@@ -34,6 +35,7 @@ class Engine:
     metrics_flag: str | None = None
     sizing_is_costly = False
     stops_unstreamed_on_hangup = True
+    reports_usage_unasked = False
 
     def model_names(self, card: Card) -> Iterable[str]:
         return [card["id"]]

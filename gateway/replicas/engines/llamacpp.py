@@ -5,6 +5,7 @@ from gateway.replicas.metrics_page import MetricsPage
 from policies.replica import Reading
 
 _DEFAULT_SLOTS = 4
+_SPARE_SHARE = 0.25  # Covers a chat template, and text with more tokens than its size suggests.
 
 
 class LlamaCpp(Engine):
@@ -13,6 +14,7 @@ class LlamaCpp(Engine):
     health_path = "/health"
     metrics_flag = "--metrics"
     stops_unstreamed_on_hangup = False
+    reports_usage_unasked = True  # As `timings`, which asking moves to an event of its own.
 
     def model_names(self, card: Card) -> list[str]:
         aliases = card.get("aliases")
@@ -33,6 +35,7 @@ class LlamaCpp(Engine):
             slots=slots,
             kv_tokens=context,
             context_tokens=context,
+            kv_spare_share=_SPARE_SHARE,
             pool_advice=f"Its {slots} slots are taken to share one context, as they do by default. "
             f"If you started it with -np {slots}, add kv_tokens={slots * context} to its URL.",
         )
