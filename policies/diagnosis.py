@@ -22,6 +22,7 @@ class Symptoms:
     serving: int
     down: int = 0
     waiting: int = 0
+    only_batch_waits: bool = False
     limit: Limit = Limit.NONE  # The one that bound most often.
     shedding: bool = False
     retractions_per_minute: float = 0.0
@@ -75,6 +76,9 @@ def diagnose(symptoms: Symptoms) -> Finding:
             return Finding(
                 cause, Severity.WARNING, f"Requests are refused because {why}: {remedy}."
             )
+        if symptoms.only_batch_waits:
+            sentence = f"Only batch requests wait, because {why}: nothing needs doing."
+            return Finding(cause, Severity.BUSY, sentence)
         return Finding(cause, Severity.BUSY, f"Requests wait because {why}: {remedy}.")
     if symptoms.waiting:
         return Finding(

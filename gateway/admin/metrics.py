@@ -93,18 +93,17 @@ class FleetCollector:
         ):
             rows = [([model], getattr(record, attribute)) for model, record in models.items()]
             yield _family(name, meaning, ["model"], rows)
-        yield _histograms(
-            "queue_time_seconds",
-            "Time from arrival to admission.",
-            ["model", "class"],
-            [
-                ([name, service_class], histogram)
-                for name, record in models.items()
-                for service_class, histogram in record.queue_times.items()
-            ],
-        )
         for name, meaning, attribute in (
+            ("queue_time_seconds", "Time from arrival to admission.", "queue_times"),
             ("first_token_seconds", "Time from arrival to a stream's first token.", "first_tokens"),
+        ):
+            rows = [
+                ([model, service_class], histogram)
+                for model, record in models.items()
+                for service_class, histogram in getattr(record, attribute).items()
+            ]
+            yield _histograms(name, meaning, ["model", "class"], rows)
+        for name, meaning, attribute in (
             ("token_gap_seconds", "Time between the tokens of a stream.", "gaps"),
             ("forecast_error_ratio", "KV tokens used over those forecast.", "forecast_errors"),
         ):
@@ -139,7 +138,7 @@ class FleetCollector:
             "replicas_needed",
             "Replicas that recent demand would keep busy.",
             ["model"],
-            [([model.name], model.replicas_needed) for model in models],
+            [([model.name], self._parts.replicas_needed(model)) for model in models],
         )
 
     def _replicas(self) -> Iterator[Metric]:

@@ -30,6 +30,10 @@ class Parts:
     def replicas(self) -> list[Replica]:
         return list(self.gate.fleet.replicas.values())
 
+    def replicas_needed(self, model: Model) -> float | None:
+        """Without targets nothing says how much a replica can take."""
+        return model.replicas_needed if self.gate.admission.rules.learning else None
+
     def waiting_by_caller(self) -> Counter[Caller]:
         return Counter(caller_of(ticket) for model in self.models for ticket in waiting_for(model))
 

@@ -6,11 +6,12 @@ from operator import sub
 from statistics import fmean
 
 from gateway.admin.histogram import quantile
-from gateway.admin.parts import Parts
+from gateway.admin.parts import Parts, waiting_for
 from gateway.admin.recorder import GAP_BOUNDS_S, WAIT_BOUNDS_S, ModelRecord
 from policies.diagnosis import Symptoms
 from policies.limit import Limit
 from policies.model import Model
+from policies.principal import ServiceClass
 from policies.refusal import Reason
 from policies.ticket import Outcome
 
@@ -24,6 +25,7 @@ _SHED = (Reason.QUEUE_FULL, Reason.QUEUE_TIMEOUT, Reason.OVERLOADED)
 @dataclass(frozen=True, slots=True)
 class ModelSample:
     waiting: int
+    waiting_classes: set[ServiceClass]
     limits: Counter[Limit]
     engine_waiting: int
     outcomes: dict[Outcome, int]
@@ -74,7 +76,7 @@ class Recent:
         return max(0, now - then)
 
     def service(self, model: str) -> dict[str, float | None]:
-        """Return a model's rates and latencies over the last minute."""
+        """Return a model's rates and latencies over the last minute. Waits leave out batch."""
         window = [each for each in list(self.samples)[-_MINUTE - 1 :] if model in each.models]
         first, last = window[0].models[model], window[-1].models[model]
         span_s = window[-1].at - window[0].at
@@ -94,6 +96,7 @@ class Recent:
         moment = [each.models.get(model.name) for each in list(self.samples)[-_MOMENT:]]
         seen = [each for each in moment if each]
         limits = sum((each.limits for each in seen), _limits(model))
+        classes = _waiting_classes(model).union(*(each.waiting_classes for each in seen))
         refused = seen[-1].outcomes[Outcome.REFUSED] - seen[0].outcomes[Outcome.REFUSED]
         shares = [each.reading.kv_used_share for each in model.serving]
         known_shares = [share for share in shares if share is not None]
@@ -101,12 +104,13 @@ class Recent:
             serving=len(model.serving),
             down=sum(not (each.facts.healthy or each.facts.draining) for each in model.replicas),
             waiting=len(model.queue),
+            only_batch_waits=classes == {ServiceClass.BATCH},
             limit=max(limits, key=limits.__getitem__, default=Limit.NONE),
             shedding=refused > 0 and any(each in self.rejections(_MOMENT) for each in _SHED),
             retractions_per_minute=sum(self.retractions(each.name) for each in model.replicas),
             engine_waiting=min(each.engine_waiting for each in seen),
             kv_used_share=fmean(known_shares) if known_shares else None,
-            targets_set=bool(parts.settings.target_ttft or parts.settings.target_tpot),
+            targets_set=parts.gate.admission.rules.learning,
             redis_degraded=parts.gate.ledger.degraded,
         )
 
@@ -114,22 +118,26 @@ class Recent:
         return self.samples[max(0, len(self.samples) - 1 - samples)]
 
 
+def _waiting_classes(model: Model) -> set[ServiceClass]:
+    return {ticket.service_class for ticket in waiting_for(model)}
+
+
 def _limits(model: Model) -> Counter[Limit]:
     return Counter(each.limit for each in model.serving if each.limit is not Limit.NONE)
 
 
 def _sample(model: Model, record: ModelRecord) -> ModelSample:
-    by_class = (histogram.counts for histogram in record.queue_times.values())
     return ModelSample(
         len(model.queue),
+        _waiting_classes(model),
         _limits(model),
         sum(replica.reading.waiting or 0 for replica in model.serving),
         record.outcomes.copy(),
         record.good,
         record.output_tokens,
         {
-            "queue_time": list(map(sum, zip(*by_class, strict=True))),
-            "first_token": record.first_tokens.counts.copy(),
+            "queue_time": record.queue_times[ServiceClass.INTERACTIVE].counts.copy(),
+            "first_token": record.first_tokens[ServiceClass.INTERACTIVE].counts.copy(),
             "token_gap": record.gaps.counts.copy(),
         },
     )

@@ -32,7 +32,7 @@ class ModelRecord:
         self.prompt_tokens = 0
         self.output_tokens = 0
         self.queue_times = {each: Histogram(WAIT_BOUNDS_S) for each in ServiceClass}
-        self.first_tokens = Histogram(WAIT_BOUNDS_S)
+        self.first_tokens = {each: Histogram(WAIT_BOUNDS_S) for each in ServiceClass}
         self.gaps = Histogram(GAP_BOUNDS_S)
         self.forecast_errors = Histogram(FORECAST_BOUNDS)
 
@@ -66,7 +66,8 @@ class Recorder:
 
     def first_token(self, ticket: Ticket) -> None:
         assert ticket.first_token_at is not None
-        self.models[ticket.model].first_tokens.observe(ticket.first_token_at - ticket.arrived_at)
+        histogram = self.models[ticket.model].first_tokens[ticket.service_class]
+        histogram.observe(ticket.first_token_at - ticket.arrived_at)
 
     def gaps(self, ticket: Ticket) -> Histogram:
         return self.models[ticket.model].gaps
@@ -110,7 +111,9 @@ def caller_of(whose: Ticket | Principal) -> Caller:
 
 
 def _on_target(ticket: Ticket, used: Usage, rules: Rules, now: float) -> bool:
-    ttft_s, tpot_s = rules.target_ttft_s, rules.target_tpot_s
+    # Batch work is meant to wait, so only its tokens are judged.
+    ttft_s = None if ticket.service_class is ServiceClass.BATCH else rules.target_ttft_s
+    tpot_s = rules.target_tpot_s
     later_tokens = max(0, used.output_tokens / ticket.sequences - 1)
     started_at = ticket.first_token_at or ticket.admitted_at or now
     if ttft_s and started_at - ticket.arrived_at > ttft_s:

@@ -39,7 +39,7 @@ def status(parts: Parts, recent: Recent, now: float) -> Document:
                 "size": settings.queue_size,
                 "oldest_s": longest_wait_s(model, now),
                 "replicas_serving": len(model.serving),
-                "replicas_needed": model.replicas_needed,
+                "replicas_needed": parts.replicas_needed(model),
                 "last_minute": recent.service(model.name) if model.name in sampled else {},
             }
             for model in parts.models

@@ -62,7 +62,9 @@ async def test_metrics_follow_requests_from_queue_to_end():
         assert scrape("replica_limit") == scrape("replica_limit", limit="knee") == 1
         assert 500 <= scrape("replica_kv_forecast_tokens") < scrape("replica_kv_pool_tokens")
         assert scrape("principal_waiting", principal="search") == scrape("principal_running") == 1
-        assert bench.admin.status()["finding"]["cause"] == "knee"
+        assert bench.admin.status()["finding"]["sentence"] == (
+            "Only batch requests wait, because the replicas are at their knee: nothing needs doing."
+        )
 
         bench.finish(first, output_tokens=20)
         bench.finish(await second, output_tokens=5, outcome=Outcome.CANCELLED)

@@ -1,0 +1,81 @@
+"""`kneegate demo`: a gateway, two simulated replicas and their traffic, in one process."""
+
+import argparse
+import asyncio
+import signal
+from collections.abc import Coroutine
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import uvloop
+from multidict import MultiMapping
+
+from gateway.demo.traffic import send_traffic
+from gateway.demo.view import show
+from gateway.loadtest.commands.options import positive_seconds, server_url
+from gateway.principals import Principals, Unidentified
+from gateway.serve import running
+from gateway.settings import Settings, add_setting_flags, settings_from
+from gateway.simulator.http.server import SimulatedReplica
+from gateway.simulator.profile import PROFILES
+from policies.principal import Principal
+
+_PROFILE = PROFILES["l4-qwen3-8b"]
+_HONOURED = ("listen", "admin_listen", "admin_key")
+
+
+class AnyKey(Principals):
+    def identify(self, headers: MultiMapping[str]) -> Principal:
+        try:
+            return super().identify(headers)
+        except Unidentified:
+            return self.listed["you"]
+
+
+def main(argv: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="kneegate demo", description="Run the gateway on simulated replicas, with traffic."
+    )
+    parser.add_argument(
+        "--duration", type=positive_seconds, metavar="TIME", help="stop after this long"
+    )
+    parser.add_argument(
+        "--traffic-to",
+        type=server_url,
+        nargs="+",
+        metavar="URL",
+        help="start nothing, and send the demo's traffic to these gateways",
+    )
+    add_setting_flags(parser, _HONOURED)
+    arguments = parser.parse_args(argv)
+    urls = arguments.traffic_to
+    work = send_traffic(urls) if urls else _demonstrate(settings_from(arguments))
+    uvloop.run(_until_stopped(work, arguments.duration))
+    return 0
+
+
+async def _until_stopped(work: Coroutine[Any, Any, None], duration_s: float | None) -> None:
+    task = asyncio.create_task(work)
+    loop = asyncio.get_running_loop()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        loop.add_signal_handler(number, task.cancel)
+    if duration_s:
+        loop.call_later(duration_s, task.cancel)
+    with suppress(asyncio.CancelledError):
+        await task
+
+
+async def _demonstrate(given: Settings) -> None:
+    async with SimulatedReplica(_PROFILE) as first, SimulatedReplica(_PROFILE, seed=1) as second:
+        values: dict[str, Any] = {
+            "replicas": f"{first.url},{second.url}",
+            "target_ttft": "2s",
+            "target_tpot": "100ms",
+            "request_log": False,
+            **{name: getattr(given, name) for name in _HONOURED},
+        }
+        principals = AnyKey(Path(__file__).with_name("principals.toml"))
+        async with running(Settings(**values), principals) as gateway, asyncio.TaskGroup() as tasks:
+            tasks.create_task(send_traffic([gateway.endpoint.url]))
+            tasks.create_task(show(gateway, _PROFILE.model))

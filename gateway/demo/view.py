@@ -1,0 +1,73 @@
+"""The demo's terminal: how to try it, then what waits and why."""
+
+import asyncio
+import json
+import shutil
+import sys
+import textwrap
+
+from gateway.admin.status import Document
+from gateway.serve import Gateway
+
+_BAR_CELLS = 12
+_REDRAW_S = 0.5
+_LOG_EVERY_S = 2.0
+
+
+async def show(gateway: Gateway, model: str) -> None:
+    print(_welcome(gateway, model), flush=True)
+    drawn = 0
+    while True:
+        status = gateway.admin.status()
+        if not sys.stdout.isatty():
+            print(_summary(status), status["finding"]["sentence"], flush=True)
+            await asyncio.sleep(_LOG_EVERY_S)
+            continue
+        # Only the panel is redrawn, so the curl line above it can be selected.
+        columns, rows = shutil.get_terminal_size()
+        lines = [line[: columns - 1] for line in _panel(status, columns - 1)][: rows - 1]
+        print("\x1b[F" * drawn + "\x1b[J" + "\n".join(lines), flush=True)
+        drawn = len(lines)
+        await asyncio.sleep(_REDRAW_S)
+
+
+def _welcome(gateway: Gateway, model: str) -> str:
+    messages = [{"role": "user", "content": "Hello"}]
+    body = json.dumps({"model": model, "messages": messages, "max_tokens": 20, "stream": True})
+    return (
+        "Two simulated L4 GPUs; targets: first token in 2 s, then one per 100 ms.\n"
+        f"Status page: {gateway.admin.endpoint.url}\n"
+        "Try it, with any API key or none (Ctrl-C here stops the demo):\n\n"
+        f"curl -N {gateway.endpoint.url}/v1/chat/completions "
+        f"-H 'Content-Type: application/json' -d '{body}'\n"
+    )
+
+
+def _summary(status: Document) -> str:
+    running = sum(replica["in_flight"] for replica in status["replicas"])
+    waiting = sum(queue["waiting"] for queue in status["queues"])
+    return f"{running} running, {waiting} waiting."
+
+
+def _panel(status: Document, columns: int) -> list[str]:
+    sentence = f"{_summary(status)} {status['finding']['sentence']}"
+    lines = [*textwrap.wrap(sentence, max(20, columns)), "", ""][:3]
+    lines.append(f"{'replica':<17}{'in flight / knee':<22}{'KV forecast / pool':<22}limit")
+    for replica in status["replicas"]:
+        knee, pool = replica["learned_knee"], replica["kv_pool_tokens"]
+        running, forecast = replica["in_flight"], replica["kv_forecast_tokens"]
+        slots = f"{_bar(running, knee)} {running}/{f'{knee:.0f}' if knee else '?'}"
+        memory = f"{_bar(forecast, pool)} {forecast / pool:.0%}" if pool else "?"
+        lines.append(f"{replica['name']:<17}{slots:<22}{memory:<22}{replica['limit']}")
+    counts = ("waiting", "running", "admitted", "refused")
+    lines += ["", f"{'principal':<10}{'class':<12}{''.join(f'{c:>10}' for c in counts)}  mean wait"]
+    for caller in status["principals"]:
+        figures = "".join(f"{caller[count]:>10}" for count in counts)
+        wait_s = caller["mean_wait_s"] or 0
+        lines.append(f"{caller['name']:<10}{caller['class']:<12}{figures}{wait_s:>9.2f} s")
+    return lines
+
+
+def _bar(value: float, limit: float | None) -> str:
+    filled = min(_BAR_CELLS, round(_BAR_CELLS * value / limit)) if limit else 0
+    return "#" * filled + "." * (_BAR_CELLS - filled)
