@@ -2,17 +2,28 @@ PYTHON ?= python3
 CONDA ?= micromamba
 BIN := .venv/bin
 
-.PHONY: demo test test-engines lint
+.PHONY: demo test test-engines test-deploy pins lint
 
 demo: .venv/installed
 	$(BIN)/kneegate demo
 
 test: .venv/dev-installed
-	@tests/support/install-redis .venv/redis
+	@tests/support/install-programs .venv/programs redis-server promtool chromium
 	$(BIN)/pytest
 
 test-engines: .venv/dev-installed $(if $(ENGINE_URL),,.engines/llama .engines/model.gguf)
 	$(BIN)/pytest --timeout 1800 tests/engines
+
+test-deploy: .venv/dev-installed
+	@tests/support/install-programs .venv/programs redis-server prometheus helm docker-compose
+	$(BIN)/pip install --quiet --editable '.[deploy]'
+	$(BIN)/pytest --timeout 900 tests/deploy/check_*.py
+
+pins: .venv/dev-installed
+	$(BIN)/pip install --quiet --editable '.[deploy]'
+	$(BIN)/uv pip compile --quiet --upgrade --universal --python-version 3.11 --no-annotate \
+		--custom-compile-command 'make pins' --extra otel --extra tokenizer \
+		--output-file deploy/constraints.txt pyproject.toml
 
 .engines/llama:
 	$(CONDA) create --yes --quiet --prefix ./$@ --override-channels -c conda-forge 'llama.cpp=9222=cpu*'

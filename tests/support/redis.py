@@ -1,11 +1,9 @@
 """Real redis-server processes. Set TEST_REDIS_SERVER to run the tests on another, like Valkey."""
 
 import os
-import shutil
 import signal
 import socket
 import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -14,13 +12,9 @@ import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
+from tests.support.programs import program
 
-def _program():
-    path = os.pathsep.join([os.environ["PATH"], f"{sys.prefix}/redis/bin"])
-    program = shutil.which(os.environ.get("TEST_REDIS_SERVER", "redis-server"), path=path)
-    if program is None:
-        raise RuntimeError("No redis-server: install one, or run `make test`, which fetches one.")
-    return program
+_SERVER = os.environ.get("TEST_REDIS_SERVER", "redis-server")
 
 
 def free_port():
@@ -53,7 +47,10 @@ class RedisServer:
         (home / "redis.conf").write_text("\n".join(self._settings).format(port=self.port))
         with (home / "log").open("w") as log:
             self.process = subprocess.Popen(
-                [_program(), home / "redis.conf", *self._flags], cwd=home, stdout=log, stderr=log
+                [program(_SERVER), home / "redis.conf", *self._flags],
+                cwd=home,
+                stdout=log,
+                stderr=log,
             )
         while self.process.poll() is None:
             with socket.socket() as probe:
