@@ -1,0 +1,132 @@
+# Each alert has an entry of its name in docs/runbook.md. A fleet is one job.
+# Gateways all report the same replicas, so figures of a replica take the max, not the sum.
+groups:
+  - name: kneegate
+    rules:
+      - record: job:kneegate_shed:rate5m
+        expr: |
+          sum by (job) (
+            rate(kneegate_rejections_total{reason=~"queue_full|queue_timeout|overloaded"}[5m])
+          )
+
+      - record: job:kneegate_completed:rate5m
+        expr: sum by (job) (rate(kneegate_requests_total{outcome="completed"}[5m]))
+
+      # The share of requests that were shed or missed a target. A queue alone does not count.
+      - record: job:kneegate_missed:ratio_rate5m
+        expr: |
+          1 - sum by (job) (rate(kneegate_good_requests_total[5m]))
+            / (job:kneegate_completed:rate5m + job:kneegate_shed:rate5m)
+
+      - record: job:kneegate_prefix_hits:ratio_rate5m
+        expr: |
+          sum by (job) (rate(kneegate_replica_prefix_hit_tokens_total[5m]))
+            / (sum by (job) (rate(kneegate_replica_prefix_query_tokens_total[5m])) > 100)
+
+      - alert: KneegateRetractions
+        expr: max by (job, replica) (increase(kneegate_retractions_total[5m])) / 5 > 1
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: '{{ $labels.replica }} retracts {{ printf "%.0f" $value }} running requests a minute.'
+
+      - alert: KneegatePoolTooSmall
+        expr: |
+          max by (job, replica) (avg_over_time(kneegate_replica_kv_used_ratio[5m])) > 0.75
+            and on (job, replica) avg_over_time(kneegate_replica_limit{limit="kv_pool"}[5m]) > 0.5
+            and on (job) job:kneegate_missed:ratio_rate5m > 0.1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Requests wait too long for the KV pool of {{ $labels.replica }}."
+
+      # Tokens are slow, or the gateway keeps them fast only by making requests late.
+      - alert: KneegateGpuFull
+        expr: |
+          max by (job) (
+            sum by (job) (rate(kneegate_token_gap_seconds_sum[5m]))
+              / sum by (job) (rate(kneegate_token_gap_seconds_count[5m]))
+              > max by (job) (kneegate_target_seconds{target="tpot"})
+            or
+            histogram_quantile(0.99, sum by (job, le) (rate(kneegate_token_gap_seconds_bucket[5m])))
+              > (
+                max by (job) (kneegate_target_seconds{target="itl"})
+                or max by (job) (kneegate_build_info) # Always 1: a second, where no target is set.
+              )
+            or
+            job:kneegate_missed:ratio_rate5m > 0.1
+              and on (job) avg by (job) (
+                sum by (job, instance, replica) (
+                  avg_over_time(kneegate_replica_limit{limit=~"time_per_token|first_token|pacing"}[5m])
+                )
+              ) > 0.5
+          )
+          unless avg by (job) (avg_over_time(kneegate_replica_kv_used_ratio[5m])) > 0.9
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: The GPUs cannot keep up, though the KV pools have room.
+
+      - alert: KneegateCacheHitsCollapsing
+        expr: |
+          job:kneegate_prefix_hits:ratio_rate5m
+            < 0.5 * (avg_over_time(job:kneegate_prefix_hits:ratio_rate5m[1h] offset 10m) > 0.3)
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Prefix cache hits fell to {{ $value | humanizePercentage }}, under half their usual share."
+
+      - alert: KneegatePrincipalAsksTooMuch
+        expr: |
+          sum by (job, principal) (increase(kneegate_principal_unused_tokens_total[30m]))
+            / (sum by (job, principal) (increase(kneegate_principal_asked_tokens_total[30m])) > 200000)
+            > 0.9
+        for: 30m
+        labels: {severity: info}
+        annotations:
+          summary: "{{ $labels.principal }} leaves {{ $value | humanizePercentage }} of its max_tokens unused."
+
+      - alert: KneegateShedding
+        expr: |
+          job:kneegate_shed:rate5m / (job:kneegate_shed:rate5m + job:kneegate_completed:rate5m) > 0.05
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of requests are refused for lack of capacity."
+
+      - alert: KneegateRedisDegraded
+        expr: sum by (job) (avg_over_time(kneegate_redis_degraded[1m]) > bool 0.25) > 0
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "Gateways that cannot reach Redis and keep to their own share: {{ $value }}."
+
+      - alert: KneegateReplicaDown
+        expr: min by (job, replica) (kneegate_replica_up + kneegate_replica_draining) == 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.replica }} does not answer."
+
+      - alert: KneegateNoReplica
+        expr: |
+          sum by (job) (rate(kneegate_rejections_total{reason="no_replica"}[1m])) > 0
+            or max by (job) (kneegate_build_info) unless on (job) kneegate_replicas_serving > 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: Requests have no replica to go to.
+
+      - alert: KneegateGatewayDown
+        expr: up == 0 and on (job) last_over_time(kneegate_build_info[1d])
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "Prometheus cannot reach the gateway {{ $labels.instance }}."
+
+      - alert: KneegatePrincipalsFileRejected
+        expr: max by (job) (kneegate_principals_file_rejected) == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The principals file has a mistake, so its latest changes are not in force.

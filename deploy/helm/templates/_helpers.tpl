@@ -1,0 +1,14 @@
+{{- define "kneegate.name" -}}
+{{- $name := ternary .Release.Name (printf "%s-kneegate" .Release.Name) (contains "kneegate" .Release.Name) -}}
+{{- $name | trunc 57 | trimSuffix "-" -}}
+{{- end -}}
+
+{{- define "kneegate.selector" -}}
+app.kubernetes.io/name: kneegate
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- end -}}
+
+{{- /* YAML reads 1000000 as a float, which would be written as 1e+06. */ -}}
+{{- define "kneegate.text" -}}
+{{- if kindIs "slice" . }}{{ join "," . }}{{ else if kindIs "string" . }}{{ . }}{{ else }}{{ toJson . }}{{ end -}}
+{{- end -}}

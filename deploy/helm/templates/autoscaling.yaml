@@ -1,0 +1,34 @@
+{{- range .Values.autoscaling.engines }}
+{{- if not $.Values.monitoring.enabled }}{{ fail "autoscaling needs monitoring.enabled" }}{{ end }}
+{{- if not (keys $.Values.settings | join " " | upper | contains "TARGET_") }}
+{{- fail "autoscaling needs settings.TARGET_TTFT and settings.TARGET_TPOT" }}
+{{- end }}
+{{- $job := printf "%s/%s" $.Release.Namespace $.Release.Name }}
+---
+apiVersion: keda.sh/v1alpha1
+kind: ScaledObject
+metadata:
+  name: {{ required "Each of autoscaling.engines needs a deployment" .deployment }}
+  labels: {{- include "kneegate.selector" $ | nindent 4 }}
+spec:
+  scaleTargetRef:
+    name: {{ .deployment }}
+  # Never zero: a gateway learns of a model, and of demand for it, through a running replica.
+  minReplicaCount: {{ max 1 (.min | default 1) }}
+  maxReplicaCount: {{ required "Each of autoscaling.engines needs a max" .max }}
+  advanced:
+    horizontalPodAutoscalerConfig:
+      behavior:
+        scaleDown:
+          stabilizationWindowSeconds: {{ $.Values.autoscaling.scaleDownAfterSeconds }}
+          policies: [{type: Pods, value: 1, periodSeconds: 120}]
+  triggers:
+    - type: prometheus
+      metricType: AverageValue
+      metadata:
+        serverAddress: {{ $.Values.autoscaling.prometheusUrl | quote }}
+        query: {{ printf "max(kneegate_replicas_needed{job=%q, model=%q})" $job (required "Each of autoscaling.engines needs a model" .model) | quote }}
+        threshold: {{ $.Values.autoscaling.utilisation | quote }}
+        # Missing data is an error, which holds the count, and not a demand of zero.
+        ignoreNullValues: "false"
+{{- end }}

@@ -1,0 +1,92 @@
+{{- $shared := gt (int .Values.gateways) 1 }}
+{{- $_ := required "Set settings.REPLICAS, such as dns+http://vllm-headless:8000" .Values.settings.REPLICAS }}
+{{- $settings := dict "REDIS_NAMESPACE" (printf "%s.%s" .Release.Namespace .Release.Name | trunc 64) }}
+{{- $_ := set $settings "DRAIN_DELAY" .Values.drain.delaySeconds }}
+{{- $_ := set $settings "DRAIN_TIMEOUT" .Values.drain.timeoutSeconds }}
+{{- if .Values.secret.principals }}{{ $_ := set $settings "PRINCIPALS_FILE" "/etc/kneegate/principals.toml" }}{{ end }}
+{{- if .Values.secret.upstreamCa }}{{ $_ := set $settings "UPSTREAM_CA_FILE" "/etc/kneegate/ca.crt" }}{{ end }}
+{{- range $name, $value := .Values.settings }}
+{{- $name = $name | upper | trimPrefix "KNEEGATE_" }}
+{{- if has $name (list "REDIS_URL" "UPSTREAM_API_KEY" "ADMIN_KEY") }}
+{{- fail (printf "Put %s in the Secret, as %s" $name ($name | lower | replace "_" "-")) }}
+{{- else if has $name (list "DRAIN_DELAY" "DRAIN_TIMEOUT" "LISTEN" "ADMIN_LISTEN") }}
+{{- fail (printf "The chart sets %s itself: see drain and service in values.yaml" $name) }}
+{{- end }}
+{{- $_ := set $settings $name $value }}
+{{- end }}
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: {{ include "kneegate.name" . }}
+  labels: {{- include "kneegate.selector" . | nindent 4 }}
+spec:
+  replicas: {{ .Values.gateways }}
+  strategy:
+    {{- if $shared }}
+    rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
+    {{- else }}
+    # A lone gateway may have no Redis, and then two at once would each fill the knee.
+    type: Recreate
+    {{- end }}
+  selector:
+    matchLabels: {{- include "kneegate.selector" . | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- include "kneegate.selector" . | nindent 8 }}
+    spec:
+      terminationGracePeriodSeconds: {{ add .Values.drain.delaySeconds .Values.drain.timeoutSeconds 10 }}
+      automountServiceAccountToken: false
+      imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
+      nodeSelector: {{ toJson .Values.nodeSelector }}
+      tolerations: {{ toJson .Values.tolerations }}
+      securityContext:
+        runAsNonRoot: true
+        seccompProfile: {type: RuntimeDefault}
+      topologySpreadConstraints:
+        - maxSkew: 1
+          topologyKey: kubernetes.io/hostname
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels: {{- include "kneegate.selector" . | nindent 14 }}
+      containers:
+        - name: gateway
+          image: {{ required "Set image to one built from the Dockerfile" .Values.image | quote }}
+          args: [serve]
+          env:
+            {{- range $name, $value := $settings }}
+            {{- if not (kindIs "invalid" $value) }}
+            - name: KNEEGATE_{{ $name }}
+              value: {{ include "kneegate.text" $value | quote }}
+            {{- end }}
+            {{- end }}
+            {{- range $key := list "redis-url" "upstream-api-key" "admin-key" }}
+            - name: KNEEGATE_{{ $key | upper | replace "-" "_" }}
+              valueFrom:
+                secretKeyRef:
+                  name: {{ $.Values.secret.name }}
+                  key: {{ $key }}
+                  optional: {{ not (and $shared (eq $key "redis-url")) }}
+            {{- end }}
+          ports:
+            - {name: http, containerPort: 8080}
+            - {name: admin, containerPort: 9464}
+          readinessProbe:
+            httpGet: {path: /readyz, port: admin}
+            periodSeconds: 2
+            timeoutSeconds: 2
+          livenessProbe:
+            httpGet: {path: /healthz, port: admin}
+            periodSeconds: 10
+            timeoutSeconds: 5
+            failureThreshold: 6
+          resources: {{ toJson .Values.resources }}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+          volumeMounts:
+            # The whole directory, since a subPath would never see the Secret change.
+            - {name: secret, mountPath: /etc/kneegate, readOnly: true}
+      volumes:
+        - name: secret
+          secret: {secretName: {{ .Values.secret.name }}, optional: true}

@@ -1,0 +1,50 @@
+# Built from the repository's Dockerfile and pushed where your cluster can pull it. Required.
+image: ""
+imagePullSecrets: []
+
+gateways: 3
+
+# Any setting of docs/configuration.md, without the KNEEGATE_ prefix. REPLICAS is required.
+settings:
+  REPLICAS: "" # dns+http://vllm-headless:8000 follows the pods of a headless Service.
+  # TARGET_TTFT: 2s
+  # TARGET_TPOT: 100ms
+
+# A Secret that you create. More than one gateway needs its key redis-url.
+# The keys upstream-api-key and admin-key are used if they are there.
+secret:
+  name: kneegate
+  principals: false # Read callers and their keys from its principals.toml.
+  upstreamCa: false # Trust its ca.crt for https replicas.
+
+drain:
+  delaySeconds: 10 # Time for every proxy to learn that a pod is leaving.
+  timeoutSeconds: 900 # Longer than your longest wait and stream together.
+
+service:
+  type: ClusterIP
+  port: 8080
+  annotations: {}
+
+# A gateway uses at most one core. A CPU limit would put pauses into streams.
+resources:
+  requests: {cpu: 500m, memory: 256Mi}
+  limits: {memory: 2Gi}
+nodeSelector: {}
+tolerations: []
+
+# A ServiceMonitor and the alerts for the Prometheus Operator; the dashboard for Grafana's sidecar.
+monitoring:
+  enabled: false
+  labels: {} # What your Prometheus selects on, such as release: kube-prometheus-stack.
+  interval: 15s
+  alertsAndDashboard: true # They cover every fleet, so turn them off in a second release.
+
+# A KEDA ScaledObject for each entry of engines, on kneegate_replicas_needed.
+# It needs monitoring, and the targets in settings.
+autoscaling:
+  prometheusUrl: http://prometheus-operated.monitoring:9090
+  utilisation: 0.8
+  scaleDownAfterSeconds: 600
+  engines: []
+  # - {deployment: vllm, model: Qwen/Qwen3-8B, min: 1, max: 8}
