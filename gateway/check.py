@@ -7,12 +7,14 @@ from dataclasses import dataclass, field
 from gateway.errors import UsageError
 from gateway.ledger import opening
 from gateway.principals import Principals
+from gateway.proxy.tokenizer import Tokenizers
 from gateway.replicas import dns
 from gateway.replicas.address import Address
 from gateway.replicas.client import ProbeError
 from gateway.replicas.probe import Discovery, Probe
 from gateway.replicas.probing import Probing
 from gateway.settings import Settings, load_settings
+from gateway.tracing import tracer_from
 from policies.replica import Facts, Reading
 
 
@@ -32,6 +34,10 @@ def main(argv: list[str]) -> int:
     settings = load_settings(
         argv, "kneegate check", "Validate the settings, and probe each replica and Redis."
     )
+    # These two raise `UsageError` just as they would in `serve`.
+    tracer_from(settings)
+    if settings.tokenizer:
+        Tokenizers(settings.tokenizer)
     findings = [_admission(settings), _callers(settings), *asyncio.run(_probe_all(settings))]
     print(*findings, sep="\n")
     return 0 if all(finding.passed for finding in findings) else 1

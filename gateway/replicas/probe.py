@@ -47,10 +47,13 @@ class Probe:
     async def __aexit__(self, *_: object) -> None:
         await self._client.close()
 
-    async def start_afresh(self) -> None:
-        """Make the next discovery use a new connection and ask everything."""
-        self._size_is_fresh = False
+    async def reconnect(self) -> None:
+        """An open connection says nothing of whether a new one would succeed, or where it leads."""
         await self._client.close()
+
+    def doubt_size(self) -> None:
+        """Make the next discovery ask for the size, even where that is costly."""
+        self._size_is_fresh = False
 
     def facts(self, healthy: bool, draining: bool = False) -> Facts:
         """Return what was last discovered, overruled by the settings."""

@@ -95,15 +95,18 @@ class Watch:
             await self._rest(random.uniform(0, self._interval_s))
             while True:
                 number += 1
-                started_at = self._loop.time()
-                doubtful = self._suspected.is_set() or self._health.misses or not self._health.up
+                next_at = self._loop.time() + self._interval_s
+                may_have_changed = not self._health.up or number % _ROUNDS_PER_CONNECTION == 0
+                in_doubt = may_have_changed or self._suspected.is_set() or self._health.misses > 0
                 self._suspected.clear()
-                if doubtful or number % _ROUNDS_PER_CONNECTION == 0:
-                    await self.probe.start_afresh()
-                await self._round(discover=bool(doubtful) or number % _ROUNDS_PER_DISCOVERY == 0)
-                least_s = self._interval_s / 4 if doubtful else 0
-                await asyncio.sleep(least_s)
-                await self._rest(started_at + self._interval_s - self._loop.time())
+                if may_have_changed:
+                    self.probe.doubt_size()
+                if in_doubt:
+                    await self.probe.reconnect()
+                await self._round(discover=in_doubt or number % _ROUNDS_PER_DISCOVERY == 0)
+                if in_doubt:  # However many requests fail, probes stay few.
+                    await asyncio.sleep(self._interval_s / 4)
+                await self._rest(next_at - self._loop.time())
 
     async def _rest(self, seconds: float) -> None:
         with suppress(TimeoutError):

@@ -15,7 +15,7 @@ from gateway.replicas.engines.base import Card
 from gateway.replicas.probing import Probing
 from gateway.replicas.watch import Watch
 
-_FIRST_LOOK_S = 0.3
+_FIRST_LOOK_S = 0.2
 _ROUNDS_PER_LOOKUP = 2
 
 log = logging.getLogger(__name__)

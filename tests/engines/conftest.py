@@ -25,7 +25,7 @@ def llama_server(log_path):
         *("--host", "127.0.0.1", "--port", str(port), "--metrics", "--threads", "1"),
         *("--ctx-size", "512", "--embeddings", "--pooling", "mean"),
         # Reusing a prompt changes the rounding, and with it a greedy answer now and then.
-        *("--no-cache-prompt", "--cache-ram", "0"),
+        "--no-cache-prompt",
     ]
     with log_path.open("wb") as log, subprocess.Popen(command, stdout=log, stderr=log) as server:
         try:

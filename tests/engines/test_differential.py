@@ -54,13 +54,13 @@ CASES = {
     "usage declined": (CHAT, chat(stream_options={"include_usage": False})),
     "unknown fields": (CHAT, chat(never_heard_of={"nested": [1, 2.5, None]}, seed=2**62)),
     "prompt too long": (CHAT, chat("word " * 300_000)),
-    "bad temperature": (CHAT, chat(temperature="hot")),
+    "bad top_p": (CHAT, chat(top_p="high")),
     "bad role": (CHAT, chat(messages=[{"content": "hi"}])),
     "no messages": (CHAT, {"max_tokens": 2}),
     "completion": (COMPLETIONS, {"prompt": "Once upon a", "max_tokens": 8}),
     "two prompts": (COMPLETIONS, {"prompt": ["One, two,", "A, B,"], "max_tokens": 2}),
     "token ids": (COMPLETIONS, {"prompt": [504, 3575, 282], "max_tokens": 4}),
-    "empty prompt": (COMPLETIONS, {"prompt": "", "max_tokens": 2}),
+    "no prompt": (COMPLETIONS, {"max_tokens": 2}),
     "anthropic": (MESSAGES, chat(system="Be brief.")),
     "anthropic without messages": (MESSAGES, {"max_tokens": 2}),
     "responses": (RESPONSES, {"input": "Name three rivers.", "max_output_tokens": 16}),
@@ -122,8 +122,12 @@ async def test_the_gateway_changes_nothing(fleet, gateway, case, stream):
     for url in (fleet.urls[0], gateway.url):
         async with gateway.session.post(url + path, json=body) as response:
             streamed = response.content_type == "text/event-stream"
-            results.append(
-                (response.status, response.content_type, content(await response.read(), streamed))
-            )
+            head = {"status": response.status, "type": response.content_type}
+            results.append(head | content(await response.read(), streamed))
     direct, relayed = results
-    assert relayed == direct
+    differences = {
+        key: (direct.get(key), relayed.get(key))
+        for key in direct | relayed
+        if direct.get(key) != relayed.get(key)
+    }
+    assert not differences

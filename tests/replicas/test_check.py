@@ -98,8 +98,9 @@ async def test_https_to_a_plain_server_is_explained(run):
         assert "Should the URL be http://?" in (await run(f"https://{replica.name}"))[1]
 
 
-async def test_a_ca_file_without_a_certificate_is_a_wrong_setting(run, tmp_path):
-    (tmp_path / "ca.pem").write_text("not a certificate")
+@pytest.mark.parametrize("flag", ["--upstream-ca-file", "--principals-file", "--tokenizer"])
+async def test_a_file_that_would_stop_serve_stops_check(run, tmp_path, flag):
+    (tmp_path / "wrong.txt").write_text("not what it should be")
     async with FakeReplica(vllm()) as replica:
-        with pytest.raises(UsageError, match=r"KNEEGATE_UPSTREAM_CA_FILE .* holds no certificate"):
-            await run(replica.url, "--upstream-ca-file", "ca.pem")
+        with pytest.raises(UsageError, match=r"wrong\.txt"):
+            await run(replica.url, flag, "wrong.txt")

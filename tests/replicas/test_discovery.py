@@ -1,12 +1,14 @@
 import asyncio
+from contextlib import asynccontextmanager
 
 import pytest
 
-from gateway.ledger.memory import MemoryLedger
+from gateway.ledger.opening import open_ledger
 from gateway.replicas import dns
 from gateway.replicas.address import parse_replicas
 from tests.replicas.fakes import FakeReplica, after_rounds, saying, vllm, watching
 from tests.support.gateways import until, watched_gateway
+from tests.support.redis import RedisServer
 from tests.support.replica import DONE, MockReplica, chat
 
 
@@ -109,17 +111,23 @@ async def test_a_replica_both_listed_and_resolved_counts_once(pods):
 
 async def test_a_drain_by_hand_outlives_its_gateway_and_any_other_can_undo_it(pods):
     one, _, url = pods
-    shared = MemoryLedger()
-    async with watching(url, shared) as (_, bystander):
-        async with watching(url, shared) as (gate, asked):
-            await until(lambda: states(asked) == {one.name: "up"})
-            await asked.set_drained(one.name, True)
-            assert not gate.fleet.replicas[one.name].serving
-        await until(lambda: states(bystander) == {one.name: "draining"})
-        async with watching(url, shared) as (_, late):
-            await until(lambda: states(late) == {one.name: "draining"})
-            await late.set_drained(one.name, False)
-        await until(lambda: states(bystander) == {one.name: "up"})
+
+    @asynccontextmanager
+    async def gateway():
+        async with open_ledger(redis.url, "test", 10) as ledger, watching(url, ledger) as parts:
+            yield parts[1]
+
+    with RedisServer() as redis:
+        async with gateway() as bystander:
+            async with gateway() as asked:
+                await until(lambda: states(asked) == {one.name: "up"})
+                await asked.set_drained(one.name, True)
+                assert not asked[one.name].replica.serving
+            await until(lambda: states(bystander) == {one.name: "draining"})
+            async with gateway() as late:
+                await until(lambda: states(late) == {one.name: "draining"})
+                await late.set_drained(one.name, False)
+            await until(lambda: states(bystander) == {one.name: "up"})
 
 
 async def test_a_new_pod_does_not_inherit_the_drain_of_its_address(zone, pods):
