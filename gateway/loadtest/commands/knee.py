@@ -25,6 +25,7 @@ from gateway.simulator.profile_file import save_profile
 
 PLOT_FILE = "knee.svg"
 PROFILE_FILE = "profile.json"
+_POOR_FIT = 0.1
 
 
 def main(argv: list[str]) -> int:
@@ -119,6 +120,8 @@ def _save_profile(sweep: Sweep, others: list[Point], replica: LiveReplica, path:
     with options.writing(path):
         save_profile(fit.profile, path)
     print(f"Profile: {path} (typically {fit.typical_error:.1%} from the figures it was fitted to)")
+    if fit.typical_error > _POOR_FIT:
+        print("That is a poor fit. Was the replica's speed steady, and was nothing else using it?")
     if not replica.pool_is_known:
         print(f"Its pool of {fit.profile.pool_tokens:,} tokens is a guess: correct it if you can.")
 
