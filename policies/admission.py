@@ -68,11 +68,8 @@ class Admission:
 
     def first_token(self, ticket: Ticket, now: float) -> None:
         ticket.first_token_at = now
-        if replica := ticket.replica:
-            if replica.pace:
-                replica.pace.meter.first_token(ticket, now)
-            if self.lobby.size:
-                replica.reforecast(now)
+        if ticket.replica:
+            ticket.replica.first_token(ticket, now, awaited=self.lobby.size > 0)
 
     def finish(self, ticket: Ticket, outcome: Outcome, usage: Usage | None, now: float) -> None:
         """Free whatever the ticket holds, and charge what it used. Only the first call counts."""

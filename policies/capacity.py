@@ -28,7 +28,7 @@ def share_of(size: Size, pace: Pace, facts: Facts) -> Share:
     held_tokens = prompt_tokens + output_tokens / 2
     fixed_s = costs.each_s.steps
     own_s = costs.prefill_s(prompt_tokens - cached_tokens, cached_tokens)
-    own_s += output_tokens * (costs.step_s(1, held_tokens) - fixed_s)
+    own_s += output_tokens * costs.own_step_s(1, held_tokens)
     if pace.aimed_tpot_s <= fixed_s:
         return Share(math.inf, 0)
     steps = max(

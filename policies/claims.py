@@ -75,3 +75,11 @@ class Counters(Protocol):
 
     def lowest(self, counter: str) -> float:
         """Return the lowest rank that another gateway has posted, or infinity."""
+
+
+def hold_alone(counters: Counters, counter: str, amount: int, now: float) -> None:
+    """Set what this gateway holds of a counter on its own account, under no limit."""
+    if amount:
+        counters.resize(counter, [Hold(counter, amount)], now)
+    else:
+        counters.release(counter)

@@ -37,8 +37,11 @@ class Costs:
         self._covariance = [[1 + _GUESS_VARIANCE * (i == j) for j in _TERMS] for i in _TERMS]
 
     def step_s(self, sequences: float, held_tokens: float) -> float:
-        each_s = self.each_s
-        return each_s.steps + each_s.decoded_tokens * sequences + each_s.read_tokens * held_tokens
+        return self.each_s.steps + self.own_step_s(sequences, held_tokens)
+
+    def own_step_s(self, sequences: float, held_tokens: float) -> float:
+        """Return what some sequences add to a step that runs anyway."""
+        return self.each_s.decoded_tokens * sequences + self.each_s.read_tokens * held_tokens
 
     def prefill_s(self, new_tokens: float, cached_tokens: float = 0) -> float:
         each_s = self.each_s

@@ -22,6 +22,7 @@ class Load:
         self.replicas = 0.0
         self.backlog_s = 0.0  # The wait in a first-come queue that refused nobody.
         self.past_share: set[str] = set()  # Empty unless the model is overloaded.
+        self.modest_share = 0.0  # What the other principals ask for, of the capacity.
         self._long_s = _LONG_MEMORY * time_scale_s
         self._short_s = _SHORT_MEMORY * time_scale_s
         self._longest_backlog_s = longest_backlog_s
@@ -50,6 +51,8 @@ class Load:
         # A burst that has only begun is no overload, and neither is one that has passed.
         overloaded = min(self.replicas, self._recent_replicas) > capacity
         self.past_share = self._share_out(capacity * self._long_s) if overloaded else set()
+        modest_s = sum(ask.work_s for name, ask in self._asks.items() if name not in self.past_share)
+        self.modest_share = modest_s / (capacity * self._long_s)
         for name, ask in list(self._asks.items()):
             ask.work_s *= fade
             if ask.work_s < 1e-4 * self._long_s:
@@ -57,10 +60,16 @@ class Load:
 
     def _share_out(self, work_s: float) -> set[str]:
         """Divide the work by weight, passing on what modest principals leave. Name the rest."""
-        asks = sorted(self._asks.items(), key=lambda item: item[1].work_s / item[1].weight)
-        weights = sum(ask.weight for _, ask in asks)
-        for modest, (_, ask) in enumerate(asks):
-            if ask.work_s * weights > work_s * ask.weight:
-                return {name for name, _ in asks[modest:]}
+        asks = sorted(self._asks.values(), key=lambda ask: ask.work_s / ask.weight)
+        weights = sum(ask.weight for ask in asks)
+        share_s = 0.0  # For each unit of weight.
+        for ask in asks:
+            share_s = work_s / weights
+            if ask.work_s > share_s * ask.weight:
+                break
             work_s, weights = work_s - ask.work_s, weights - ask.weight
-        return {name for name, _ in asks}
+        # A few large requests put a small principal past its share by chance. Beside one that
+        # asks for far more, it is not blamed.
+        most_s = max((ask.work_s / ask.weight for ask in asks), default=0.0)
+        bar_s = min(most_s, max(share_s, min(3 * share_s, most_s / 2)))
+        return {name for name, ask in self._asks.items() if ask.work_s / ask.weight >= bar_s}

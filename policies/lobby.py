@@ -61,7 +61,7 @@ class Lobby:
         model = self._models[ticket.model]
         if now < ticket.deadline:
             model.reorder(ticket, now)
-            if model.triage and model.triage.is_hopeless(ticket, now):
+            if model.triage and model.triage.is_hopeless(ticket):
                 self.refuse(ticket, Reason.OVERLOADED, "The replicas are overloaded.")
         elif self._own_limit(ticket):
             self.refuse(ticket, Reason.CONCURRENCY_BUDGET, "Your other requests are still running.")

@@ -6,7 +6,7 @@ stream while it is read, so it goes in only when the stream with the least slack
 
 import math
 
-from policies.claims import Counters, Hold
+from policies.claims import Counters, hold_alone
 from policies.lengths import AnswerLengths
 from policies.limit import Limit
 from policies.meter import Meter, Passage
@@ -15,7 +15,7 @@ from policies.ticket import Ticket, Tier
 
 _COLD_SEQUENCES = 8
 _SHORT_ANSWER_QUANTILE = 0.05
-_BORROWED_STEPS = 20
+_BORROWED_STEPS = 20  # Borrowing a stream's whole future makes admission come in waves.
 _LONGEST_BACKLOG = 0.1  # Of the first-token target.
 _LOWEST_AIM, _HIGHEST_AIM = 0.75, 0.98
 _AIM_AFTER_HIT, _AIM_AFTER_MISS = 0.0003, -0.005
@@ -64,7 +64,7 @@ class Pace:
         if ticket.limit_tokens > 1:
             self._slack_s = min(self._slack_s, self._borrowed_s(ticket, 0))
         self._own_prefill_tokens += passage.new_tokens
-        self._counters.resize(self.counter, [Hold(self.counter, self._own_prefill_tokens)], now)
+        hold_alone(self._counters, self.counter, self._own_prefill_tokens, now)
         self._post_slack()
 
     def token(self, ticket: Ticket, now: float) -> None:
@@ -106,7 +106,8 @@ class Pace:
         if meter.backlog_s(now) > _LONGEST_BACKLOG * ttft_s:
             return False
         due = now + meter.first_token_s(meter.backlog_s(now) + prefill_s)
-        if ticket.tier is Tier.TIMELY and due > ticket.arrived_at + self._rules.aimed_ttft_s:
+        timely = ticket.tier in (Tier.TIMELY, Tier.EXCESS)
+        if timely and due > ticket.arrived_at + self._rules.aimed_ttft_s:
             return False
         # A prompt that is still unread may come to share its last step with this one.
         for earlier, passage in meter.prefilling.items():
@@ -130,8 +131,7 @@ class Pace:
 
     def _stall_s(self, ticket: Ticket, prefill_s: float) -> float:
         """Return the slack that a newcomer takes: its prompt, then its part of each step."""
-        costs = self.meter.costs
-        own_step_s = costs.step_s(ticket.sequences, ticket.prompt_tokens) - costs.each_s.steps
+        own_step_s = self.meter.costs.own_step_s(ticket.sequences, ticket.prompt_tokens)
         return prefill_s + own_step_s * min(_BORROWED_STEPS, ticket.output_tokens)
 
     def _survey(self, now: float) -> None:

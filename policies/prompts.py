@@ -14,6 +14,7 @@ class PromptEstimator:
         self._tokens = 256.0
         self._bytes = 1024.0
         self._tokens_per_media_item = 512.0
+        self._template_tokens = 0.0  # What a chat gains, such as a default system prompt.
 
     def estimate(self, demand: Demand) -> int:
         media_tokens = demand.media_items * self._tokens_per_media_item
@@ -26,14 +27,18 @@ class PromptEstimator:
             each = max(0.0, reported_tokens - self._text_tokens(demand)) / demand.media_items
             self._tokens_per_media_item += (1 - _MEMORY) * (each - self._tokens_per_media_item)
         elif demand.text_bytes:
-            text_tokens = max(0, reported_tokens - _framing_tokens(demand))
-            # No text has more tokens than bytes: the excess is template, which does not scale.
+            if demand.messages:  # A short chat says most about the template.
+                error = reported_tokens - self._text_tokens(demand)
+                weight = 0.3 / (1 + (demand.text_bytes / 256) ** 2)
+                self._template_tokens = max(0.0, self._template_tokens + weight * error)
+            text_tokens = max(0.0, reported_tokens - self._framing_tokens(demand))
+            # No text has more tokens than bytes, whatever a replica reports.
             self._tokens = _MEMORY * self._tokens + min(text_tokens, demand.text_bytes)
             self._bytes = _MEMORY * self._bytes + demand.text_bytes
 
     def _text_tokens(self, demand: Demand) -> float:
-        return _framing_tokens(demand) + demand.text_bytes * self._tokens / self._bytes
+        return self._framing_tokens(demand) + demand.text_bytes * self._tokens / self._bytes
 
-
-def _framing_tokens(demand: Demand) -> int:
-    return demand.counted_tokens + demand.messages * _TOKENS_PER_MESSAGE
+    def _framing_tokens(self, demand: Demand) -> float:
+        template = demand.messages and self._template_tokens + demand.messages * _TOKENS_PER_MESSAGE
+        return demand.counted_tokens + template

@@ -54,7 +54,9 @@ class Tier(IntEnum):
 
     FIRST = 0  # It has waited long, and nothing may overtake it.
     TIMELY = 1  # It can still meet its first-token target.
-    SPARE = 2  # Late, batch or too costly for now: it gets the room that is left.
+    LATE = 2
+    EXCESS = 3  # Timely, but under overload and past its principal's share.
+    SPARE = 4  # Late and past that share, or batch: it gets the room that is left.
 
 
 @dataclass(slots=True, eq=False)
@@ -78,6 +80,7 @@ class Ticket:
     review_at: float = 0.0  # When to look at it again, if it still waits.
     tier: Tier = Tier.FIRST
     cost: int = 0  # Orders it within its tier.
+    decode_cost: int = 0  # Its answer, in prompt tokens that would take as long.
     has_pass: bool = False  # Picked to go first, whatever it costs.
     waiting: bool = False
     refusal: Refused | None = None

@@ -4,7 +4,7 @@ import math
 from statistics import fmean
 
 from policies.capacity import Size, share_of
-from policies.claims import Counters, Hold
+from policies.claims import Counters, hold_alone
 from policies.load import Load
 from policies.pace import Pace
 from policies.placement import best_cached_tokens
@@ -13,8 +13,9 @@ from policies.replica import Replica
 from policies.rules import Rules
 from policies.ticket import Ticket, Tier
 
-_ADMISSIONS_PER_PASS = 50
+_ADMISSIONS_PER_PASS = 64
 _SPARE_BELOW_FULLNESS = 0.5
+_MOST_KEPT_FOR_THE_MODEST = 0.2
 _REVIEWS = 16
 
 
@@ -40,6 +41,9 @@ class Triage:
         if self._fastest and ticket.service_class is ServiceClass.INTERACTIVE:
             replica, pace = self._fastest
             work_s = share_of(size, pace, replica.facts).work_s
+            costs = pace.meter.costs
+            decode_s = output_tokens * costs.own_step_s(1, size.prompt_tokens + output_tokens / 2)
+            ticket.decode_cost = round(decode_s / costs.each_s.prefill_tokens)
             self._load.add(ticket.principal, min(work_s, self._rules.queue_max_age_s))
             # Cheapest first would shut long prompts out, so now and then any arrival gets a pass.
             if self._admissions >= _ADMISSIONS_PER_PASS and self._overloaded(ticket):
@@ -53,7 +57,7 @@ class Triage:
         rules = self._rules
         period_s = max(rules.time_scale_s, (ticket.deadline - ticket.arrived_at) / _REVIEWS)
         ticket.review_at = min(ticket.deadline, now + period_s)
-        if ticket.has_pass or (ticket.is_aged(now) and not self._overloaded(ticket)):
+        if ticket.has_pass or (ticket.is_aged(now) and not self._backlogged(ticket, ages=0.5)):
             return Tier.FIRST, 0
         if ticket.service_class is ServiceClass.BATCH:
             return Tier.SPARE, 0
@@ -64,22 +68,25 @@ class Triage:
         if self._fastest:
             meter = self._fastest[1].meter
             late_at -= meter.first_token_s(meter.costs.prefill_s(new_tokens, ticket.cached_tokens))
+        excess, cost = self._overloaded(ticket), new_tokens + ticket.decode_cost
         if now >= late_at:
-            return Tier.SPARE, new_tokens
+            return Tier.SPARE if excess else Tier.LATE, cost
         ticket.review_at = min(ticket.review_at, late_at)
-        return Tier.TIMELY, new_tokens
+        return Tier.EXCESS if excess else Tier.TIMELY, cost
 
     def yields(self, ticket: Ticket, replica: Replica) -> bool:
         """Whether to keep a replica's room for the timely requests that are about to come."""
-        if ticket.tier is not Tier.SPARE or not self._overloaded(ticket):
+        if ticket.tier < Tier.EXCESS or not self._overloaded(ticket):
             return False
-        return replica.fullness > _SPARE_BELOW_FULLNESS
+        if ticket.tier is Tier.SPARE:
+            return replica.fullness > _SPARE_BELOW_FULLNESS
+        # Those within their share must find room when they come, not only the head of the queue.
+        kept = min(self._load.modest_share, _MOST_KEPT_FOR_THE_MODEST)
+        return kept > 0 and replica.fullness > 1 - kept
 
-    def is_hopeless(self, ticket: Ticket, now: float) -> bool:
+    def is_hopeless(self, ticket: Ticket) -> bool:
         """Whether it yields to an overload so deep that it would time out in any order."""
-        if ticket.tier is not Tier.SPARE or not self._overloaded(ticket):
-            return False
-        return self._load.backlog_s > ticket.deadline - now
+        return ticket.tier is Tier.SPARE and self._backlogged(ticket, ages=1)
 
     def weigh(self, replicas: list[Replica], now: float) -> None:
         """Work out each replica's knee, and hold the demand against them all."""
@@ -104,10 +111,7 @@ class Triage:
 
         # Each gateway takes the part of the capacity that its part of the demand is.
         own = round(1000 * self._load.replicas)
-        if own:
-            self._counters.resize(self._counter, [Hold(self._counter, own)], now)
-        else:
-            self._counters.release(self._counter)
+        hold_alone(self._counters, self._counter, own, now)
         total = self._counters.held(self._counter)
         self.replicas_needed = total / 1000
         self._load.weigh(len(replicas) * speed * (own + 1) / (total + 1), now)
@@ -124,3 +128,8 @@ class Triage:
         if ticket.service_class is ServiceClass.BATCH:
             return bool(self._load.past_share)
         return ticket.principal.name in self._load.past_share
+
+    def _backlogged(self, ticket: Ticket, ages: float) -> bool:
+        """Whether even a first-come queue would keep it for so much of its maximum age."""
+        max_age_s = self._rules.max_age_s(ticket.service_class)
+        return self._overloaded(ticket) and self._load.backlog_s > ages * max_age_s

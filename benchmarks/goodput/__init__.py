@@ -1,0 +1,1 @@
+"""Goodput with learned limits, against the best fixed cap found in hindsight."""
