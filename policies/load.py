@@ -51,7 +51,9 @@ class Load:
         # A burst that has only begun is no overload, and neither is one that has passed.
         overloaded = min(self.replicas, self._recent_replicas) > capacity
         self.past_share = self._share_out(capacity * self._long_s) if overloaded else set()
-        modest_s = sum(ask.work_s for name, ask in self._asks.items() if name not in self.past_share)
+        modest_s = sum(
+            ask.work_s for name, ask in self._asks.items() if name not in self.past_share
+        )
         self.modest_share = modest_s / (capacity * self._long_s)
         for name, ask in list(self._asks.items()):
             ask.work_s *= fade

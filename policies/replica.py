@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from policies.claims import Claim, Counters, Hold
 from policies.lengths import AnswerLengths
 from policies.limit import Limit
-from policies.pool import Pool
 from policies.pace import Pace
+from policies.pool import Pool
 from policies.rules import Rules
 from policies.shadow import Shadow
 from policies.ticket import Ticket

@@ -9,19 +9,18 @@ from statistics import fmean
 from benchmarks.goodput import workloads
 from benchmarks.goodput.baseline import PrefixAffinity, tune
 from benchmarks.goodput.workloads import CHAT, DURATION_S, OVERLOADS, UNIFORM, Workload
+from gateway.ledger import Ledger
+from gateway.ledger.virtual import VirtualRedis
 from gateway.loadtest.fronts import Gateways, NoGateway
 from gateway.loadtest.records import Outcome, Targets
 from gateway.loadtest.replay import SpeedChange, replay
 from gateway.loadtest.runs import Run
-from gateway.loadtest.schedule import Request
 from gateway.loadtest.traces import read_schedule
 from gateway.loadtest.workloads import Lengths, Traffic, closed_loop, generate, poisson
 from gateway.simulator.profile import PROFILES, Profile
-from gateway.ledger import Ledger
-from gateway.ledger.virtual import VirtualRedis
-from tests.support.redis import RedisServer
 from policies.principal import Principal
 from policies.rules import Order, Rules
+from tests.support.redis import RedisServer
 
 L4, A100 = PROFILES["l4-qwen3-8b"], PROFILES["a100-qwen3-8b"]
 TARGETS = Targets(ttft_s=2, tpot_s=0.1)
@@ -143,9 +142,9 @@ def slowdown(data: Path, seed: int) -> Iterator[Figure]:
     yield Figure("on target from 30 s later", fmean(r.is_good(TARGETS) for r in after), 0.9)
 
 
-def mooncake(data: Path, seed: int) -> Iterator[Figure]:
+def mooncake(profile: Profile, data: Path, seed: int) -> Iterator[Figure]:
     requests = workloads.mooncake(data, seed)
-    profiles = [replace(L4, pool_tokens=2**18, context_tokens=2**17)] * 8
+    profiles = [replace(profile, pool_tokens=2**18, context_tokens=2**17)] * 8
     ours = good(replay(requests, profiles, KNEEGATE))
     yield Figure("goodput ÷ baseline's", ours / good(tune(requests, profiles).run), 1.5)
     affinity = tune(requests, profiles, PrefixAffinity).run
@@ -164,7 +163,9 @@ def three_gateways(data: Path, seed: int) -> Iterator[Figure]:
     yield Figure("goodput ÷ one gateway's", three / good(replay(requests, [L4] * 2, KNEEGATE)), 0.9)
 
 
-def _overloads(suffix: str, profile: Profile, goals: Sequence[float], **size: float) -> dict[str, Row]:
+def _overloads(
+    suffix: str, profile: Profile, goals: Sequence[float], **size: float
+) -> dict[str, Row]:
     return {
         name + suffix: partial(overload, workload, profile, goal, **size)
         for (name, workload), goal in zip(OVERLOADS.items(), goals, strict=True)
@@ -181,7 +182,8 @@ ROWS: dict[str, Row] = {
     "Ask 4,096, use 200": loose_limits,
     "One principal floods": flood,
     "One replica slows 3×": slowdown,
-    "Mooncake, eight replicas": mooncake,
+    "Mooncake, eight L4": partial(mooncake, L4),
+    "Mooncake, eight A100": partial(mooncake, A100),
     "Three gateways on Redis": three_gateways,
     **_overloads(", SGLang", replace(L4, scheduler="sglang"), [0.95] * 4),
     **_overloads(", A100", A100, [0.95] * 4, scale=8, duration_s=60),
