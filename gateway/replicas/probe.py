@@ -66,6 +66,7 @@ class Probe:
             kv_tokens=self._kv_tokens or size.kv_tokens,
             block_tokens=size.block_tokens,
             context_tokens=size.context_tokens,
+            kv_spare_share=0 if self._kv_tokens else size.kv_spare_share,
         )
 
     async def discover(self) -> Discovery:

@@ -17,12 +17,12 @@ from gateway.loadtest.traces import read_schedule
 from gateway.loadtest.workloads import Lengths, Traffic, even, generate
 
 COUNT = int(os.environ.get("REQUESTS") or 32)
-SHRINK = 8
 KNEE = 2
 
 
 @pytest.fixture(scope="module")
 def requests():
+    """Scale the lengths to a context of 512, with answers long enough to outgrow a pool."""
     if directory := os.environ.get("DATA_DIR"):
         trace = read_schedule(Path(directory, "azure_2023_conv.csv"))
     else:
@@ -31,8 +31,8 @@ def requests():
         Request(
             each.id,
             0,
-            prompt_tokens=min(300, 1 + each.prompt_tokens // SHRINK),
-            output_tokens=min(100, 2 + each.output_tokens // SHRINK),
+            prompt_tokens=min(300, 1 + each.prompt_tokens // 8),
+            output_tokens=min(170, 2 + each.output_tokens // 2),
         )
         for each in trace[:COUNT]
     ]
@@ -112,7 +112,8 @@ async def test_the_forecast_alone_keeps_the_pool_from_overflowing(fleet, request
         return answers, load
 
     report(f"a burst on pools of {fleet.found.size.kv_tokens} tokens")
-    await burst("  direct", fleet.urls)
+    direct, _ = await burst("  direct", fleet.urls)
+    assert None in direct or os.environ.get("ENGINE_URL"), "The burst must overflow our own pools."
     async with fleet.gateway() as gateway:
         answers, load = await burst("  through the gateway, with no knee set", [gateway.url])
     assert lengths(answers) == [each.output_tokens for each in requests]

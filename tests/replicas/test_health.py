@@ -96,6 +96,14 @@ async def test_a_url_overrules_the_settings_which_overrule_the_engine():
         ]
 
 
+@pytest.mark.parametrize(("options", "spare"), [("", 0.25), ("?kv_tokens=2048", 0)])
+async def test_a_pool_whose_overflow_fails_requests_keeps_some_room_spare(options, spare):
+    async with FakeReplica(llamacpp(4)) as replica, watching(replica.url + options) as (_, watcher):
+        seen = watcher[replica.name].replica
+        await until(lambda: seen.serving)
+        assert seen.facts.kv_spare_share == spare
+
+
 async def test_metrics_that_appear_later_are_read():
     async with (
         FakeReplica(vllm() | {"/metrics": 404}) as replica,
