@@ -78,7 +78,6 @@ def main(argv: list[str]) -> int:
     settings = load_settings(argv, "kneegate serve", "Run the gateway.")
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", stream=sys.stderr)
     logging.getLogger("gateway").setLevel(settings.log_level.upper())
-    _allow_many_sockets()
     uvloop.run(_serve(settings))
     return 0
 
@@ -88,7 +87,7 @@ async def _serve(settings: Settings) -> None:
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, None)
     async with running(settings) as gateway:
-        gc.freeze()  # A full collection need not walk the imported modules while streams wait.
+        tune_process()
         log.info("Serving on %s, status on %s", gateway.endpoint.url, gateway.admin.endpoint.url)
         await signals.get()
         log.info("Draining. A second signal stops at once.")
@@ -96,8 +95,12 @@ async def _serve(settings: Settings) -> None:
         await asyncio.wait(ways_out, return_when=asyncio.FIRST_COMPLETED)
 
 
-def _allow_many_sockets() -> None:
-    """Each stream takes two, and the usual soft limit is 1,024."""
+def tune_process() -> None:
+    """Call this once the gateway has started."""
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):
+    with suppress(ValueError, OSError):  # Each stream takes two, and the usual soft limit is 1,024.
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    # A request frees its objects by their counts, so the collector can run seldom, and need not
+    # walk the imported modules while streams wait.
+    gc.freeze()
+    gc.set_threshold(10_000)

@@ -1,0 +1,1 @@
+"""What the gateway itself costs. Linux only, and all on loopback."""

@@ -1,0 +1,29 @@
+"""The figures that the tables are made of."""
+
+import asyncio
+from typing import Any
+
+import uvloop
+
+from benchmarks.proxy.load import answered, open_streams, wrk
+from benchmarks.proxy.processes import Server
+
+
+def request_us(server: Server, seconds: int, **load: Any) -> float:
+    """Return the CPU time of one request."""
+    before_s = server.cpu_s()
+    with wrk(server.port, seconds, **load) as process:
+        requests = answered(process)
+    return (server.cpu_s() - before_s) / requests * 1e6
+
+
+def token_us(server: Server, seconds: float, streams: int = 400) -> float:
+    """Return the CPU time of one token that reaches its caller, once all streams flow."""
+
+    async def measure() -> float:
+        async with open_streams(server.port, streams) as received:
+            before_s, tokens = server.cpu_s(), received.tokens
+            await asyncio.sleep(seconds)
+            return (server.cpu_s() - before_s) / (received.tokens - tokens) * 1e6
+
+    return uvloop.run(measure())
