@@ -17,7 +17,7 @@ from gateway.admin.server import AdminPort
 from gateway.gate import Gate
 from gateway.ledger.opening import open_ledger
 from gateway.principals import Principals
-from gateway.proxy.errors import Fault
+from gateway.proxy.errors import REJECTIONS
 from gateway.proxy.front import Front
 from gateway.proxy.port import listening
 from gateway.proxy.request_log import RequestLog
@@ -60,7 +60,7 @@ async def running(
         ledger = await enter(open_ledger(redis_url, settings.redis_namespace, settings.lease_ttl))
         gate = Gate(settings.rules, ledger)
         watcher = await enter(Watcher(gate, settings.replicas, Probing.from_settings(settings)))
-        recorder = Recorder(gate, fault_reasons=Fault)
+        recorder = Recorder(gate, fault_reasons=REJECTIONS)
         request_log = RequestLog(descriptor=1) if settings.request_log else None
         if request_log:
             stack.callback(request_log.close)

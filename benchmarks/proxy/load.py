@@ -62,7 +62,12 @@ def encoded(document: object, path: str = CHAT_PATH) -> bytes:
 
 @contextmanager
 def wrk(
-    port: int, seconds: int, document: object = CHAT, path: str = CHAT_PATH, keys: int = 1, connections: int = 32
+    port: int,
+    seconds: int,
+    document: object = CHAT,
+    path: str = CHAT_PATH,
+    keys: int = 1,
+    connections: int = 32,
 ) -> Iterator[subprocess.Popen[str]]:
     """Pass the result to `answered`."""
     before, _, after = orjson.dumps(document).decode().partition(UNIQUE)
@@ -71,7 +76,16 @@ def wrk(
     with tempfile.NamedTemporaryFile("w", suffix=".lua") as script:
         script.write(_SCRIPT % (before, after, next(_numbers) % 2000 << 20, KEY, keys))
         script.flush()
-        command = ["wrk", "-t1", f"-c{connections}", f"-d{seconds}s", "--timeout", "20s", "-s", script.name]
+        command = [
+            "wrk",
+            "-t1",
+            f"-c{connections}",
+            f"-d{seconds}s",
+            "--timeout",
+            "20s",
+            "-s",
+            script.name,
+        ]
         url = f"http://127.0.0.1:{port}{path}"
         with subprocess.Popen([*command, url], stdout=subprocess.PIPE, text=True) as process:
             yield process

@@ -114,9 +114,7 @@ def principals(count: int) -> Iterator[str]:
 
 
 @contextmanager
-def kneegate(
-    ports: Sequence[int], core: int = PROXY_CORE, **settings: object
-) -> Iterator[Server]:
+def kneegate(ports: Sequence[int], core: int = PROXY_CORE, **settings: object) -> Iterator[Server]:
     port, admin_port = free_ports(2)
     given = {
         "REPLICAS": ",".join(_urls(ports)),

@@ -1,6 +1,6 @@
 """Replicas that answer at once, or stream a token every step, and look like vLLM to a probe.
 
-    python -m benchmarks.proxy.replica STEP_SECONDS PORT...
+python -m benchmarks.proxy.replica STEP_SECONDS PORT...
 """
 
 import asyncio

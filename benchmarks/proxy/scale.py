@@ -4,8 +4,8 @@ python -m benchmarks.proxy.scale [features | size | processes]
 """
 
 import argparse
-import asyncio
 import os
+import resource
 from collections import defaultdict
 from contextlib import ExitStack
 from statistics import median
@@ -60,15 +60,18 @@ def size() -> None:
         async with open_streams(server.port, streams):
             row(f"{streams:,} open streams", request_us(server, 3), small_us, server)
 
+    sockets, _ = resource.getrlimit(resource.RLIMIT_NOFILE)  # A stream takes two.
     with replicas(256, step_s=3600) as ports:
         two = ports[:2]
         with kneegate(two, **_ROOMY) as server:
             small_us = request_us(server, 3)
-            for streams in (1000, 10_000):
+            for streams in (1000, min(10_000, sockets // 2 - 100)):
                 uvloop.run(beside_streams(server, streams, small_us))
         with kneegate(two, knee=8, **_ROOMY) as server:
             short_queue_us = request_us(server, 3)
-            row("10,000 waiting", request_us(server, 10, connections=10_016), short_queue_us, server)
+            row(
+                "10,000 waiting", request_us(server, 10, connections=10_016), short_queue_us, server
+            )
         with kneegate(ports) as server:
             request_us(server, 2)
             row("256 replicas", request_us(server, 3), small_us, server)

@@ -22,13 +22,13 @@ _BASE64 = (string.ascii_letters + string.digits + "+/-_").encode()
 _FOLD_FROM_BYTES = 256 * 1024
 _PIECE_BYTES = 8192
 _KEPT_BYTES = 8  # A piece may begin inside an escape such as \u00e9.
-_MARK = "fold" + secrets.token_hex(8)
-_STUB = _MARK.encode() + b"%08x"  # With the number of the fold.
-_STUBS = re.compile(_MARK.encode() + rb"(.{8})")
+_MARK = b"fold" + secrets.token_hex(8).encode()
+_STUB = _MARK + b"%08x"  # With the number of the fold.
+_STUBS = re.compile(_MARK + rb"(.{8})")
 _HIDDEN_BYTES = _PIECE_BYTES - _KEPT_BYTES - len(_STUB % 0)
 
 
-def folded_bytes(text: str) -> int:
+def folded_bytes(text: bytes) -> int:
     """Return how much longer a string of the document was before folding."""
     return text.count(_MARK) * _HIDDEN_BYTES
 
@@ -94,10 +94,13 @@ class Body:
         text = self._parts[0]
         self._parts = [b"".join((memoryview(text)[: text.rindex(b"}")], b",", member, b"}"))]
 
+    def forget(self) -> None:
+        self._parts, self._folds = [], []
+
     def pieces(self) -> list[bytes]:
         """Return the bytes to send, unfolded."""
         if not self._folds:
-            return self._parts
+            return self._parts.copy()
         pieces: list[bytes] = _STUBS.split(self._parts[0])
         pieces[1::2] = [self._folds[int(number, 16)] for number in pieces[1::2]]
         return pieces

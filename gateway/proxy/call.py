@@ -66,7 +66,7 @@ class Call:
         self.request = request
         self.id = id
         self.began_at = now
-        self.route = ROUTES.get(request.path)
+        self.route = ROUTES.get(request.raw_path) or ROUTES.get(request.path)
         self.keep_alive = request.keep_alive and request.version == HttpVersion11
         self.headers = b""  # The gateway's own, for whichever answer is given.
         self.principal: Principal | None = None

@@ -1,5 +1,7 @@
 """The two edits to a body: asking for usage, and dropping what steers the engine."""
 
+from dataclasses import dataclass
+
 from gateway.proxy.body import Body, Json
 from gateway.proxy.routes import Route
 from gateway.proxy.sizing import is_on
@@ -29,21 +31,33 @@ STEERING_FIELDS = frozenset(
 )
 
 
-def edit(body: Body, document: Json, route: Route, streamed: bool) -> bool:
-    """Edit the body where need be. Return whether it now asks for usage that the caller did not."""
-    options = document.get("stream_options")
-    options = {} if options is None else options
-    asks = (
-        streamed
-        and route.usage_is_optional
-        and isinstance(options, dict)
-        and not is_on(options.get("include_usage"))
-    )
-    if not STEERING_FIELDS.isdisjoint(document) or (asks and "stream_options" in document):
-        # Usage on every event takes effect only beside `include_usage`, so it was off.
-        options = options | {"include_usage": True} if asks else {}
-        options.pop("continuous_usage_stats", None)
-        body.rewrite({"stream_options": options} if asks else {}, without=STEERING_FIELDS)
-    elif asks:
-        body.append(b'"stream_options":{"include_usage":true}')
-    return asks
+def drop_steering(body: Body, document: Json) -> None:
+    if not STEERING_FIELDS.isdisjoint(document):
+        body.rewrite(without=STEERING_FIELDS)
+
+
+@dataclass(frozen=True, slots=True)
+class UsageAsk:
+    """The edit that makes a stream report its usage."""
+
+    options: Json | None  # The caller's own `stream_options`, if the body has that field.
+
+    def make(self, body: Body) -> None:
+        if self.options is None:
+            body.append(b'"stream_options":{"include_usage":true}')
+            return
+        options = self.options | {"include_usage": True}
+        options.pop("continuous_usage_stats", None)  # It did nothing without `include_usage`.
+        body.rewrite({"stream_options": options})
+
+
+def usage_ask(document: Json, route: Route) -> UsageAsk | None:
+    """Return None where usage comes anyway."""
+    if not (document.get("stream") and route.usage_is_optional and is_on(document["stream"])):
+        return None
+    if "stream_options" not in document:
+        return UsageAsk(None)
+    options = document["stream_options"] or {}
+    if isinstance(options, dict) and not is_on(options.get("include_usage")):
+        return UsageAsk(options)
+    return None

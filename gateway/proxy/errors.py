@@ -39,6 +39,10 @@ _STATUS = {
     Fault.REPLICA_TIMEOUT: 504,
 }
 
+REJECTIONS = [
+    fault for fault in Fault if fault not in (Fault.REPLICA_FAILED, Fault.REPLICA_TIMEOUT)
+]
+
 _TYPES = {
     400: "invalid_request_error",
     401: "authentication_error",

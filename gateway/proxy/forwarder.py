@@ -1,14 +1,13 @@
 """From admission to settlement: which replica is tried, when another is, and how it ended."""
 
 import asyncio
-from dataclasses import dataclass
 
 from gateway.admin.recorder import Recorder
 from gateway.gate import Gate
-from gateway.proxy.body import Body
 from gateway.proxy.call import Call
 from gateway.proxy.errors import Fault, error_event
 from gateway.proxy.headers import rate_limits
+from gateway.proxy.outbound import Outbound
 from gateway.proxy.relay import End, Relay
 from gateway.proxy.routes import GENERATE, RESPONSES, Route
 from gateway.proxy.stored import StoredResponses
@@ -17,22 +16,10 @@ from gateway.proxy.watching import EventWatch
 from gateway.replicas.watch import Watch
 from gateway.replicas.watcher import Watcher
 from gateway.settings import Settings
-from policies.ticket import Outcome, Ticket, Usage
+from policies.ticket import Outcome, Usage
 
 # A pooled connection that ends this soon after a request, without a byte, was already closing.
 _STALE_WITHIN_S = 0.5
-
-
-@dataclass(slots=True)
-class Outbound:
-    """A request as it goes to a replica."""
-
-    route: Route
-    ticket: Ticket
-    headers: bytes
-    body: Body
-    hide_usage: bool
-    authenticated: bool
 
 
 class Forwarder:
@@ -72,10 +59,7 @@ class Forwarder:
         try:
             while True:
                 await asyncio.sleep(min(0.5, stall_s / 4, silence_s / 4))
-                now = self._loop.time()
-                self._pool.sweep(now)
-                for relay in self._relays:
-                    relay.check(now, stall_s, silence_s)
+                self._sweep(self._loop.time(), stall_s, silence_s)
         finally:
             self._pool.sweep(float("inf"))
 
@@ -85,9 +69,14 @@ class Forwarder:
         for relay in self._relays:
             relay.stop(End.CUT_SHORT)
 
+    def _sweep(self, now: float, stall_s: float, silence_s: float) -> None:
+        self._pool.sweep(now)
+        for relay in self._relays:
+            relay.check(now, stall_s, silence_s)
+
     async def _try(self, call: Call, outbound: Outbound, replica: Watch) -> bool:
         """Return False if the replica cannot have begun the work, so that another may."""
-        ticket, endpoint = outbound.ticket, replica.endpoint
+        ticket = outbound.ticket
         now = self._loop.time()
         call.replica = replica.name
         call.headers = b"x-kneegate-replica: %b\r\nx-kneegate-queue-ms: %d\r\n%b" % (
@@ -95,13 +84,13 @@ class Forwarder:
             (now - ticket.arrived_at) * 1000 + 0.5,
             rate_limits(ticket.principal, self._gate.ledger, now),
         )
-        if connection := self._pool.take(endpoint):
+        if connection := self._pool.take(replica.name):
             relay, end = await self._relay(call, outbound, replica, connection)
             unheard = end is End.BROKEN and relay.status is None
             if not (unheard and self._loop.time() - now < _STALE_WITHIN_S):
                 return self._conclude(call, outbound, replica, relay, end)
         try:
-            connection = await self._pool.connect(endpoint)
+            connection = await self._pool.connect(replica.endpoint)
         except OSError:
             replica.connection_failed()
             return False
@@ -112,18 +101,10 @@ class Forwarder:
         self, call: Call, outbound: Outbound, replica: Watch, connection: Connection
     ) -> tuple[Relay, End]:
         ticket = outbound.ticket
-        relay = Relay(
-            call,
-            outbound.route,
-            ticket,
-            connection,
-            outbound.hide_usage,
-            self._gate,
-            self._recorder,
-        )
+        relay = Relay(call, outbound, connection, self._gate, self._recorder)
         self._relays.add(relay)
         try:
-            connection.send(_request(call, outbound, replica), relay)
+            connection.send(outbound.encode(replica), relay)
             return relay, await relay.ended
         except asyncio.CancelledError:
             if not (ticket.demand.streamed or replica.engine.stops_unstreamed_on_hangup):
@@ -133,7 +114,7 @@ class Forwarder:
             raise
         finally:
             self._relays.remove(relay)
-            self._pool.give_back(replica.endpoint, connection, self._loop.time())
+            self._pool.give_back(replica.name, connection, self._loop.time())
 
     def _conclude(
         self, call: Call, outbound: Outbound, replica: Watch, relay: Relay, end: End
@@ -156,20 +137,6 @@ class Forwarder:
                 self._stored.remember(relay.watch.document(), outbound.ticket, replica.name)
         self._gate.finish(outbound.ticket, outcome, _usage(outbound, relay, outcome))
         return True
-
-
-def _request(call: Call, outbound: Outbound, replica: Watch) -> list[bytes]:
-    endpoint, query = replica.endpoint, call.request.rel_url.raw_query_string
-    key = endpoint.authorization if outbound.authenticated else None
-    first, *rest = pieces = outbound.body.pieces()
-    head = (
-        f"POST {endpoint.path_prefix}{outbound.route.path}{query and '?'}{query} HTTP/1.1\r\n"
-        f"host: {endpoint.host_header}\r\ncontent-type: application/json\r\n"
-        f"content-length: {sum(map(len, pieces))}\r\nx-request-id: {call.id}\r\n"
-    )
-    if key:
-        head += f"authorization: {key}\r\n"
-    return [b"%b%b\r\n%b" % (head.encode(errors="surrogateescape"), outbound.headers, first), *rest]
 
 
 def _usage(outbound: Outbound, relay: Relay, outcome: Outcome) -> Usage | None:

@@ -12,9 +12,10 @@ from gateway.gate import Gate
 from gateway.principals import Principals, Unidentified
 from gateway.proxy import headers
 from gateway.proxy.call import Call
-from gateway.proxy.editing import edit
+from gateway.proxy.editing import drop_steering, usage_ask
 from gateway.proxy.errors import Fault, Rejected
-from gateway.proxy.forwarder import Forwarder, Outbound
+from gateway.proxy.forwarder import Forwarder
+from gateway.proxy.outbound import Outbound
 from gateway.proxy.request_log import RequestLog
 from gateway.proxy.routes import RESPONSES, ROUTES, Route
 from gateway.proxy.sizing import is_on, measure
@@ -31,6 +32,7 @@ from policies.ticket import Ticket
 _CALLER_LEFT = 499  # As nginx logs it.
 _NOTHING: frozenset[bytes] = frozenset()
 _MODELS = "/v1/models"
+_NO_SUCH_MODEL = f"No such model is served to you: see {_MODELS}."
 _NO_SUCH_ROUTE = f"The routes are GET {_MODELS}, and POST {', '.join(ROUTES)}."
 
 
@@ -44,7 +46,7 @@ class Front:
         principals: Principals | None,
         log: RequestLog | None,
     ) -> None:
-        self._stored = StoredResponses()
+        self._stored = StoredResponses(gate.ledger)
         self.forwarder = Forwarder(settings, gate, watcher, recorder, self._stored)
         self._gate = gate
         self._watcher = watcher
@@ -109,11 +111,21 @@ class Front:
             if is_on(document.get("background")):
                 message = "`background` is not served: its work would outlive its slot."
                 raise Rejected(Fault.UNSUPPORTED, message)
-            ticket.only_replica = self._stored.home_of_previous(document, principal)
-        hide_usage = edit(body, document, route, demand.streamed)
-        passed = self._headers_for_replica(call)
+            ticket.only_replica = await self._stored.home_of_previous(document, principal)
+        if principal.models is not None:
+            _check_adapters(document.get("lora_path"), principal.models)
+        drop_steering(body, document)
+        _, mark, query = request.raw_path.partition("?")
         call.ticket = ticket
-        return Outbound(route, ticket, passed, body, hide_usage, self._principals is not None)
+        return Outbound(
+            route,
+            ticket,
+            route.path + mark + query,
+            self._headers_for_replica(call),
+            body,
+            self._principals is not None,
+            usage_ask(document, route),
+        )
 
     def _identify(self, call: Call) -> Principal:
         try:
@@ -148,7 +160,7 @@ class Front:
         elif named := [each for each in models if each["id"] == name]:
             call.answer(200, orjson.dumps(named[0]))
         else:
-            raise Refused(Reason.UNKNOWN_MODEL, "No such model is served to you: see /v1/models.")
+            raise Refused(Reason.UNKNOWN_MODEL, _NO_SUCH_MODEL)
 
     def _refuse(self, call: Call, refusal: Rejected | Refused) -> None:
         refusal.__traceback__ = None  # Its ticket refers to it, and the cycle would keep the body.
@@ -167,6 +179,13 @@ class Front:
             call.abort()
         else:
             transport.set_write_buffer_limits()
+
+
+def _check_adapters(paths: object, allowed: frozenset[str]) -> None:
+    """SGLang picks an adapter by `lora_path`, whatever `model` says."""
+    for path in paths if isinstance(paths, list) else [paths]:
+        if path and str(path) not in allowed:
+            raise Refused(Reason.UNKNOWN_MODEL, _NO_SUCH_MODEL)
 
 
 def _class_of(request: web.BaseRequest, principal: Principal) -> ServiceClass:

@@ -61,6 +61,8 @@ def retry_after(seconds: float) -> bytes:
 
 def rate_limits(principal: Principal, counters: Counters, now: float) -> bytes:
     """Return OpenAI's headers. Of two token budgets, they tell of the one with less left."""
+    if not principal.has_budget:
+        return b""
     request = budgets.request_spend(principal)
     lines = b""
     for unit, spends in (

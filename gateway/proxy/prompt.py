@@ -66,14 +66,14 @@ class Prompt:
 
     def __init__(self) -> None:
         self.count = 1
-        self.texts: list[str] = []
+        self.texts: list[bytes] = []
         self.folded_bytes = 0  # Of the texts, and not in them: see `Body`.
         self.is_plain = True  # Nothing but strings, and messages that hold one.
         self.token_ids = 0
         self.longest_ids = 0
         self.messages = 0
         self.media_items = 0
-        self.parts: list[str | bytes] = []  # Everything in the order read, for the fingerprint.
+        self.parts: list[bytes] = []  # Everything in the order read, for the fingerprint.
         self.first: int | None = None  # How many of the parts are the first prompt's.
 
     def add_conversation(self, value: Any) -> None:
@@ -103,8 +103,9 @@ class Prompt:
 
     def add_content(self, value: Any, depth: int = 0) -> None:
         if isinstance(value, str):
-            self.texts.append(value)
-            self.parts.append(value)
+            text = value.encode("utf-8", "replace")
+            self.texts.append(text)
+            self.parts.append(text)
             return
         if depth > MAX_DEPTH:
             raise Rejected(Fault.MALFORMED, f"The prompt is nested over {MAX_DEPTH} deep.")
@@ -130,7 +131,8 @@ class Prompt:
     def add_json(self, value: Any) -> None:
         """Add what a chat template writes out as JSON, such as the schemas of tools."""
         self.is_plain = False
-        self.add_content(_dumps(value))
+        self.texts.append(text := _dumps(value))
+        self.parts.append(text)
 
     def add_media(self, value: Any) -> None:
         if value is not None:
@@ -146,8 +148,8 @@ class Prompt:
         self.longest_ids = max(self.longest_ids, len(ids))
 
 
-def _dumps(value: Any) -> str:
+def _dumps(value: Any) -> bytes:
     try:
-        return orjson.dumps(value).decode()
+        return orjson.dumps(value)
     except orjson.JSONEncodeError:  # It takes less than the engines do: see `Body.parse`.
-        return json.dumps(value)
+        return json.dumps(value).encode()

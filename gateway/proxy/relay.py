@@ -8,11 +8,10 @@ from gateway.admin.recorder import Recorder
 from gateway.gate import Gate
 from gateway.proxy.call import Call
 from gateway.proxy.headers import to_caller
-from gateway.proxy.routes import Route
+from gateway.proxy.outbound import Outbound
 from gateway.proxy.upstream import Connection
 from gateway.proxy.watching import EventTooLarge, EventWatch, WholeWatch
 from policies.placement import eligible
-from policies.ticket import Ticket
 
 
 class End(Enum):
@@ -30,12 +29,11 @@ class Relay:
         "_connection",
         "_draining",
         "_gate",
-        "_hide_usage",
         "_loop",
         "_observe_gap",
+        "_outbound",
         "_protocol",
         "_recorder",
-        "_route",
         "_ticket",
         "ended",
         "heard_at",
@@ -46,10 +44,8 @@ class Relay:
     def __init__(
         self,
         call: Call,
-        route: Route,
-        ticket: Ticket,
+        outbound: Outbound,
         connection: Connection,
-        hide_usage: bool,
         gate: Gate,
         recorder: Recorder,
     ) -> None:
@@ -60,10 +56,9 @@ class Relay:
         self.watch: EventWatch | WholeWatch = WholeWatch()
         self._call = call
         self._protocol = call.request.protocol
-        self._route = route
-        self._ticket = ticket
+        self._outbound = outbound
+        self._ticket = outbound.ticket
         self._connection = connection
-        self._hide_usage = hide_usage
         self._gate = gate
         self._recorder = recorder
         self._draining: asyncio.Task[None] | None = None
@@ -73,12 +68,13 @@ class Relay:
             self.stop(End.BUSY)
             return
         self.status = status
+        self._outbound.body.forget()  # There will be no other attempt.
         named = dict(headers)
         length = named.get(b"content-length", b"0" if status in (204, 304) else None)
         streams = named.get(b"content-type", b"").lower().startswith(b"text/event-stream")
         passed = to_caller(headers)
         if streams and status == 200 and b"content-encoding" not in named:
-            self.watch = EventWatch(self._route, self._hide_usage)
+            self.watch = EventWatch(self._outbound.route, self._outbound.hide_usage)
             self._observe_gap = self._recorder.gaps(self._ticket).observe
             length = None
             if b"x-accel-buffering" not in named:

@@ -13,6 +13,7 @@ MAX_CHOICES = 1024
 
 _GENERATE_DEFAULT_TOKENS = 128
 _CHOICE_FIELDS = ("n", "best_of", "n_cmpl")
+_SAMPLING_FIELDS = frozenset(("ignore_eos", "min_tokens", *_CHOICE_FIELDS))
 _SALT_FIELDS = ("cache_salt", "extra_key", "lora_path")  # Each gives a prefix cache of its own.
 _SCHEMA_FIELDS = ("tools", "functions")
 _MEDIA_FIELDS = ("image_data", "audio_data", "video_data")
@@ -40,7 +41,9 @@ def measure(route: Route, document: Json, body: Body) -> tuple[Demand, Prompt]:
     model = document.get("model")
     if model is not None and not isinstance(model, str):
         raise Rejected(Fault.MALFORMED, "`model` must be a string.")
-    demand = Demand(model, 0, is_on(document.get("stream")), body_bytes=body.size)
+    # Only `true` makes every engine stream, and what may not stream must hold its slot as such.
+    streamed = document.get("stream") is True and route is not EMBEDDINGS
+    demand = Demand(model, 0, streamed, body_bytes=body.size)
     if route is GENERATE:
         _read_batch_limits(demand, document.get("sampling_params"))
     elif route is not EMBEDDINGS:
@@ -61,22 +64,17 @@ def measure(route: Route, document: Json, body: Body) -> tuple[Demand, Prompt]:
     demand.media_items = prompt.media_items
     demand.counted_tokens = prompt.token_ids
     demand.exact_longest_prompt = 0 if demand.hidden_context else prompt.longest_ids
-    for text in prompt.texts:
-        demand.text_bytes += len(text) if text.isascii() else len(_utf8(text))
+    demand.text_bytes = sum(map(len, prompt.texts))
     if body.is_folded:
         prompt.folded_bytes = sum(map(folded_bytes, prompt.texts))
         demand.text_bytes += prompt.folded_bytes
-    start = b"".join([_utf8(part) for part in prompt.parts[: prompt.first]])
+    start = b"".join(prompt.parts[: prompt.first])
     demand.prefix, demand.prefix_bytes = fingerprint(start), len(start)
     return demand, prompt
 
 
-def _utf8(part: str | bytes) -> bytes:
-    return part.encode("utf-8", "replace") if isinstance(part, str) else part
-
-
 def _read_rare_fields(demand: Demand, prompt: Prompt, document: Json) -> None:
-    prompt.parts += [str(document[name]) for name in _SALT_FIELDS if document.get(name)]
+    prompt.parts += [ascii(document[name]).encode() for name in _SALT_FIELDS if document.get(name)]
     for name in _SCHEMA_FIELDS:
         if schemas := document.get(name):
             prompt.add_json(schemas)
@@ -91,6 +89,8 @@ def _read_limits(demand: Demand, fields: Json, limit_fields: tuple[str, ...]) ->
     """Engines differ on which limit wins, so the largest counts. Below zero is no limit."""
     limits = [_whole(fields, name) for name in limit_fields if fields.get(name) is not None]
     demand.max_new_tokens = limit = max(1, *limits) if limits and min(limits) >= 0 else None
+    if _SAMPLING_FIELDS.isdisjoint(fields):
+        return
     demand.forced = is_on(fields.get("ignore_eos"))
     if limit and fields.get("min_tokens") is not None:
         demand.forced |= _whole(fields, "min_tokens") >= limit

@@ -1,34 +1,46 @@
 """Responses that a replica keeps, so that a follow-up goes there, and only from their owner."""
 
+import re
 from collections import OrderedDict
 from typing import Any
 
+from gateway.ledger import Ledger
 from gateway.proxy.body import Json
 from gateway.proxy.errors import Fault, Rejected
 from policies.principal import ANONYMOUS, Principal
 from policies.ticket import Ticket
 
 _MOST_REMEMBERED = 100_000
+_SHARED_FOR_S = 86400.0
+_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 
 
 class StoredResponses:
-    def __init__(self) -> None:
-        self._homes: OrderedDict[str, tuple[str, str]] = OrderedDict()
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._homes: OrderedDict[str, str] = OrderedDict()  # Each is the replica and the owner.
 
     def remember(self, response: Any, ticket: Ticket, replica: str) -> None:
         if isinstance(response, dict):
             response = response.get("response", response)
-        if isinstance(response, dict) and isinstance(id := response.get("id"), str):
-            self._homes[id] = ticket.principal.name, replica
+        if isinstance(response, dict) and (key := _key(response.get("id"))):
+            home = self._homes[key] = f"{replica}\n{ticket.principal.name}"
+            self._ledger.note(key, home, _SHARED_FOR_S)
             if len(self._homes) > _MOST_REMEMBERED:
                 self._homes.popitem(last=False)
 
-    def home_of_previous(self, document: Json, principal: Principal) -> str | None:
-        """Return the replica that holds what this request builds on, if it builds on anything."""
+    async def home_of_previous(self, document: Json, principal: Principal) -> str | None:
+        """Return the replica that holds what this request builds on, if that is known."""
         previous = document.get("previous_response_id")
         if previous is None:
             return None
-        owner, replica = self._homes.get(str(previous), (None, None))
-        if owner != principal.name and principal is not ANONYMOUS:
+        key = _key(previous)
+        home = key and (self._homes.get(key) or await self._ledger.recall(key))
+        replica, _, owner = (home or "").partition("\n")
+        if owner != principal.name and (home or principal is not ANONYMOUS):
             raise Rejected(Fault.UNKNOWN_RESPONSE, "You have no response with that id.")
-        return replica
+        return replica or None
+
+
+def _key(id: object) -> str | None:
+    return f"response:{id}" if isinstance(id, str) and _ID.fullmatch(id) else None

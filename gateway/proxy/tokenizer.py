@@ -39,8 +39,8 @@ class Tokenizers:
             demand.exact_longest_prompt = max(demand.exact_longest_prompt, *counts)
 
 
-def _count(tokenizer: Any, texts: list[str]) -> list[int]:
-    texts = [text.encode(errors="replace").decode() for text in texts]
+def _count(tokenizer: Any, utf8_texts: list[bytes]) -> list[int]:
+    texts = [text.decode() for text in utf8_texts]
     return [len(each.ids) for each in tokenizer.encode_batch(texts, add_special_tokens=False)]
 
 

@@ -25,11 +25,26 @@ class Receiver(Protocol):
 
 
 class Connection(asyncio.Protocol):
-    transport: asyncio.Transport
+    __slots__ = (
+        "_chunks",
+        "_ended",
+        "_head_bytes",
+        "_headers",
+        "_in_body",
+        "_parser",
+        "_receiver",
+        "_status",
+        "_unsent",
+        "_writable",
+        "idle_since",
+        "on_body",
+        "reusable",
+        "transport",
+    )
 
     def __init__(self) -> None:
         self.reusable = False
-        self.idle_since: float | None = None  # None until it has been in the pool.
+        self.idle_since = 0.0
         self._receiver: Receiver | None = None
         self._unsent: Iterator[bytes] | None = None
         self._writable = True
@@ -137,10 +152,10 @@ class Connection(asyncio.Protocol):
 class Pool:
     def __init__(self, connect_timeout_s: float) -> None:
         self._connect_timeout_s = connect_timeout_s
-        self._idle: defaultdict[Endpoint, list[Connection]] = defaultdict(list)
+        self._idle: defaultdict[str, list[Connection]] = defaultdict(list)
 
-    def take(self, endpoint: Endpoint) -> Connection | None:
-        idle = self._idle[endpoint]
+    def take(self, replica: str) -> Connection | None:
+        idle = self._idle[replica]
         while idle:
             connection = idle.pop()
             if not connection.transport.is_closing():
@@ -159,18 +174,18 @@ class Pool:
             )
         return connection
 
-    def give_back(self, endpoint: Endpoint, connection: Connection, now: float) -> None:
+    def give_back(self, replica: str, connection: Connection, now: float) -> None:
         if connection.reusable:
             connection.idle_since = now
-            self._idle[endpoint].append(connection)
+            self._idle[replica].append(connection)
         else:
             connection.close()
 
     def sweep(self, now: float) -> None:
-        for endpoint, idle in list(self._idle.items()):
-            stale = [each for each in idle if now - (each.idle_since or 0) >= IDLE_S]
+        for replica, idle in list(self._idle.items()):
+            stale = [each for each in idle if now - each.idle_since >= IDLE_S]
             for connection in stale:
                 connection.close()
             del idle[: len(stale)]  # The oldest are first.
             if not idle:
-                del self._idle[endpoint]
+                del self._idle[replica]

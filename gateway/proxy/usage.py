@@ -34,7 +34,9 @@ def usage_in(document: Any) -> Usage | None:
         return None
     inner = document.get("response") or document.get("message")
     holder = inner if isinstance(inner, dict) else document
-    return _counts(holder.get("usage") or holder.get("meta_info"))
+    return _counts(holder.get("usage") or holder.get("meta_info")) or _timings(
+        holder.get("timings")
+    )
 
 
 def usage_at_end(tail: bytes) -> Usage | None:
@@ -60,6 +62,16 @@ def _counts(counts: Any) -> Usage | None:
     if not prompt and not output:
         return None
     return Usage(prompt, output, None if cached is None else _count(cached))
+
+
+def _timings(timings: Any) -> Usage | None:
+    """llama.cpp ends every stream with these."""
+    if not isinstance(timings, dict):
+        return None
+    cached = _count(timings.get("cache_n"))
+    return Usage(
+        _count(timings.get("prompt_n")) + cached, _count(timings.get("predicted_n")), cached
+    )
 
 
 def _count(value: Any) -> int:

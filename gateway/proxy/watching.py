@@ -1,6 +1,8 @@
 """Watching an answer pass: its tokens, its usage, and whether it ended as it should."""
 
 import re
+from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 from gateway.proxy.routes import Route
@@ -11,6 +13,8 @@ MAX_EVENT_BYTES = 64 * 2**20
 
 _MAX_KEPT_BYTES = 2**20
 _TAIL_BYTES = 8192
+_NEWLINE = ord("\n")
+_DONE = re.compile(rb"data: ?\[DONE\]")
 _EVENT_END = re.compile(rb"\n\r?\n")
 _DATA_LINE = re.compile(rb"^data:(.*)", re.MULTILINE)
 _NO_CHOICES = re.compile(rb'"choices": ?\[\]')
@@ -21,82 +25,87 @@ class EventTooLarge(Exception):
 
 
 class EventWatch:
-    """Passes on whole server-sent events, and parses none that carries only a token."""
+    """Passes on whole server-sent events, and looks no further into one that carries output."""
 
     __slots__ = (
-        "_first_counts",
+        "_counts",
+        "_ending",
+        "_find_content",
         "_hide_usage",
         "_last",
-        "_last_counts",
+        "_last_output",
         "_partial",
-        "_route",
         "failed",
     )
 
     def __init__(self, route: Route, hide_usage: bool) -> None:
         self.failed = False
-        self._route = route
+        self._find_content = route.content.search
+        self._ending = route.ending
         self._hide_usage = hide_usage
-        self._partial = bytearray()
-        self._first_counts = self._last_counts = self._last = b""
+        self._partial: bytearray | None = None
+        self._last = self._last_output = b""
+        self._counts: tuple[bytes, ...] = ()  # The first and the latest event that held any.
 
     @property
     def finished(self) -> bool:
-        return self._route.ending.search(self._last) is not None
+        return self._ending.search(self._last) is not None
 
     def feed(self, data: bytes, last: bool) -> tuple[bytes, int]:
         """Return the bytes for the caller, and how many events among them carry output."""
-        if partial := self._partial:
-            unsearched = max(0, len(partial) - 2)
-            partial += data
-            if not last and not _EVENT_END.search(partial, unsearched):
-                if len(partial) > MAX_EVENT_BYTES:
-                    raise EventTooLarge
-                return b"", 0
-            data = bytes(partial)
-            partial.clear()
-        passed = []
-        start = tokens = 0
-        while start < len(data):
-            if found := _EVENT_END.search(data, start):
-                event = data[start : found.end()]
-            elif last and self._is_whole(data[start:]):
-                event = data[start:]
-            else:
-                partial += data[start:]
-                break
-            start += len(event)
-            if self._route.content.search(event):
-                tokens += 1
-            elif event.startswith(b":") or event.isspace():
-                passed.append(event)
+        is_one_event = self._partial is None and data[data.find(_NEWLINE) :] == b"\n\n"
+        passed, outputs = [], 0
+        for event in (data,) if is_one_event else self._whole_events(data, last):
+            if self._find_content(event):
+                self._last = self._last_output = event
+                outputs += 1
+            elif not self._note(event):
                 continue
-            self._last = event
-            if b'"error"' in event and _is_error(_document(event)):
-                self.failed = True
-            elif b'_tokens":' in event:
-                self._first_counts, self._last_counts = self._first_counts or event, event
-                if self._hide_usage and _NO_CHOICES.search(event) and b'"usage"' in event:
-                    continue
             passed.append(event)
-        return b"".join(passed), tokens
+        return b"".join(passed), outputs
 
     def document(self) -> Any:
         """Return the last event that held counts, which for a Response is all of it."""
-        return _document(self._last_counts)
+        return _document(self._counts[-1]) if self._counts else None
 
     def usage(self) -> Usage | None:
-        usage = usage_in(self.document())
-        if usage and not usage.prompt_tokens:  # Anthropic gives the prompt's at the start.
-            opening = usage_in(_document(self._first_counts))
-            return opening and Usage(
-                opening.prompt_tokens, usage.output_tokens, opening.cached_tokens
-            )
+        usage = usage_in(self.document()) or usage_in(_document(self._last_output))
+        if usage and not usage.prompt_tokens and self._counts:
+            opening = usage_in(_document(self._counts[0]))  # Anthropic counts the prompt there.
+            return opening and replace(opening, output_tokens=usage.output_tokens)
         return usage
 
-    def _is_whole(self, rest: bytes) -> bool:
-        """Some servers leave out the blank line after their last event."""
-        return rest.isspace() or rest.rstrip().endswith(b"[DONE]") or _document(rest) is not None
+    def _note(self, event: bytes) -> bool:
+        """Take note of an event without output, and return whether the caller should get it."""
+        if not _DATA_LINE.search(event):
+            return True
+        self._last = event
+        if (b'"error"' in event or b"response.failed" in event) and _is_error(_document(event)):
+            self.failed = True
+        elif b'_tokens":' in event or b'"timings"' in event:
+            self._counts = (*self._counts[:1], event)
+            return not (self._hide_usage and _NO_CHOICES.search(event) and b'"usage"' in event)
+        return True
+
+    def _whole_events(self, data: bytes, last: bool) -> list[bytes]:
+        """Keep back an unfinished event, so that it can be hidden, or an error put after it."""
+        if (partial := self._partial) is not None:
+            unsearched = max(0, len(partial) - 2)
+            partial += data
+            if len(partial) > MAX_EVENT_BYTES:
+                raise EventTooLarge
+            if not last and not _EVENT_END.search(partial, unsearched):
+                return []
+            data, self._partial = bytes(partial), None
+        ends = [found.end() for found in _EVENT_END.finditer(data)]
+        events = [data[start:end] for start, end in pairwise([0, *ends])]
+        if rest := data[ends[-1] if ends else 0 :]:
+            # Some servers leave out the blank line after their last event.
+            if last and (rest.isspace() or _DONE.match(rest) or _document(rest) is not None):
+                events.append(rest)
+            else:
+                self._partial = bytearray(rest)
+        return events
 
 
 class WholeWatch:
