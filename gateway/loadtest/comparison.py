@@ -90,7 +90,7 @@ def verdict(comparison: Comparison) -> list[str]:
     if tied:
         return [f"A tie between {' and '.join([label, *tied])}: {score}."]
     rest = ", ".join(f"{summary.total.good:,} for {name}" for name, summary in others.items())
-    price = "; ".join(_prices(best, others)) or "none in answers, for any principal or class"
+    price = "; ".join(_prices(best, others)) or "no fewer answers, and no group notably worse off"
     return [f"Best: {label}, with {score}, against {rest}.", f"Its price: {price}."]
 
 
@@ -104,19 +104,18 @@ def _prices(best: Summary, others: Mapping[str, Summary]) -> list[str]:
         rejected = best.total.outcomes[Outcome.REJECTED]
         prices.append(f"{fewer:,} fewer answers than {fullest}, with {rejected:,} rejected")
     losses = [
-        (service.good_share - grouping(best)[group].good_share, kind, group, name, service)
+        (
+            theirs.good - ours.good,
+            f"{kind} {group} has {ours.good_share:.0%} on target, "
+            f"where {name} gives it {theirs.good_share:.0%}",
+        )
         for kind, grouping in GROUPINGS.items()
         for name, summary in others.items()
-        for group, service in grouping(summary).items()
-        if service.good - grouping(best)[group].good > 1
+        for group, ours in grouping(best).items()
+        if (theirs := grouping(summary)[group]).good_share - ours.good_share >= _NOTABLE_SHARE
     ]
     if losses:
-        loss, kind, group, name, service = max(losses, key=lambda each: each[0])
-        if loss >= _NOTABLE_SHARE:
-            prices.append(
-                f"{kind} {group} has {service.good_share - loss:.0%} on target, "
-                f"where {name} gives it {service.good_share:.0%}"
-            )
+        prices.append(max(losses, key=lambda loss: loss[0])[1])
     return prices
 
 

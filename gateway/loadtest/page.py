@@ -30,8 +30,9 @@ h2 { margin: 36px 0 4px; padding-top: 16px; border-top: 2px solid #222 }
          grid-template-columns: repeat(auto-fill, minmax(min(100%, 460px), 1fr)) }
 .table { overflow-x: auto; margin: 8px 0 }
 table { border-collapse: collapse; font-size: 13px; font-variant-numeric: tabular-nums }
-th, td { padding: 3px 10px; border-bottom: 1px solid #e4e4e4; text-align: right;
+th, td { padding: 3px 8px; border-bottom: 1px solid #e4e4e4; text-align: right;
          white-space: nowrap }
+th { white-space: normal; overflow-wrap: normal; vertical-align: bottom }
 th:first-child, td:first-child { text-align: left; padding-left: 0 }
 summary { cursor: pointer; font-weight: 600; margin-top: 10px }
 """

@@ -1,22 +1,23 @@
 """A run, and the directory that keeps it."""
 
 import platform
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from datetime import UTC, datetime
 from functools import cached_property
 from importlib.metadata import version
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import orjson
+from pydantic import TypeAdapter, ValidationError
 
 from gateway.errors import UsageError
-from gateway.loadtest.records import EngineSample, Outcome, Record, Targets
+from gateway.loadtest.records import EngineSample, Record, Targets
 from gateway.loadtest.summary import Summary, summarize
+
+T = TypeVar("T")
 
 FORMAT = 1
 ABOUT_FILE = "run.json"
@@ -61,6 +62,17 @@ class Run:
         return summarize(self.records, self.targets, self.duration_s, window_s, self.samples)
 
 
+@dataclass(frozen=True, slots=True)
+class _Extent:
+    """The part of the about file that belongs to the `Run`."""
+
+    format: int
+    targets: Targets
+    duration_s: float
+    window_s: float | None
+    interrupted: bool
+
+
 def json_line(item: Record | EngineSample) -> bytes:
     return orjson.dumps(item, option=orjson.OPT_APPEND_NEWLINE | orjson.OPT_NON_STR_KEYS)
 
@@ -79,17 +91,8 @@ def make_room(directory: Path) -> None:
 def write_observations(directory: Path, about: About, run: Run) -> None:
     _replace(directory / RECORDS_FILE, map(json_line, run.records))
     _replace(directory / ENGINES_FILE, map(json_line, run.samples))
-    _replace_json(
-        directory / ABOUT_FILE,
-        {
-            "format": FORMAT,
-            **asdict(about),
-            "targets": run.targets,
-            "duration_s": run.duration_s,
-            "window_s": run.window_s,
-            "interrupted": run.interrupted,
-        },
-    )
+    extent = _Extent(FORMAT, run.targets, run.duration_s, run.window_s, run.interrupted)
+    _replace_json(directory / ABOUT_FILE, asdict(about) | asdict(extent))
 
 
 def write_run(directory: Path, about: About, run: Run) -> None:
@@ -121,48 +124,47 @@ def _replace(path: Path, chunks: Iterable[bytes]) -> None:
 
 def read_run(directory: Path) -> tuple[About, Run]:
     """Read a run, even one that was killed: a request's last line in the records counts."""
-    with _reading(directory / ABOUT_FILE) as path:
-        stored = orjson.loads(path.read_bytes())
-        if stored["format"] > FORMAT:
-            raise UsageError(f"{path}: written by a later kneegate; upgrade to read it")
-        about = About(**{name: stored[name] for name in About.__slots__})
-        targets = Targets(**stored["targets"])
-        duration_s, window_s, interrupted = (
-            stored[name] for name in ("duration_s", "window_s", "interrupted")
-        )
-    with _reading(directory / RECORDS_FILE) as path:
-        records = {fields["id"]: _record(fields) for fields in _json_lines(path)}
-        last_seen_s = max(r.ended_s or r.dispatched_s or 0.0 for r in records.values())
-    with _reading(directory / ENGINES_FILE) as path:
-        samples = [EngineSample(**fields) for fields in _json_lines(path)]
-    duration_s = duration_s or last_seen_s
-    return about, Run(list(records.values()), samples, targets, duration_s, window_s, interrupted)
+    path = directory / ABOUT_FILE
+    text = _text(path)
+    extent = _parse(TypeAdapter(_Extent), text, path)
+    if extent.format > FORMAT:
+        raise UsageError(f"{path}: written by a later kneegate; upgrade to read it")
+    records = {record.id: record for record in _lines(Record, directory / RECORDS_FILE)}
+    if not records:
+        raise UsageError(f"{directory / RECORDS_FILE}: the file is empty")
+    run = Run(
+        list(records.values()),
+        list(_lines(EngineSample, directory / ENGINES_FILE)),
+        extent.targets,
+        extent.duration_s or max(r.ended_s or r.dispatched_s or 0.0 for r in records.values()),
+        extent.window_s,
+        extent.interrupted,
+    )
+    return _parse(TypeAdapter(About), text, path), run
 
 
-def _record(fields: dict[str, Any]) -> Record:
-    record = Record(**fields)
-    record.outcome = Outcome(record.outcome)
-    gaps_ms = fields["gaps_ms"]
-    record.gaps_ms = defaultdict(int, zip(map(int, gaps_ms), gaps_ms.values(), strict=True))
-    return record
+def _lines(kind: type[T], path: Path) -> Iterator[T]:
+    adapter = TypeAdapter(kind)
+    lines = _text(path).split("\n")
+    for number, line in enumerate(lines, start=1):
+        try:
+            if line.strip():
+                yield _parse(adapter, line, f"{path}, line {number}")
+        except UsageError:
+            if number < len(lines):  # A kill can leave the last line unfinished.
+                raise
 
 
-def _json_lines(path: Path) -> Iterator[dict[str, Any]]:
-    with path.open(encoding="utf-8-sig") as file:
-        for number, line in enumerate(file, start=1):
-            try:
-                yield orjson.loads(line)
-            except orjson.JSONDecodeError as error:
-                # Only a kill leaves a last line without its end.
-                if line.strip() and line.endswith("\n"):
-                    raise UsageError(f"{path}, line {number}: {error.msg}") from None
-
-
-@contextmanager
-def _reading(path: Path) -> Iterator[Path]:
+def _text(path: Path) -> str:
     try:
-        yield path
+        return path.read_text("utf-8-sig", errors="replace")
     except OSError as error:
         raise UsageError(f"{path}: {error.strerror}") from None
-    except (ValueError, TypeError, KeyError, AttributeError) as error:
-        raise UsageError(f"{path}: not as `load` or `replay` wrote it ({error!r})") from None
+
+
+def _parse(adapter: TypeAdapter[T], text: str, place: object) -> T:
+    try:
+        return adapter.validate_json(text)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        raise UsageError(": ".join(map(str, [place, *fault["loc"][:1], fault["msg"]]))) from None

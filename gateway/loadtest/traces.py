@@ -4,6 +4,7 @@ from collections import defaultdict
 from dataclasses import replace
 from itertools import islice, pairwise
 from pathlib import Path
+from unicodedata import normalize
 
 import orjson
 
@@ -91,7 +92,7 @@ def _check_spellings(rows: list[Row]) -> None:
         spellings: dict[str, str] = {}
         for row in rows:
             name = row.text(column) or ""
-            if (first := spellings.setdefault(name.casefold(), name)) != name:
+            if (first := spellings.setdefault(normalize("NFKC", name).casefold(), name)) != name:
                 raise row.error(f"{column} {name!r:.40} is {first!r:.40} above: spell it one way")
 
 

@@ -92,6 +92,8 @@ def test_replay_holds_principals_to_the_file():
 def test_a_run_reads_back_whole_and_a_rerun_keeps_the_earlier_one():
     first = store("run", [Request("a", 0, 100, 30), Request("b", 1, 100, 3)])
     second = store("run", [Request("c", 0, 9, 9)])
+    with Path("run/records.jsonl").open("a") as records:
+        records.write('{"id": "cut off by a ki')
     assert runs.read_run(Path("run"))[1] == second
     assert runs.read_run(Path("run/earlier-1"))[1] == first
 
@@ -111,6 +113,9 @@ def test_report_refuses_different_schedules_and_damaged_runs():
     Path("two/records.jsonl").write_text("{oops\n")
     with pytest.raises(UsageError, match=r"records\.jsonl, line 1"):
         report.main(["two"])
+    Path("one/records.jsonl").write_text('{"id": "a", "principal": null}\n')
+    with pytest.raises(UsageError, match="line 1: principal: Input should be a valid string"):
+        report.main(["one"])
     with pytest.raises(UsageError, match="no run here"):
         report.main(["nowhere"])
 
