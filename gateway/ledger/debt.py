@@ -4,7 +4,7 @@ from bisect import bisect_right
 from dataclasses import dataclass, field
 from operator import itemgetter
 
-_MOST_LOWS = 32
+_MOST_LOWS = 16
 _time = itemgetter(0)
 
 

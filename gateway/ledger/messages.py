@@ -74,8 +74,8 @@ class LinkError(Exception):
     """Redis cannot be used for now. The message holds no password."""
 
 
-class WrongCredentials(LinkError):
-    pass
+class Misconfigured(LinkError):
+    """Waiting will not help: the password, the permissions or the certificate is wrong."""
 
 
 class Link(Protocol):

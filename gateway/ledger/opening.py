@@ -9,7 +9,7 @@ import orjson
 from gateway.errors import UsageError
 from gateway.ledger import Ledger
 from gateway.ledger.memory import MemoryLedger
-from gateway.ledger.messages import LinkError, WrongCredentials
+from gateway.ledger.messages import LinkError, Misconfigured
 from gateway.ledger.session import Session
 
 _PROBE_S = 3.0
@@ -19,7 +19,7 @@ _PROBE_S = 3.0
 async def open_ledger(
     redis_url: str | None, namespace: str, lease_ttl_s: float
 ) -> AsyncIterator[Ledger]:
-    """Starts even if Redis is down, but not if it turns the password away."""
+    """Starts even if Redis is down, but not with a wrong password or certificate."""
     if redis_url is None:
         yield MemoryLedger()
         return
@@ -28,7 +28,7 @@ async def open_ledger(
     session = Session(RedisLink(redis_url, namespace), lease_ttl_s)
     try:
         await session.started.wait()
-        if isinstance(session.error, WrongCredentials):
+        if isinstance(session.error, Misconfigured):
             raise UsageError(f"REDIS_URL: {session.error}")
         yield session.ledger
     finally:

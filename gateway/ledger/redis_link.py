@@ -8,7 +8,7 @@ from redis.asyncio.connection import Connection, DefaultParser
 from redis.asyncio.sentinel import Sentinel
 from redis.exceptions import AuthenticationError, NoPermissionError, NoScriptError, RedisError
 
-from gateway.ledger.messages import SCRIPT, LinkError, WrongCredentials, fleet_key
+from gateway.ledger.messages import SCRIPT, LinkError, Misconfigured, fleet_key
 from gateway.ledger.redis_url import parse_redis_url
 
 _SCRIPT_SHA = hashlib.sha1(SCRIPT.encode(), usedforsecurity=False).hexdigest().encode()
@@ -109,9 +109,11 @@ class RedisLink:
     def _explain(self, error: Exception) -> LinkError:
         message = str(error) or type(error).__name__
         if message.startswith("No master found"):  # The rest lists each client's settings.
-            message = f"no Sentinel that answered knows a live primary named {self._url.service}"
+            message = f"no Sentinel lets us in and knows a live primary for {self._url.service}"
         if password := self._url.connection.get("password"):
             message = message.replace(password, "...")
         if isinstance(error, AuthenticationError):
-            return WrongCredentials("Redis wants another user name or password")
-        return (WrongCredentials if isinstance(error, NoPermissionError) else LinkError)(message)
+            return Misconfigured("Redis wants another user name or password")
+        if isinstance(error, NoPermissionError) or "certificate verify failed" in message:
+            return Misconfigured(message)
+        return LinkError(message)

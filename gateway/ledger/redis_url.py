@@ -1,5 +1,6 @@
 """REDIS_URL: redis-py's own forms, and one for Sentinel. No message here quotes it."""
 
+import os
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -67,4 +68,7 @@ def _connection(url: str, scheme: str, more_options: set[str]) -> dict[str, Any]
     options |= _TLS_OPTIONS if scheme == "rediss" else set()
     if connection.keys() - options - {"host", "port", "path", "connection_class"}:
         raise UsageError(f"REDIS_URL: the options of {scheme}:// are {', '.join(sorted(options))}")
+    for option in connection.keys() & {"ssl_ca_certs", "ssl_certfile", "ssl_keyfile"}:
+        if not os.access(str(connection[option]), os.R_OK):
+            raise UsageError(f"REDIS_URL: the file given as {option} cannot be read")
     return connection

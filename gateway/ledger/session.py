@@ -11,7 +11,7 @@ from gateway.ledger.exchanges import Exchanges
 from gateway.ledger.messages import Link, LinkError
 from gateway.ledger.shared import SharedLedger
 
-BEAT_S = 0.2
+_BEAT_S = 0.2
 
 # Counted in beats, not seconds: if this process itself stalls, Redis is not to blame.
 _ANSWER_BEATS = 3
@@ -34,7 +34,7 @@ class Session:
         self._beats_to_degrade = _FIRST_CONNECT_BEATS
         self._timeout: asyncio.Timeout | None = None
         self._left: asyncio.Event | None = None
-        self._timer = self._loop.call_later(BEAT_S, self._beat)
+        self._timer = self._loop.call_later(_BEAT_S, self._beat)
         self._task = self._loop.create_task(self._stay_connected())
 
     async def close(self) -> None:
@@ -44,7 +44,7 @@ class Session:
                 self._left = asyncio.Event()
                 self._exchanges.leave()
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(self._left.wait(), _ANSWER_BEATS * BEAT_S)
+                    await asyncio.wait_for(self._left.wait(), _ANSWER_BEATS * _BEAT_S)
         finally:
             self.abandon()
             await asyncio.wait([self._task])
@@ -54,7 +54,7 @@ class Session:
         self._task.cancel()
 
     async def _stay_connected(self) -> None:
-        while True:
+        while not self._timer.cancelled():  # A task group that fails can swallow a cancellation.
             began = self._loop.time()
             self._unanswered_beats = 0
             try:
@@ -68,7 +68,7 @@ class Session:
                 self._fail(errors.exceptions[0])
             finally:
                 await self._link.close()
-            await asyncio.sleep(began + BEAT_S - self._loop.time())
+            await asyncio.sleep(began + _BEAT_S - self._loop.time())
 
     async def _speak(self) -> None:
         touched = self.ledger.touched
@@ -98,7 +98,7 @@ class Session:
             self.started.set()
 
     def _beat(self) -> None:
-        self._timer = self._loop.call_later(BEAT_S, self._beat)
+        self._timer = self._loop.call_later(_BEAT_S, self._beat)
         joined = self._exchanges.joined
         self._unanswered_beats += 1
         if self._timeout and self._unanswered_beats > (_ANSWER_BEATS if joined else _JOIN_BEATS):
@@ -124,7 +124,7 @@ class Session:
             self._exchanges.degrade(self._loop.time())
             self.started.set()
             log.warning(
-                "Redis is out of reach (%s). Keeping to 1/%d of each limit until it is back.",
+                "Redis is out of reach (%s). Each limit is divided by the gateways last known, %d.",
                 str(self.error or "").rstrip(".") or "no answer",
                 self.ledger.gateways,
             )

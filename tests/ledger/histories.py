@@ -8,14 +8,15 @@ import asyncio
 import logging
 import random
 from collections import Counter
+from dataclasses import replace
 
 from gateway import virtual_time
 from gateway.gate import Gate
 from policies.budgets import token_spends
 from policies.principal import Principal
 from policies.refusal import Reason, Refused
-from policies.replica import Facts
-from policies.rules import Rules
+from policies.replica import Facts, Reading
+from policies.rules import Order, Rules
 from policies.ticket import Demand, Outcome, Ticket, Usage
 from tests.ledger.faults import FaultyRedis, now
 from tests.support.redis import RedisServer
@@ -39,6 +40,12 @@ class History:
             Principal("rated", requests_per_minute=dice.randint(count, 12)),
             Principal("daily", tokens_per_day=10**5),
         ]
+        self.rules = Rules(queue_max_age_s=60, order=dice.choice([Order.FCFS, *Order]))
+        self.refusals = {Reason.REQUEST_BUDGET, Reason.QUEUE_BUDGET}
+        if self.rules.order is Order.GOODPUT:
+            targets = {"target_ttft_s": 1.0, "target_tpot_s": 0.1, "target_itl_s": 0.2}
+            self.rules = replace(self.rules, **targets)
+            self.refusals.add(Reason.OVERLOADED)
         self.calls = {}  # The tasks of each live gateway.
         self.events = Counter()
         self.running = Counter()
@@ -49,12 +56,19 @@ class History:
 
     def start_gateway(self):
         session = self.redis.session(LEASE_TTL_S)
-        gate = Gate(Rules(queue_max_age_s=60), session.ledger)
+        gate = Gate(self.rules, session.ledger)
         for name, knee in self.knees.items():
             gate.update(name, Facts(("m",), healthy=True, knee=knee, kv_tokens=4000))
         self.calls[gate, session, self.redis.links[-1]] = []
 
+    def observe(self):
+        for gate, *_ in self.calls:
+            for name in self.knees:
+                gate.observe(name, Reading())
+        asyncio.get_running_loop().call_later(1, self.observe)
+
     async def play(self):
+        self.observe()
         await asyncio.sleep(0.05)
         await asyncio.gather(self.traffic(), self.faults())
         for call in [call for calls in self.calls.values() for call in calls]:
@@ -80,28 +94,33 @@ class History:
     async def call(self, gate):
         self.events["requests"] += 1
         principal = self.random.choice(self.principals)
-        demand = Demand("m", self.random.randint(1, 500), False, self.random.randint(1, 500))
+        streamed = self.random.random() < 0.7
+        demand = Demand("m", self.random.randint(4, 500), streamed, self.random.randint(1, 500))
         ticket = Ticket(f"{self.events['requests']}", principal, demand)
         try:
             replica = await gate.admit(ticket)
         except Refused as refusal:
             # Nothing lasts a minute, so a wait that long was beside a free slot.
-            assert refusal.reason in (Reason.REQUEST_BUDGET, Reason.QUEUE_BUDGET), refusal.reason
+            assert refusal.reason in self.refusals, refusal.reason
             self.events["refused"] += 1
             return
         self.running.update([replica.name, principal.name])
         self.admitted[principal.name] += 1
-        outcome, usage = Outcome.CANCELLED, Usage(demand.counted_tokens, 1)
+        outcome, usage = Outcome.CANCELLED, Usage(demand.counted_tokens, 4)
         try:
             self.check_limits(principal, replica.name)
-            await asyncio.sleep(self.random.uniform(0, LONGEST_RUN_S))
+            run_s = self.random.uniform(0, LONGEST_RUN_S)
+            for _ in range(4):
+                await asyncio.sleep(run_s / 4)
+                if streamed:
+                    gate.progress(ticket, 1, now())
             outcome = Outcome.COMPLETED
         finally:
             self.running.subtract([replica.name, principal.name])
             gate.finish(ticket, outcome, usage)
             self.events[outcome.value] += 1
             if principal.tokens_per_day:
-                self.charged_tokens += demand.counted_tokens + 1
+                self.charged_tokens += demand.counted_tokens + 4
 
     async def faults(self):
         dice, redis = self.random, self.redis
@@ -145,8 +164,8 @@ class History:
             assert self.admitted[principal.name] <= limit * (1 + now() / 60), "past the budget"
 
     def check_at_rest(self):
-        fields = self.client.hgetall(self.redis.key)
-        assert not [name for name in fields if b"=" in name], fields
+        fields = [name.decode() for name in self.client.hkeys(self.redis.key) if b"=" in name]
+        assert not (left := _leases_among(fields)), left
         for key in self.client.scan_iter(f"{self.redis.key}*"):
             assert self.client.ttl(key) > 0, key
         (daily,) = token_spends(self.principals[-1])
@@ -155,8 +174,9 @@ class History:
             assert not (ledger.degraded or ledger.shares or ledger.untold or ledger.ranks)
             assert ledger.gateways == len(self.calls)
             assert not gate.admission.lobby.size
-            assert not ledger.own_holds()
-            assert not any(peer.held or peer.posts for peer in ledger.peers.by_id.values())
+            assert not _leases_among(ledger.own_holds())
+            for peer in ledger.peers.by_id.values():
+                assert not (_leases_among(peer.held) or peer.posts)
             for replica in gate.fleet.replicas.values():
                 assert (replica.in_flight, replica.forecast_tokens) == (0, 0)
         # A gateway that crashes takes its unsettled reservations with it.
@@ -164,6 +184,11 @@ class History:
             owed = max(daily.capacity - each.ledger.left(daily, now()) for _, each, _ in self.calls)
             refill = now() * daily.capacity / daily.period_s
             assert self.charged_tokens - refill - 1 <= owed <= self.charged_tokens + 1, "charges"
+
+
+def _leases_among(counters):
+    """Demand is an average over past traffic, which no request holds."""
+    return [counter for counter in counters if "demand:" not in counter]
 
 
 def play(client, seed):

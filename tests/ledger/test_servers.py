@@ -75,7 +75,8 @@ async def test_tls_with_a_client_certificate_and_a_unix_socket(tmp_path):
     ):
         url = f"rediss://127.0.0.1:{port}?ssl_certfile={certificate}&ssl_keyfile={key}"
         with pytest.raises(UsageError, match="certificate verify failed"):
-            await probe(url, "fleet")
+            async with open_ledger(url, "fleet", 5):
+                pass
         for each in f"{url}&ssl_ca_certs={certificate}", f"unix://{tmp_path}/s":
             async with pair(each) as (a, b):
                 await assert_one_limit(a, b)
@@ -143,6 +144,7 @@ async def test_it_starts_without_redis_and_joins_later(own_redis):
         "redis://:12?s3cret@host",
         "redis://:s3cret@host/cache",
         "redis://:s3cret@host?ssl_ca_certs=x",
+        "rediss://:s3cret@host?ssl_ca_certs=/no/such/file",
         "redis://:s3cret@a:1,b:2",
         "redis://:s3cret@a,b",
         "redis+sentinel://:s3cret@a,b",
