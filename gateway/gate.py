@@ -5,11 +5,11 @@
 
 import asyncio
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Coroutine
 
 from gateway.ledger import Ledger
 from policies.admission import Admission
-from policies.budgets import budget_lease, place_lease
+from policies.budgets import arrival_leases
 from policies.refusal import Refused
 from policies.replica import Facts, Reading, Replica
 from policies.rules import Rules
@@ -26,16 +26,16 @@ class Gate:
         self._alarm: asyncio.TimerHandle | None = None
         self._waiters: dict[Ticket, asyncio.Future[None]] = {}
 
-    async def admit(self, ticket: Ticket) -> Replica:
+    def admit(self, ticket: Ticket) -> Coroutine[None, None, Replica]:
         """Wait for a seat, which the caller must then give back with `finish`.
 
         If this raises `Refused` or is cancelled, the ticket is already finished.
         """
-        return await self._wait_for_seat(ticket, first_try=True)
+        return self._wait_for_seat(ticket, first_try=True)
 
-    async def readmit(self, ticket: Ticket) -> Replica:
+    def readmit(self, ticket: Ticket) -> Coroutine[None, None, Replica]:
         """As `admit`, for a request whose replica failed before it began. It is charged once."""
-        return await self._wait_for_seat(ticket, first_try=False)
+        return self._wait_for_seat(ticket, first_try=False)
 
     def progress(self, ticket: Ticket, events: int, now: float) -> None:
         """Count a stream's events that carry output. `now` is the loop's time."""
@@ -64,7 +64,7 @@ class Gate:
         self._decide()
 
     def remove(self, name: str) -> None:
-        self.fleet.remove(name)
+        self.fleet.remove(name, self._loop.time())
         self._decide()
 
     def drain(self) -> None:
@@ -82,9 +82,9 @@ class Gate:
             else:
                 self.admission.requeue(ticket, self._loop.time(), elsewhere=True)
             self._decide()
-            denial = await self.ledger.confirm(budget_lease(ticket))
-            if denial or (denial := await self.ledger.confirm(place_lease(ticket))):
-                raise self.admission.budget_refusal(ticket, denial)
+            for lease in arrival_leases(ticket):
+                if denial := await self.ledger.confirm(lease):
+                    raise self.admission.budget_refusal(ticket, denial)
             while True:
                 while ticket.waiting:
                     await self._wait(ticket)
@@ -123,10 +123,13 @@ class Gate:
         self._decide()
 
     def _decide(self) -> None:
-        for ticket in self.admission.decide(self._loop.time()):
+        lobby = self.admission.lobby
+        if not (lobby.busy or lobby.decided):
+            return
+        for ticket in lobby.decide(self._loop.time()):
             self._tell(ticket)
-        if self._alarm is None and (wake_at := self.admission.lobby.wake_at) < math.inf:
-            self._alarm = self._loop.call_at(wake_at, self._wake)
+        if self._alarm is None and lobby.wake_at < math.inf:
+            self._alarm = self._loop.call_at(lobby.wake_at, self._wake)
 
     def _wake(self) -> None:
         self._alarm = None

@@ -1,7 +1,6 @@
 """A request's way through the gateway: charged, queued, seated on a replica, settled.
 
-Events come in as method calls. `decide` then returns the waiting tickets whose wait is over,
-each with a replica or a refusal.
+Events come in as method calls. After each, `lobby.decide` says whose wait is over.
 """
 
 from collections.abc import Collection
@@ -39,10 +38,11 @@ class Admission:
             raise Refused(Reason.DRAINING, _SHUTTING_DOWN, 1.0)
         model = self.fleet.model_for(ticket.demand.model, ticket.principal)
         model.size(ticket)
-        if (spends := budgets.reservation(ticket)) and (
-            denial := self._counters.take(budgets.budget_lease(ticket), spends, now)
-        ):
-            raise self.budget_refusal(ticket, denial)
+        budgets.refuse_if_never_within(ticket)
+        if ticket.principal.has_budget:
+            lease, spends = budgets.budget_lease(ticket), budgets.reservation(ticket)
+            if denial := self._counters.take(lease, spends, now):
+                raise self.budget_refusal(ticket, denial)
         model.arrive(ticket, now)
         if self.lobby.size or not seat(ticket, model, self._counters, now):
             self._queue(ticket, now)
@@ -97,7 +97,7 @@ class Admission:
         for model_name in replica.facts.models:
             model = self.fleet.models[model_name]
             if model.triage:
-                model.triage.weigh(model.serving, now)
+                model.triage.weigh(now)
 
     def counters_changed(self, counters: Collection[str] | None, now: float) -> None:
         by_counter = self.fleet.by_counter
@@ -106,12 +106,6 @@ class Admission:
             replica.counters_changed(now)
         for counter in [None] if counters is None else counters:
             self.lobby.resume(counter)
-
-    def decide(self, now: float) -> list[Ticket]:
-        lobby = self.lobby
-        lobby.fill(now)
-        decided, lobby.decided = lobby.decided, []
-        return decided
 
     def _queue(self, ticket: Ticket, now: float) -> None:
         lobby = self.lobby

@@ -17,6 +17,14 @@ def place_lease(ticket: Ticket) -> str:
     return ticket.id + "/place"
 
 
+def arrival_leases(ticket: Ticket) -> list[str]:
+    """Return the leases that a request may hold before it has a seat."""
+    leases = [budget_lease(ticket)] if ticket.principal.has_budget else []
+    if ticket.principal.max_queued is not None:
+        leases.append(place_lease(ticket))
+    return leases
+
+
 def request_spend(principal: Principal) -> Spend | None:
     if limit := principal.requests_per_minute:
         return Spend(f"requests:{principal.name}", 1, limit, _MINUTE_S)
@@ -43,15 +51,12 @@ def reservation(ticket: Ticket) -> list[Spend]:
     """Return what to set aside on arrival: the forecast, where a budget could ever hold it."""
     spends = token_spends(ticket.principal)
     for spend in spends:
-        _refuse_if_past(ticket, spend.capacity)
         output_tokens = ticket.sequences * ticket.output_tokens
         unlimited = ticket.demand.max_new_tokens is None
         if unlimited or ticket.prompt_tokens + output_tokens > spend.capacity:
             # Such a limit says little, and reserving it would shut out the caller's other work.
             output_tokens = min(output_tokens, spend.capacity // 4)
         spend.amount = min(ticket.prompt_tokens + output_tokens, spend.capacity)
-    if ticket.principal.max_kv_tokens:
-        _refuse_if_past(ticket, ticket.principal.max_kv_tokens)
     if request := request_spend(ticket.principal):
         spends.append(request)
     return spends
@@ -88,8 +93,12 @@ def refusal(denial: Denial, drain_s: float) -> Refused:
     return Refused(reason, message, denial.retry_after_s)
 
 
-def _refuse_if_past(ticket: Ticket, budget_tokens: int) -> None:
-    tokens = 0 if ticket.demand.hidden_context else ticket.demand.counted_tokens
-    if tokens > budget_tokens:
-        message = f"The prompt has {tokens} tokens, and your whole budget is {budget_tokens}."
-        raise Refused(Reason.NEVER_FITS, message)
+def refuse_if_never_within(ticket: Ticket) -> None:
+    """Refuse a prompt that, by an exact count, a full budget could not hold."""
+    tokens, principal = ticket.demand.counted_tokens, ticket.principal
+    if not tokens or ticket.demand.hidden_context:
+        return
+    for budget in (principal.tokens_per_minute, principal.tokens_per_day, principal.max_kv_tokens):
+        if budget and tokens > budget:
+            message = f"The prompt has {tokens} tokens, and your whole budget is {budget}."
+            raise Refused(Reason.NEVER_FITS, message)

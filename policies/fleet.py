@@ -1,5 +1,7 @@
 """Which replicas there are, and which models they serve."""
 
+from dataclasses import replace
+
 from policies.claims import Counters
 from policies.model import Model
 from policies.principal import Principal
@@ -30,12 +32,13 @@ class Fleet:
         if facts != before:
             self._regroup({*before.models, *facts.models})
 
-    def remove(self, name: str) -> None:
+    def remove(self, name: str, now: float) -> None:
         """Forget a replica. What still runs on it ends as usual."""
         if replica := self.replicas.pop(name, None):
             for counter in replica.counters:
                 del self.by_counter[counter]
             self._regroup(set(replica.facts.models))
+            replica.update(replace(replica.facts, draining=True), now)
 
     def model_for(self, name: str | None, principal: Principal) -> Model:
         model = self.models.get(name) if name else self._only_model()

@@ -5,10 +5,10 @@ import math
 from policies import budgets
 from policies.claims import Counters
 from policies.fleet import Fleet
-from policies.limit import Limit
 from policies.model import Model
 from policies.queue import Lane
 from policies.refusal import Reason, Refused
+from policies.replica import Replica
 from policies.rules import Rules
 from policies.seating import rank, seat
 from policies.ticket import Ticket, Tier
@@ -23,13 +23,13 @@ class Lobby:
         self._rules = rules
         self._models = fleet.models
         self._counters = counters
-        self._busy: dict[Model, None] = {}  # Those that have had waiters since the last `fill`.
+        self.busy: dict[Model, None] = {}  # Those that have had waiters since the last `fill`.
         self._held_lanes: dict[str, dict[Lane, Model]] = {}
 
     def enter(self, ticket: Ticket) -> None:
         model = self._models[ticket.model]
         model.queue.add(ticket)
-        self._busy[model] = None
+        self.busy[model] = None
         ticket.waiting = True
         self.size += 1
         self.body_bytes += ticket.demand.body_bytes
@@ -74,27 +74,32 @@ class Lobby:
             for lane, model in self._held_lanes.pop(held_by, {}).items():
                 model.queue.resume(lane)
 
+    def decide(self, now: float) -> list[Ticket]:
+        """Return the tickets whose wait is over, each with a replica or a refusal."""
+        self.fill(now)
+        decided, self.decided = self.decided, []
+        return decided
+
     def fill(self, now: float) -> None:
         """Seat waiting requests until none fits. Models that share a replica take turns by age."""
         self.wake_at = math.inf
-        if not self._busy:
-            return
-        models = list(self._busy)
+        models = list(self.busy)
+        kept: set[Replica] = set()  # For an earlier request of another model.
         while heads := [(head, model) for model in models if (head := self._head(model, now))]:
             ticket, model = min(heads, key=lambda pair: rank(pair[0], self._counters))
-            if seat(ticket, model, self._counters, now):
+            if seat(ticket, model, self._counters, now, kept):
                 model.queue.count_admission(ticket)
                 self.leave(ticket)
                 self.decided.append(ticket)
             else:
                 models.remove(model)
                 self._wait_at_head(ticket, model, now)
+                if models and ticket.tier is Tier.FIRST:
+                    kept.update(model.serving)
         for model in models:
             self._counters.post(model.turn_counter, None)
-            for replica in model.replicas:
-                replica.limit = Limit.NONE
             if not model.queue:
-                del self._busy[model]
+                del self.busy[model]
 
     def _head(self, model: Model, now: float) -> Ticket | None:
         while lane := model.queue.next_lane():

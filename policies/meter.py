@@ -6,7 +6,6 @@ short answers, a sample is the whole life of a request.
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from policies.costs import Costs, Work
 from policies.ticket import Ticket
@@ -14,7 +13,8 @@ from policies.ticket import Ticket
 _MOST_PROMPTS_IN_A_SAMPLE = 16
 
 
-class _Mark(NamedTuple):
+@dataclass(slots=True)
+class _Mark:
     """The meter's running totals at one moment."""
 
     at: float
@@ -45,6 +45,7 @@ class Meter:
         self.witness: Ticket | None = None
         self.sequences = 0.0  # This and the next include other gateways' requests.
         self.held_tokens = 0.0
+        self.step_s = 0.0
         self.steps = 0.0  # An odometer, driven by the model: unstreamed answers advance by it.
         self._shortest_sample_s = shortest_sample_s
         self._at = 0.0
@@ -57,9 +58,10 @@ class Meter:
         self._witnessed = 0
         self._next_life_sample_at = 0.0
 
-    @property
-    def step_s(self) -> float:
-        return self.costs.step_s(self.sequences, self.held_tokens)
+    def set_batch(self, sequences: float, held_tokens: float) -> None:
+        self.sequences = sequences if sequences > 0 else 0.0
+        self.held_tokens = held_tokens if held_tokens > 0 else 0.0
+        self.step_s = self.costs.step_s(self.sequences, self.held_tokens)
 
     def backlog_s(self, now: float) -> float:
         """Return the prefill time that a newcomer would wait behind."""
@@ -95,8 +97,7 @@ class Meter:
         due = now + self.first_token_s(self.backlog_s(now) + prefill_s)
         passage = Passage(self._mark(), new_tokens, prefill_s, due, self.steps, self._witnessed)
         self.passages[ticket] = passage
-        self.sequences += ticket.sequences
-        self.held_tokens += ticket.prompt_tokens
+        self.set_batch(self.sequences + ticket.sequences, self.held_tokens + ticket.prompt_tokens)
         if ticket.demand.streamed:
             self.prefilling[ticket] = passage
             self._prefill_ends_at = max(self._prefill_ends_at, now) + prefill_s
@@ -147,9 +148,8 @@ class Meter:
             self._learn(passage.start, output_tokens / ticket.sequences, round_trips=1)
             if self.costs.samples > 100:
                 self._next_life_sample_at = now + self._shortest_sample_s / 10
-        self.sequences = max(0.0, self.sequences - ticket.sequences)
         held_tokens = ticket.prompt_tokens + (output_tokens or ticket.generated_tokens)
-        self.held_tokens = max(0.0, self.held_tokens - held_tokens)
+        self.set_batch(self.sequences - ticket.sequences, self.held_tokens - held_tokens)
         if not self.sequences:
             self._prefill_ends_at = self._unseen_prefill_ends_at = now
 
@@ -179,3 +179,4 @@ class Meter:
                 round_trips,
             )
             self.costs.learn(work, took_s)
+            self.set_batch(self.sequences, self.held_tokens)

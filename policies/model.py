@@ -2,6 +2,7 @@
 
 from policies.claims import Counters
 from policies.lengths import AnswerLengths
+from policies.placement import Placement
 from policies.prompts import PromptEstimator
 from policies.queue import Queue
 from policies.refusal import Reason, Refused
@@ -19,7 +20,8 @@ class Model:
         self.name = name
         self.queue = Queue(fair=rules.order is not Order.FCFS)
         self.lengths = AnswerLengths()
-        self.triage = Triage(name, rules, counters) if rules.learning else None
+        self.placement = Placement()
+        self.triage = Triage(name, rules, counters, self.placement) if rules.learning else None
         self.turn_counter = f"queue:{name}"
         self.replicas: list[Replica] = []
         self.serving: list[Replica] = []
@@ -35,8 +37,12 @@ class Model:
         return self.triage.replicas_needed if self.triage else float(len(self.serving))
 
     def set_replicas(self, replicas: list[Replica]) -> None:
+        for replica in self.replicas:
+            del replica.queues[self.name]
+        for replica in replicas:
+            replica.queues[self.name] = self.queue
         self.replicas = replicas
-        self.serving = [replica for replica in replicas if replica.serving]
+        self.serving = self.placement.serving = [each for each in replicas if each.serving]
         self._longest_prompt = max((replica.longest_prompt for replica in replicas), default=0)
 
     def size(self, ticket: Ticket) -> None:
@@ -51,10 +57,11 @@ class Model:
         ticket.sequences = demand.prompts * demand.choices
         ticket.prompt_tokens = self._prompts.estimate(demand)
         limit = self._rules.max_new_tokens_clip
-        if demand.max_new_tokens is not None:
-            limit = min(limit, demand.max_new_tokens)
-        context_left = self._longest_prompt - ticket.prompt_tokens // demand.prompts
-        ticket.limit_tokens = int(min(limit, max(1, context_left)))
+        if demand.max_new_tokens is not None and demand.max_new_tokens < limit:
+            limit = demand.max_new_tokens
+        if limit > (context_left := self._longest_prompt - ticket.prompt_tokens // demand.prompts):
+            limit = min(limit, max(1, int(context_left)))
+        ticket.limit_tokens = limit
         self.forecast(ticket)
 
     def forecast(self, ticket: Ticket) -> None:
@@ -65,15 +72,15 @@ class Model:
 
     def arrive(self, ticket: Ticket, now: float) -> None:
         if self.triage:
-            self.triage.arrive(ticket, self.serving, now)
+            self.triage.arrive(ticket, now)
             if self._rules.order is Order.GOODPUT:
-                ticket.tier, ticket.cost = self.triage.standing(ticket, self.serving, now)
+                ticket.tier, ticket.cost = self.triage.standing(ticket, now)
 
     def reorder(self, ticket: Ticket, now: float) -> bool:
         """Move a waiting ticket to where it now belongs, and say whether it moved."""
         if self.triage is None or self._rules.order is not Order.GOODPUT:
             return False
-        standing = self.triage.standing(ticket, self.serving, now)
+        standing = self.triage.standing(ticket, now)
         if moved := standing != (ticket.tier, ticket.cost):
             self.queue.move(ticket, *standing)
         return moved
@@ -81,11 +88,12 @@ class Model:
     def account(self, ticket: Ticket, reported: Usage | None, run_s: float) -> Usage:
         """Return what a request that ran has used, and learn from it."""
         used = reported or self._guess_usage(ticket, run_s)
-        self.queue.count_service(
-            ticket,
-            used.prompt_tokens - ticket.prompt_tokens,
-            used.output_tokens - ticket.output_tokens * ticket.sequences,
-        )
+        if self.queue.lanes:
+            self.queue.count_service(
+                ticket,
+                used.prompt_tokens - ticket.prompt_tokens,
+                used.output_tokens - ticket.output_tokens * ticket.sequences,
+            )
         if reported:
             self._prompts.learn(ticket.demand, reported.prompt_tokens)
         if ticket.outcome is Outcome.COMPLETED:

@@ -90,8 +90,10 @@ class Pace:
         """Take in what other gateways run on the replica, and the prompts that they have sent."""
         meter = self.meter
         meter.advance(now)
-        meter.sequences = max(0, meter.sequences + sequences - self._others_sequences)
-        meter.held_tokens = max(0, meter.held_tokens + held_tokens - self._others_held_tokens)
+        meter.set_batch(
+            meter.sequences + sequences - self._others_sequences,
+            meter.held_tokens + held_tokens - self._others_held_tokens,
+        )
         self._others_sequences, self._others_held_tokens = sequences, held_tokens
         total = self._counters.held(self.counter) - self._own_prefill_tokens
         if (tokens := total - self._others_prefill_tokens) > 0:
@@ -153,7 +155,7 @@ class Pace:
                     slack_s > 0 or self._can_recover(ticket, banked_s, int(generated))
                 ):
                     least_s = slack_s
-        meter.sequences, meter.held_tokens = sequences, held_tokens
+        meter.set_batch(sequences, held_tokens)
         self._slack_s, self._surveyed_at = least_s, now
         self._post_slack()
 

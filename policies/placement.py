@@ -1,21 +1,17 @@
 """Which replica a request goes to."""
 
-from operator import attrgetter
-from typing import NamedTuple
+from bisect import bisect_left
+from itertools import islice
+from operator import itemgetter
 
 from policies.replica import Replica
 from policies.ticket import Ticket
 
-_CONSIDERED = 6
+_COMPARED = 8
+_SAMPLED = 3
+_MOST_BLOCKS = 2**18
 _CACHED_TOKEN_COST = 1 / 8  # Above zero, so that one popular prompt spreads to other replicas.
-_crowding = attrgetter("crowding")
-
-
-class Offer(NamedTuple):
-    score: float
-    order: int
-    replica: Replica
-    cached_tokens: int
+_score = itemgetter(0)
 
 
 def eligible(ticket: Ticket, replicas: list[Replica]) -> list[Replica]:
@@ -29,36 +25,60 @@ def eligible(ticket: Ticket, replicas: list[Replica]) -> list[Replica]:
     return replicas
 
 
-def offers(ticket: Ticket, replicas: list[Replica]) -> list[Offer]:
-    """Return replicas that have room now, by prompt tokens to read times streams that it stalls."""
-    tokens = ticket.kv_tokens
-    roomy = [replica for replica in eligible(ticket, replicas) if replica.room_tokens >= tokens]
-    roomy.sort(key=_crowding)
-    if len(roomy) > _CONSIDERED:
-        roomy = roomy[:_CONSIDERED] + _holders(ticket, roomy[_CONSIDERED:])[:2]
-    found = []
-    for order, replica in enumerate(roomy):
-        cached = replica.shadow.cached_tokens(ticket)
-        cost = ticket.prompt_tokens - cached * (1 - _CACHED_TOKEN_COST)
-        found.append(Offer(cost * replica.crowding, order, replica, cached))
-    found.sort()
-    return found
+class Placement:
+    """Compares a small fleet whole. Of a large one it takes a few replicas in turn, and the one
+    that was last sent the most of the prompt, so the size of the fleet adds no cost.
+    """
+
+    def __init__(self) -> None:
+        self.serving: list[Replica] = []
+        self._last_sent: dict[int, Replica] = {}
+        self._turn = 0
+
+    def offers(self, ticket: Ticket) -> list[tuple[float, Replica, int]]:
+        """Return replicas with room, each with its score and cached tokens, the best first.
+
+        The score is the prompt tokens to read, times the streams that reading them stalls.
+        """
+        tokens = ticket.kv_tokens
+        replicas = eligible(ticket, self.serving)
+        if len(replicas) > _COMPARED:
+            replicas = self._sample(ticket, replicas)
+        offers = []
+        for replica in replicas:
+            if replica.room_tokens >= tokens:
+                cached = replica.shadow.cached_tokens(ticket)
+                cost = ticket.prompt_tokens - cached * (1 - _CACHED_TOKEN_COST)
+                offers.append((cost * replica.crowding, replica, cached))
+        offers.sort(key=_score)
+        return offers
+
+    def best_cached_tokens(self, ticket: Ticket) -> int:
+        holders = self.serving if len(self.serving) <= _COMPARED else self._holder(ticket)
+        return max([replica.shadow.cached_tokens(ticket) for replica in holders], default=0)
+
+    def note(self, ticket: Ticket, replica: Replica) -> None:
+        if len(self.serving) > _COMPARED:
+            self._last_sent.update(dict.fromkeys(ticket.demand.prefix, replica))
+            if len(self._last_sent) > _MOST_BLOCKS:
+                self._last_sent = dict(islice(self._last_sent.items(), _MOST_BLOCKS // 2, None))
+
+    def _sample(self, ticket: Ticket, replicas: list[Replica]) -> list[Replica]:
+        self._turn += 1
+        sample = _window(replicas, self._turn)
+        if all(replica.room_tokens < ticket.kv_tokens for replica in sample):
+            sample = [replica for replica in replicas if replica.room_tokens >= ticket.kv_tokens]
+            sample = _window(sample, self._turn) if len(sample) > _SAMPLED else sample
+        return sample + eligible(ticket, self._holder(ticket))
+
+    def _holder(self, ticket: Ticket) -> list[Replica]:
+        prefix, last_sent = ticket.demand.prefix, self._last_sent
+        known = bisect_left(prefix, True, key=lambda block: block not in last_sent)
+        holder = last_sent[prefix[known - 1]] if known else None
+        return [holder] if holder and ticket.model in holder.facts.models else []
 
 
-def best_cached_tokens(ticket: Ticket, replicas: list[Replica]) -> int:
-    holders = _holders(ticket, replicas)
-    return holders[0].shadow.cached_tokens(ticket) if holders else 0
-
-
-def _holders(ticket: Ticket, replicas: list[Replica]) -> list[Replica]:
-    """Return those that hold the longest part of the prompt, if any holds its first block."""
-    prefix = ticket.demand.prefix
-    low, high, probe = 0, len(prefix), 0
-    while low < high:
-        block = prefix[probe]
-        if deeper := [replica for replica in replicas if block in replica.shadow.blocks]:
-            replicas, low = deeper, probe + 1
-        else:
-            high = probe
-        probe = (low + high) // 2
-    return replicas if low else []
+def _window(replicas: list[Replica], turn: int) -> list[Replica]:
+    """Return a few that lie far apart, so that new replicas, which come last, meet old ones."""
+    stride = len(replicas) // _SAMPLED
+    return [replicas[(turn + i * stride) % len(replicas)] for i in range(_SAMPLED)]

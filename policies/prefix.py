@@ -7,9 +7,9 @@ from zlib import crc32
 
 from policies.ticket import Ticket
 
-# Blocks start at 256 bytes (about 64 tokens) and double after every 32, so a megabyte of prompt
-# has some 230 of them and the match is still right to a few percent.
-BLOCK_ENDS = list(accumulate(256 << (block // 32) for block in range(384)))
+# Blocks start at 512 bytes (about 128 tokens) and double after every 32, so a megabyte of prompt
+# has some 190 of them and the match is still right to a few percent.
+BLOCK_ENDS = list(accumulate(512 << (block // 32) for block in range(384)))
 
 
 def fingerprint(prompt: bytes) -> list[int]:
@@ -35,5 +35,7 @@ def known_tokens(ticket: Ticket, blocks: Container[int]) -> int:
     prefix = ticket.demand.prefix
     if not prefix or prefix[0] not in blocks:
         return 0
-    known = bisect_left(prefix, True, key=lambda block: block not in blocks)
+    known = len(prefix)
+    if prefix[-1] not in blocks:
+        known = bisect_left(prefix, True, 1, known - 1, key=lambda block: block not in blocks)
     return min(int(BLOCK_ENDS[known - 1] * tokens_per_byte(ticket)), ticket.prompt_tokens - 1)

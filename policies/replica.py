@@ -8,6 +8,7 @@ from policies.lengths import AnswerLengths
 from policies.limit import Limit
 from policies.pace import Pace
 from policies.pool import Pool
+from policies.queue import Queue
 from policies.rules import Rules
 from policies.shadow import Shadow
 from policies.ticket import Ticket
@@ -54,19 +55,20 @@ class Replica:
         self.pool = Pool(name, counters, self.running)
         self.shadow = Shadow()
         self.pace = Pace(name, rules, counters, self.running) if rules.learning else None
-        self.limit = Limit.NONE
+        self.obstacle = Limit.NONE  # What its pace last had against a request.
+        self.queues: dict[str, Queue] = {}  # Those of the models that it serves.
         self.learned_knee: float | None = None  # For requests of the present mix.
         self.slot_counter = f"slots:{name}"
 
         # Placement reads these for every replica, so `_take_stock` keeps them ready.
         self.in_flight = 0  # From all gateways.
-        self.has_slot = False
         self.room_tokens = 0.0  # The largest forecast that it takes now.
         self.crowding = 0.0
 
         self._counters = counters
         self._eased_from = eased_from
         self._ease = 1.0
+        self._has_slot = False
         self._knee: int | None = None
         self._totals: dict[str, int] = {}
         self._tokens_per_event = 1.0
@@ -87,6 +89,16 @@ class Replica:
     @property
     def longest_prompt(self) -> float:
         return min(self.facts.context_tokens or math.inf, self.facts.kv_tokens or math.inf)
+
+    @property
+    def limit(self) -> Limit:
+        """Return what keeps the next waiting request off this replica."""
+        heads = [lane.tickets[0] for queue in self.queues.values() if (lane := queue.next_lane())]
+        if not heads:
+            return Limit.NONE
+        if not self._has_slot:
+            return Limit.KNEE
+        return Limit.KV_POOL if heads[0].kv_tokens > self.pool.room_tokens else self.obstacle
 
     @property
     def fullness(self) -> float:
@@ -143,7 +155,7 @@ class Replica:
             self.pace.end(ticket, output_tokens, now)
         if output_tokens is not None:
             self._count_events(ticket, output_tokens)
-            self.shadow.touch(ticket, self.facts.kv_tokens)
+            self.shadow.release(ticket, self.facts.kv_tokens)
         self._take_stock()
 
     def counters_changed(self, now: float) -> None:
@@ -155,8 +167,8 @@ class Replica:
     def _take_stock(self) -> None:
         self.in_flight = self._counters.held(self.slot_counter)
         self.crowding = (self.in_flight + 1) / (self._knee or self._ease)
-        self.has_slot = not self._knee or self._counters.room(self.slot_counter, self._knee) > 0
-        self.room_tokens = self.pool.room_tokens if self.has_slot and self.serving else 0
+        self._has_slot = not self._knee or self._counters.room(self.slot_counter, self._knee) > 0
+        self.room_tokens = self.pool.room_tokens if self._has_slot and self.serving else 0
 
     def _increase(self, name: str, total: int | None) -> int | None:
         """Return how far an engine's counter has moved. One that fell has been restarted."""

@@ -1,11 +1,13 @@
 """Putting a request on a replica, and taking it off again."""
 
+from collections.abc import Container
+
 from policies import budgets
 from policies.claims import Claim, Counters, Turn
 from policies.limit import Limit
 from policies.model import Model
-from policies.placement import offers
 from policies.principal import ServiceClass
+from policies.replica import Replica
 from policies.ticket import Ticket
 
 _RANK_STEP_S = 1e8  # Longer than any wait, so that tier and class come before age.
@@ -17,26 +19,28 @@ def rank(ticket: Ticket, counters: Counters) -> float:
     return counters.epoch_s + ticket.arrived_at + steps * _RANK_STEP_S
 
 
-def seat(ticket: Ticket, model: Model, counters: Counters, now: float) -> bool:
-    """Seat a request on the best replica that can take it now, or note why none can."""
+def seat(
+    ticket: Ticket, model: Model, counters: Counters, now: float, kept: Container[Replica] = ()
+) -> bool:
+    """Seat a request on the best replica that can take it now, other than those `kept`."""
     shared: list[Claim] = [Turn(model.turn_counter, rank(ticket, counters))]
     shared += budgets.running_holds(ticket)
-    for _, _, replica, cached_tokens in offers(ticket, model.serving):
+    for _, replica, cached_tokens in model.placement.offers(ticket):
+        if replica in kept:
+            continue
         if replica.pace:
-            replica.limit = replica.pace.obstacle(ticket, cached_tokens, now)
+            replica.obstacle = replica.pace.obstacle(ticket, cached_tokens, now)
             if model.triage and model.triage.yields(ticket, replica):
-                replica.limit = Limit.TIME_PER_TOKEN
-            if replica.limit is not Limit.NONE:
+                replica.obstacle = Limit.TIME_PER_TOKEN
+            if replica.obstacle is not Limit.NONE:
                 continue
         if counters.take(ticket.id, replica.claims(ticket) + shared, now) is None:
             ticket.replica, ticket.cached_tokens = replica, cached_tokens
             replica.seat(ticket, model.lengths, now)
+            model.placement.note(ticket, replica)
             if model.triage:
                 model.triage.count_admission()
             return True
-    for replica in model.serving:
-        if replica.room_tokens < ticket.kv_tokens:
-            replica.limit = Limit.KV_POOL if replica.has_slot else Limit.KNEE
     return False
 
 

@@ -16,17 +16,23 @@ class Shadow:
     """Evicts as engines do: the least recently used prompt first, from its end."""
 
     def __init__(self) -> None:
-        self.blocks: OrderedDict[int, float] = OrderedDict()  # Hash to tokens.
+        self._blocks: OrderedDict[int, float] = OrderedDict()  # Hash to tokens.
         self.believed = True
-        self._tokens = 0.0
+        self._tokens = self._added_tokens = 0.0
         self._expected_hits = self._reported_hits = 0.0
 
     def cached_tokens(self, ticket: Ticket) -> int:
-        return known_tokens(ticket, self.blocks) if self.believed else 0
+        return known_tokens(ticket, self._blocks) if self.believed else 0
 
     def send(self, ticket: Ticket, pool_tokens: int | None) -> None:
-        self._expected_hits += ticket.cached_tokens or known_tokens(ticket, self.blocks)
-        self.touch(ticket, pool_tokens)
+        self._expected_hits += ticket.cached_tokens or known_tokens(ticket, self._blocks)
+        self._touch(ticket, pool_tokens)
+        ticket.shadow_mark = self._added_tokens
+
+    def release(self, ticket: Ticket, pool_tokens: int | None) -> None:
+        """An engine keeps a prompt for as long as it runs, so its age counts from its end."""
+        if 4 * (self._added_tokens - ticket.shadow_mark) > self._tokens:
+            self._touch(ticket, pool_tokens)
 
     def check(self, hit_tokens: int) -> None:
         """Compare with the hits reported since the last reading: the cache may be turned off."""
@@ -34,9 +40,9 @@ class Shadow:
         self._expected_hits *= _MEMORY
         self.believed = 4 * self._reported_hits + _EVIDENCE_TOKENS > self._expected_hits
 
-    def touch(self, ticket: Ticket, pool_tokens: int | None) -> None:
+    def _touch(self, ticket: Ticket, pool_tokens: int | None) -> None:
         """Note that the replica holds a request's prompt, and room for its answer."""
-        prefix, blocks = ticket.demand.prefix, self.blocks
+        prefix, blocks = ticket.demand.prefix, self._blocks
         per_byte = tokens_per_byte(ticket) if prefix else 0.0
         # What no later prompt can share still pushes others out. No hash is negative.
         unshared = max(0.0, ticket.kv_tokens - BLOCK_ENDS[len(prefix) - 1] * per_byte)
@@ -48,6 +54,7 @@ class Shadow:
             else:
                 tokens = blocks[block] = _BLOCK_BYTES[index] * per_byte
                 total += tokens
+        self._added_tokens += total - self._tokens
         capacity = pool_tokens or _ASSUMED_POOL_TOKENS
         while total > capacity or len(blocks) > _MOST_BLOCKS:
             total -= blocks.popitem(last=False)[1]

@@ -87,6 +87,7 @@ class Ticket:
     replica: "Replica | None" = None
     tried: tuple["Replica", ...] = ()
     cached_tokens: int = 0  # Expected in the replica's cache.
+    shadow_mark: float = 0.0
     admitted_at: float | None = None
     first_token_at: float | None = None
     last_token_at: float = 0.0

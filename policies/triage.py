@@ -1,13 +1,14 @@
 """The `goodput` order: who can still be served on target, who yields, and who will not get in."""
 
 import math
+from collections import deque
 from statistics import fmean
 
 from policies.capacity import Size, share_of
 from policies.claims import Counters, hold_alone
 from policies.load import Load
 from policies.pace import Pace
-from policies.placement import best_cached_tokens
+from policies.placement import Placement
 from policies.principal import ServiceClass
 from policies.replica import Replica
 from policies.rules import Rules
@@ -20,29 +21,29 @@ _REVIEWS = 16
 
 
 class Triage:
-    def __init__(self, model: str, rules: Rules, counters: Counters) -> None:
+    def __init__(self, model: str, rules: Rules, counters: Counters, placement: Placement) -> None:
         self.replicas_needed = 0.0
         self._load = Load(rules.time_scale_s, longest_backlog_s=1.2 * rules.queue_max_age_s)
         self._rules = rules
+        self._placement = placement
         self._counters = counters
         self._counter = f"demand:{model}"
         self._fastest: tuple[Replica, Pace] | None = None  # Work is in seconds of this one.
-        self._typical: Size | None = None
+        self._sizes: deque[Size] = deque(maxlen=64)
         self._admissions = 0
         self._next_weighing_at = 0.0
 
-    def arrive(self, ticket: Ticket, replicas: list[Replica], now: float) -> None:
-        ticket.cached_tokens = best_cached_tokens(ticket, replicas)
+    def arrive(self, ticket: Ticket, now: float) -> None:
+        ticket.cached_tokens = self._placement.best_cached_tokens(ticket)
         output_tokens = ticket.output_tokens * ticket.sequences
-        size = Size(ticket.prompt_tokens, ticket.cached_tokens, output_tokens)
-        typical = self._typical or size
-        self._typical = Size(*[a + (b - a) / 20 for a, b in zip(typical, size, strict=True)])
-        self.weigh(replicas, now)
+        size = (ticket.prompt_tokens, ticket.cached_tokens, output_tokens)
+        self._sizes.append(size)
+        self.weigh(now)
         if self._fastest and ticket.service_class is ServiceClass.INTERACTIVE:
             replica, pace = self._fastest
-            work_s = share_of(size, pace, replica.facts).work_s
+            work_s = share_of(size, pace, replica.facts)[0]
             costs = pace.meter.costs
-            decode_s = output_tokens * costs.own_step_s(1, size.prompt_tokens + output_tokens / 2)
+            decode_s = output_tokens * costs.own_step_s(1, ticket.prompt_tokens + output_tokens / 2)
             ticket.decode_cost = round(decode_s / costs.each_s.prefill_tokens)
             self._load.add(ticket.principal, min(work_s, self._rules.queue_max_age_s))
             # Cheapest first would shut long prompts out, so now and then any arrival gets a pass.
@@ -52,7 +53,7 @@ class Triage:
     def count_admission(self) -> None:
         self._admissions += 1
 
-    def standing(self, ticket: Ticket, replicas: list[Replica], now: float) -> tuple[Tier, int]:
+    def standing(self, ticket: Ticket, now: float) -> tuple[Tier, int]:
         """Return the ticket's tier and its cost within it, and set when to look at it again."""
         rules = self._rules
         period_s = max(rules.time_scale_s, (ticket.deadline - ticket.arrived_at) / _REVIEWS)
@@ -62,7 +63,7 @@ class Triage:
         if ticket.service_class is ServiceClass.BATCH:
             return Tier.SPARE, 0
         if now > ticket.arrived_at:
-            ticket.cached_tokens = best_cached_tokens(ticket, replicas)
+            ticket.cached_tokens = self._placement.best_cached_tokens(ticket)
         new_tokens = ticket.prompt_tokens - ticket.cached_tokens
         late_at = ticket.arrived_at + rules.aimed_ttft_s
         if self._fastest:
@@ -88,21 +89,23 @@ class Triage:
         """Whether it yields to an overload so deep that it would time out in any order."""
         return ticket.tier is Tier.SPARE and self._backlogged(ticket, ages=1)
 
-    def weigh(self, replicas: list[Replica], now: float) -> None:
+    def weigh(self, now: float) -> None:
         """Work out each replica's knee, and hold the demand against them all."""
-        if now < self._next_weighing_at or (typical := self._typical) is None:
+        if now < self._next_weighing_at or not self._sizes:
             return
+        prompt, cached, output = map(fmean, zip(*self._sizes, strict=True))
         self._next_weighing_at = now + self._rules.time_scale_s / 4
+        replicas = self._placement.serving
         paces = {
             each: each.pace for each in replicas if each.pace and each.pace.meter.costs.samples
         }
         if not paces:
             self._fastest = None
             return
-        self._set_tpot(list(paces.values()), typical, all_known=len(paces) == len(replicas))
+        self._set_tpot(list(paces.values()), prompt, all_known=len(paces) == len(replicas))
         works_s = {}
         for replica, pace in paces.items():
-            works_s[replica], knee = share_of(typical, pace, replica.facts)
+            works_s[replica], knee = share_of((prompt, cached, output), pace, replica.facts)
             replica.learned_knee = knee if knee < math.inf else None
         fastest = min(works_s, key=works_s.__getitem__)
         self._fastest = fastest, paces[fastest]
@@ -116,10 +119,10 @@ class Triage:
         self.replicas_needed = total / 1000
         self._load.weigh(len(replicas) * speed * (own + 1) / (total + 1), now)
 
-    def _set_tpot(self, paces: list[Pace], typical: Size, all_known: bool) -> None:
+    def _set_tpot(self, paces: list[Pace], prompt_tokens: float, all_known: bool) -> None:
         """A target that no replica meets even when idle would leave each serving one request."""
         if target_s := self._rules.target_tpot_s:
-            idle_s = min(pace.meter.costs.step_s(1, typical.prompt_tokens) for pace in paces)
+            idle_s = min(pace.meter.costs.step_s(1, prompt_tokens) for pace in paces)
             reachable = idle_s < 0.95 * target_s or not all_known
             for pace in paces:
                 pace.tpot_s = target_s if reachable else 2 * idle_s

@@ -1,0 +1,135 @@
+from random import Random
+
+import pytest
+
+from policies.forecast import Footprint, peak_kv_tokens
+from policies.prompts import PromptEstimator
+from policies.refusal import Reason
+from policies.replica import Reading
+from policies.ticket import Demand
+from tests.support.desk import Desk
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_peak_is_the_most_held_at_any_step(seed):
+    random = Random(seed)
+    batch = [
+        Footprint(random.randrange(50), random.randrange(200), random.randint(1, 3))
+        for _ in range(random.randint(1, 12))
+    ]
+    held_by_step = (
+        sum(held + sequences * step for left, held, sequences in batch if left >= step)
+        for step in range(50)
+    )
+    assert peak_kv_tokens(batch) == max(held_by_step)
+
+
+def test_sixteen_requests_of_768_tokens_run_five_at_a_time_in_4096():
+    desk = Desk(kv_tokens=4096)
+    for _ in range(16):
+        desk.send(prompt=256, limit=512)
+    sizes = []
+    while wave := desk.running:
+        for ticket in wave:
+            desk.stream(ticket, 511)
+        sizes.append(len(desk.running))
+        for ticket in wave:
+            desk.finish(ticket)
+            assert len(desk.running) <= 5
+    assert sizes == [5, 5, 5, 1]
+
+
+@pytest.mark.parametrize(("seen", "running"), [(True, 3), (False, 2)])
+def test_progress_makes_room_only_where_it_is_seen(seen, running):
+    desk = Desk(kv_tokens=1500)
+    short, long = desk.send(prompt=500, limit=10), desk.send(prompt=10, limit=900)
+    desk.send(prompt=400, limit=100)
+    if seen:
+        desk.stream(short, 1)
+        desk.stream(long, 1)
+    assert len(desk.running) == running
+
+
+@pytest.mark.parametrize(
+    ("size", "kv_tokens"),
+    [
+        ({"limit": 32000}, 100 + 4096),
+        ({"limit": None}, 100 + 4096),
+        ({"limit": 0}, 100),
+        ({"limit": 10, "choices": 8}, 8 * 110),
+        ({"limit": 10, "prompts": 4}, 100 + 4 * 10),
+    ],
+)
+def test_a_cold_forecast_is_the_prompt_and_the_clipped_limit(size, kv_tokens):
+    assert Desk().send(**size).kv_tokens == kv_tokens
+
+
+def test_no_answer_is_forecast_past_the_context():
+    assert Desk(context_tokens=512).send(limit=None).kv_tokens == 512
+
+
+def test_loose_limits_are_learned_and_say_nothing_of_tight_or_forced_ones():
+    desk = Desk()
+    for _ in range(20):
+        desk.finish(desk.send(limit=4096), output=200)
+    sizes = [{"limit": 4096}, {"limit": 128}, {"limit": 4096, "forced": True}]
+    assert [desk.send(**size).output_tokens for size in sizes] == [200, 128, 4096]
+
+
+def test_a_retraction_turns_the_forecast_cautious_for_a_while():
+    desk = Desk(kv_tokens=10_000)
+    for output in list(range(100, 1001, 100)) * 4:
+        desk.finish(desk.send(limit=1000), output)
+    desk.send(limit=1000)
+    forecasts = []
+    for desk.now, total in [(0, 7), (1, 8), (600, 8)]:
+        desk.observe("a", Reading(retractions_total=total))
+        forecasts.append(desk.replicas["a"].forecast_tokens)
+    assert forecasts == [700, 900, 700]
+    assert desk.replicas["a"].retractions == 1
+
+
+def test_an_answer_that_outlives_its_forecast_is_forecast_anew():
+    desk = Desk(kv_tokens=10_000)
+    for _ in range(20):
+        desk.finish(desk.send(limit=4096), output=200)
+    desk.stream(desk.send(limit=4096), 1000)
+    desk.observe("a", Reading())
+    assert desk.replicas["a"].forecast_tokens == 100 + 1250
+
+
+def test_a_forecast_past_the_pool_runs_alone_and_only_an_exact_prompt_is_refused():
+    desk = Desk(kv_tokens=1000)
+    small, huge, after = desk.send(), desk.send(prompt=5000), desk.send()
+    assert desk.running == [small]
+    desk.finish(small)
+    assert desk.running == [huge]
+    assert desk.send(prompt=1001, exact_longest_prompt=1001).refusal.reason is Reason.NEVER_FITS
+    desk.finish(huge)
+    assert desk.running == [after]
+
+
+@pytest.mark.parametrize(("hit_tokens", "running"), [(10**6, 8), (None, 2)])
+def test_a_long_shared_prefix_counts_once_where_the_engine_reports_hits(hit_tokens, running):
+    desk = Desk(kv_tokens=10_000)
+    for total in (hit_tokens and 0, hit_tokens):
+        desk.observe("a", Reading(prefix_hit_tokens_total=total))
+    tickets = [desk.send(prompt=4096, text=b"abcd" * 4096) for _ in range(8)]
+    for ticket in tickets:
+        if ticket.replica:
+            desk.stream(ticket, 1)
+    assert len(desk.running) == running
+
+
+def test_prompt_estimates_learn_the_template_and_the_script():
+    estimator, random = PromptEstimator(), Random(0)
+
+    def chat(text_bytes):
+        return Demand("m", 1, True, text_bytes=text_bytes, messages=1)
+
+    for _ in range(200):
+        text_bytes = random.choice([20, 200, 4000])
+        estimator.learn(chat(text_bytes), 35 + text_bytes // 2)
+    assert [estimator.estimate(chat(size)) for size in (10, 10_000)] == pytest.approx(
+        [40, 5035], rel=0.05
+    )

@@ -1,0 +1,149 @@
+"""The learned limits, on simulated replicas in virtual time."""
+
+from dataclasses import replace
+from random import Random
+from statistics import fmean
+
+import pytest
+
+from gateway.loadtest.fronts import Gateways
+from gateway.loadtest.records import Targets
+from gateway.loadtest.replay import SpeedChange, replay
+from gateway.loadtest.workloads import Lengths, Traffic, closed_loop, generate, poisson
+from gateway.simulator.profile import PROFILES
+from policies.costs import Costs, Work
+from policies.principal import Principal, ServiceClass
+from policies.rules import Order, Rules
+from tests.support.desk import Desk
+
+L4 = PROFILES["l4-qwen3-8b"]
+CHAT = Traffic(Lengths(800, 0.8), Lengths(130, 0.8))
+TARGETS = Targets(2, 0.1)
+RULES = Rules(order=Order.GOODPUT, target_ttft_s=2, target_tpot_s=0.1)
+LEARNING = Gateways(RULES)
+
+
+def chats(rate, duration_s=120, mix=(CHAT,), seed=7):
+    return generate(poisson(rate, duration_s, seed), mix, seed, id_prefix=f"s{seed}.")
+
+
+def good(records, targets=TARGETS):
+    return sum(record.is_good(targets) for record in records)
+
+
+def on_target(records, from_s=0, targets=TARGETS):
+    """Return the share of admitted requests that met the targets."""
+    return fmean(r.is_good(targets) for r in records if r.replica and r.planned_s >= from_s)
+
+
+@pytest.mark.parametrize("step_s", [0.001, 0.2])
+def test_costs_are_learned_through_noise_at_any_time_scale_and_follow_a_slowdown(step_s):
+    random, costs = Random(0), Costs()
+    for slowdown, samples in ((1, 300), (3, 30)):
+        for _ in range(samples):
+            batch, prompt = random.randint(1, 30), random.choice([0, 0, 300, 1000])
+            took_s = slowdown * step_s * (3 + 3 * batch / 50 + prompt / 30)
+            work = Work(steps=3, decoded_tokens=3 * batch, prefill_tokens=prompt)
+            costs.learn(work, took_s * random.lognormvariate(0, 0.05))
+        learned = [costs.step_s(25, 0), costs.each_s.prefill_tokens * 30]
+        assert learned == pytest.approx([1.5 * slowdown * step_s, slowdown * step_s], rel=0.12)
+
+
+@pytest.mark.parametrize("streamed", [True, False])
+@pytest.mark.parametrize("scheduler", ["vllm", "sglang"])
+def test_overload_is_served_on_target_and_far_better_than_by_a_cap(scheduler, streamed):
+    requests, fleet = chats(4), [replace(L4, scheduler=scheduler, jitter=0.1)] * 2
+    records = replay(requests, fleet, replace(LEARNING, streamed=streamed)).records
+    capped = replay(requests, fleet, Gateways(Rules(queue_max_age_s=0.5), knee=12)).records
+    assert on_target(records, from_s=30) > 0.9
+    assert good(records) > 1.4 * good(capped)
+
+
+def test_an_engine_fifty_times_as_fast_is_handled_alike():
+    requests = [replace(each, offset_s=each.offset_s / 50) for each in chats(4)]
+    targets = Targets(2 / 50, 0.1 / 50)
+    rules = replace(RULES, target_ttft_s=targets.ttft_s, target_tpot_s=targets.tpot_s)
+    fast = [SpeedChange(0, replica, 50) for replica in (0, 1)]
+    records = replay(requests, [L4] * 2, Gateways(rules), changes=fast).records
+    assert good(records, targets) > 0.9 * good(replay(chats(4), [L4] * 2, LEARNING).records)
+
+
+def test_under_sustained_overload_refusals_come_early_and_long_prompts_keep_a_share():
+    long = replace(CHAT, prompt=Lengths(4000))
+    records = replay(chats(4, 400, [CHAT, long]), [L4] * 2, LEARNING).records
+    later = [record for record in records if 60 < record.planned_s < 360]
+    refused = [record for record in later if record.replica is None]
+    assert {record.reason for record in refused} == {"overloaded"}
+    assert fmean(record.latency_s <= 2 for record in refused) > 0.95
+    assert any(record.replica and record.prompt_tokens == 4000 for record in later)
+
+
+def test_below_capacity_nothing_is_refused_however_long_or_bursty():
+    mix = [replace(CHAT, share=9), replace(CHAT, prompt=Lengths(9000))]
+    burst = generate([150] * 25, [CHAT], id_prefix="burst")
+    run = replay(chats(0.3, 300, mix) + burst, [L4] * 2, LEARNING)
+    assert run.summary.total.outcomes["completed"] == len(run.records)
+
+
+def test_a_replica_that_slows_down_is_spared_and_used_again_when_it_recovers():
+    changes = [SpeedChange(40, 0, 1 / 3), SpeedChange(120, 0, 1)]
+    records = replay(chats(4, 200), [L4] * 2, LEARNING, changes=changes).records
+    assert on_target([record for record in records if record.planned_s < 115], from_s=70) > 0.9
+    recovered = [r.replica == "sim-0" for r in records if r.replica and r.planned_s > 160]
+    assert fmean(recovered) > 0.35
+
+
+def test_an_unreachable_target_does_not_throttle_the_fleet():
+    front = Gateways(replace(RULES, target_tpot_s=0.03))
+    assert replay(chats(1), [L4] * 2, front).summary.total.outcomes["rejected"] == 0
+
+
+def test_a_knee_stays_a_ceiling_and_the_gauges_say_what_is_needed():
+    gates = []
+    front = replace(LEARNING, knee=5, on_gate=gates.append)
+    uniform = Traffic(Lengths(512), Lengths(128))
+    requests = generate([number / 2 for number in range(240)], [uniform])
+    seen = []
+
+    class Watching:
+        interrupted = False
+        started = changed = staticmethod(lambda *_: None)
+
+        def ticked(self, now_s, sample):
+            [model] = gates[0].fleet.models.values()
+            seen.append((sample.running, model.replicas[0].learned_knee, model.replicas_needed))
+
+    replay(requests, [L4], front, onlooker=Watching())
+    assert max(running for running, _, _ in seen) == 5
+    # Two a second, each 8.8 s in one of five slots.
+    assert seen[110][1:] == pytest.approx((5, 2 * 8.8 / 5), rel=0.05)
+
+
+@pytest.mark.parametrize("service_class", ServiceClass)
+def test_a_flood_leaves_the_others_their_goodput(service_class):
+    principals = {"a": Principal("a"), "flood": Principal("flood", service_class=service_class)}
+    front = replace(LEARNING, principals=principals)
+    modest = chats(0.5, 200, [replace(CHAT, principal="a")])
+    flood = chats(5, 200, [replace(CHAT, principal="flood")], seed=8)
+    records = replay(modest + flood, [L4] * 2, front).records
+    assert good(records[: len(modest)]) > 0.8 * len(modest)
+    assert sum(record.replica is not None for record in records[len(modest) :]) > 100
+
+
+def test_pacing_keeps_two_prompts_out_of_one_step():
+    requests = closed_loop(generate([0] * 96, [Traffic(Lengths(512), Lengths(128))]), users=32)
+    paced, unpaced = (
+        replay(requests, [L4], Gateways(Rules(target_itl_s=itl_s), knee=32)).summary
+        for itl_s in (0.25, None)
+    )
+    assert paced.total.gap_s.p99 <= 0.25 < 0.5 < unpaced.total.gap_s.p99
+    assert paced.output_tokens_per_s > 0.9 * unpaced.output_tokens_per_s
+
+
+def test_events_that_carry_several_tokens_are_counted_as_such():
+    desk = Desk()
+    for _ in range(50):
+        ticket = desk.send(limit=301)
+        desk.stream(ticket, 100 * ticket.tokens_per_event)
+        desk.finish(ticket)
+    assert desk.send().tokens_per_event == 3

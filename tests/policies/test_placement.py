@@ -1,0 +1,71 @@
+from collections import Counter
+from random import Random
+
+import pytest
+
+from policies.replica import Reading
+from tests.support.desk import Desk
+
+
+def conversation(number, tokens):
+    return {"prompt": tokens, "text": Random(number).randbytes(4 * 4096)[: 4 * tokens]}
+
+
+@pytest.mark.parametrize("replicas", [2, 8, 40])
+def test_a_later_turn_goes_where_its_conversation_is_cached(replicas):
+    desk = Desk(replicas=[f"r{number}" for number in range(replicas)])
+    firsts = [desk.send(**conversation(number, 2048)) for number in range(2 * replicas)]
+    for number in Random(0).sample(range(len(firsts)), 4):
+        later = desk.send(**conversation(number, 2200))
+        assert (later.replica, later.cached_tokens) == (firsts[number].replica, 2048)
+
+
+@pytest.mark.parametrize("replicas", [2, 20])
+def test_one_popular_prompt_still_spreads_over_the_fleet(replicas):
+    desk = Desk(replicas=[f"r{number}" for number in range(replicas)])
+    load = Counter(desk.send(**conversation(0, 2048)).replica for _ in range(20 * replicas))
+    assert len(load) == replicas
+    assert max(load.values()) <= 25
+
+
+def test_the_last_free_slot_of_a_large_fleet_is_found():
+    desk = Desk(replicas=[f"r{number}" for number in range(50)], knee=1)
+    tickets = [desk.send() for _ in range(51)]
+    freed = tickets[17].replica
+    desk.finish(tickets[17])
+    assert tickets[50].replica is freed
+
+
+def test_replicas_fill_in_proportion_to_their_knees():
+    desk = Desk(knee=16)
+    desk.update("b", knee=48)
+    assert Counter(desk.send().replica.name for _ in range(32)) == {"a": 8, "b": 24}
+
+
+def test_the_shadow_forgets_what_the_pool_cannot_hold():
+    desk = Desk(kv_tokens=5000)
+    for number in range(3):
+        desk.finish(desk.send(**conversation(number, 2048)))
+    cached = [desk.send(**conversation(number, 2048)).cached_tokens for number in (2, 0)]
+    assert cached == [2047, 512]  # The oldest has lost its end.
+
+
+def test_the_shadow_is_not_believed_where_the_engine_has_no_cache():
+    desk = Desk()
+    cached = []
+    for _ in range(6):
+        desk.observe("a", Reading(prefix_hit_tokens_total=0))
+        cached.append(desk.send(**conversation(0, 2048)).cached_tokens)
+    assert cached == [0, 2047, 2047, 2047, 0, 0]
+
+
+def test_a_new_replica_is_eased_in():
+    desk = Desk(replicas="")
+    desk.update("a", ease_in=True, knee=20)
+    for _ in range(30):
+        desk.send()
+    running = []
+    for desk.now in (0, 4, 9):
+        desk.observe("a", Reading())
+        running.append(len(desk.running))
+    assert running == [2, 10, 20]

@@ -1,0 +1,131 @@
+from collections import Counter
+from random import Random
+
+import pytest
+
+from policies.limit import Limit
+from policies.principal import Principal, ServiceClass
+from policies.refusal import Reason
+from policies.replica import Reading
+from policies.rules import Order, Rules
+from policies.ticket import Outcome
+from tests.support.desk import Desk
+
+A, B = Principal("a"), Principal("b")
+BATCH = Principal("batch", service_class=ServiceClass.BATCH)
+
+
+def queue(desk, *groups):
+    return [desk.send(principal) for principal, requests in groups for _ in range(requests)]
+
+
+@pytest.mark.parametrize(("order", "served"), [(Order.FCFS, "aaaaab"), (Order.FAIR, "aabaaa")])
+def test_only_the_fair_order_lets_a_newcomer_pass_a_backlog(order, served):
+    desk = Desk(Rules(order=order), knee=1)
+    queue(desk, (A, 1), (A, 4))
+    first = desk.serve(1)
+    queue(desk, (B, 1))
+    assert "".join(first + desk.serve(5)) == served
+
+
+def test_the_fair_order_shares_tokens_by_weight():
+    desk = Desk(Rules(order=Order.FAIR), knee=1)
+    for _ in range(100):
+        desk.send(Principal("heavy", weight=3))
+        desk.send(Principal("long"), prompt=400)  # Twice the cost of the others.
+        desk.send(A)
+    assert Counter(desk.serve(91)) == pytest.approx({"heavy": 60, "a": 20, "long": 10}, abs=1)
+
+
+def test_a_principal_at_its_own_limit_blocks_nobody_and_gets_429_in_the_end():
+    desk = Desk(knee=2)
+    *_, last, other = queue(desk, (Principal("a", max_concurrent=1), 100), (B, 1))
+    assert other.replica
+    desk.admission.lobby.review(last, last.deadline)
+    assert (last.refusal.reason, last.refusal.reason.status) == (Reason.CONCURRENCY_BUDGET, 429)
+    assert desk.serve(3) == ["a", "b", "a"]
+
+
+def test_interactive_goes_before_batch_and_each_has_its_own_age():
+    desk = Desk(Rules(queue_max_age_s=5, batch_max_age_s=50), knee=1)
+    tickets = queue(desk, (BATCH, 2), (A, 1))
+    assert [ticket.deadline for ticket in tickets] == [50, 50, 5]
+    assert desk.serve(3) == ["batch", "a", "batch"]
+
+
+def test_a_full_queue_drops_the_newest_of_whoever_has_most():
+    desk = Desk(Rules(queue_size=3), knee=1)
+    tickets = queue(desk, (A, 5), (B, 1))
+    full = Reason.QUEUE_FULL
+    assert [t.refusal and t.refusal.reason for t in tickets] == [None] * 3 + [full, full, None]
+
+
+def test_waiting_bytes_and_a_principals_places_are_bounded():
+    desk = Desk(Rules(queue_max_bytes=1000), knee=1)
+    refusals = [desk.send(body_bytes=600).refusal for _ in range(3)]
+    assert [each and each.reason for each in refusals] == [None, None, Reason.QUEUE_FULL]
+    refusals = [ticket.refusal for ticket in queue(desk, (Principal("a", max_queued=1), 2))]
+    assert [each and each.reason for each in refusals] == [None, Reason.QUEUE_BUDGET]
+
+
+def test_retry_after_is_the_time_to_drain_the_queue():
+    desk = Desk(Rules(queue_size=9), knee=2)
+    first = desk.send()
+    desk.now = 4.0
+    desk.finish(first)
+    refused = queue(desk, (A, 12))[-1]
+    assert 20 <= refused.refusal.retry_after_s <= 25  # Ten requests of 4 s, two at a time.
+
+
+def test_a_large_request_is_not_overtaken_by_small_ones_even_of_another_model():
+    desk = Desk(models=("m", "adapter"), kv_tokens=1000)
+    small, large = desk.send(), desk.send(prompt=800)
+    later = [desk.send(), desk.send(model="adapter")]
+    assert (desk.running, desk.replicas["a"].limit) == ([small], Limit.KV_POOL)
+    desk.finish(small)
+    desk.finish(large)
+    assert desk.seated == [small, large, *later]
+
+
+def test_a_full_model_does_not_hold_up_another():
+    desk = Desk(knee=1)
+    desk.update("b", models=("other",), knee=1)
+    queue(desk, (A, 3))
+    assert desk.send(model="other").replica.name == "b"
+    assert (desk.replicas["a"].limit, desk.replicas["b"].limit) == (Limit.KNEE, Limit.NONE)
+
+
+@pytest.mark.parametrize("order", Order)
+@pytest.mark.parametrize("seed", range(15))
+def test_any_history_keeps_the_limits_and_ends_with_nothing_held(order, seed):
+    random = Random(seed)
+    targets = {"target_ttft_s": 2, "target_tpot_s": 0.1} if order is Order.GOODPUT else {}
+    desk = Desk(Rules(order=order, queue_size=12, **targets), "ab", knee=3, kv_tokens=2000)
+    capped = Principal("capped", max_concurrent=2, max_queued=3, tokens_per_minute=20_000)
+    tickets = []
+    for _ in range(300):
+        desk.now += random.expovariate(5)
+        open_ = [ticket for ticket in tickets if ticket.outcome is None]
+        ticket, event = random.choice(open_ or [None]), random.random()
+        if event < 0.45 or ticket is None:
+            size = {"prompt": random.randint(1, 2500), "limit": random.choice([None, 0, 1, 300])}
+            tickets.append(desk.send(random.choice([A, BATCH, capped]), **size))
+        elif event < 0.5:
+            desk.update("b", healthy=random.random() < 0.7, knee=3, kv_tokens=2000)
+        elif event < 0.55:
+            desk.observe("a", Reading(retractions_total=random.randrange(3)))
+        elif ticket.waiting and event < 0.9:
+            desk.admission.lobby.review(ticket, desk.now)
+            desk.decide()
+        elif ticket.replica and event < 0.7:
+            desk.stream(ticket, random.randint(1, 50))
+        else:
+            ends = [Outcome.CANCELLED, *[Outcome.COMPLETED, Outcome.FAILED] * bool(ticket.replica)]
+            desk.finish(ticket, random.randint(0, 300), random.choice(ends))
+        assert all(len(each.running) == each.in_flight <= 3 for each in desk.replicas.values())
+        assert sum(ticket.principal is capped for ticket in desk.running) <= 2
+        assert desk.admission.lobby.size == sum(ticket.waiting for ticket in tickets) <= 12
+    for ticket in tickets:
+        desk.finish(ticket, outcome=Outcome.CANCELLED)
+    counters = [*desk.admission.fleet.by_counter, "running:capped", "waiting:capped"]
+    assert [desk.ledger.held(counter) for counter in counters] == [0] * len(counters)
