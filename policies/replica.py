@@ -98,7 +98,8 @@ class Replica:
             return Limit.NONE
         if not self._has_slot:
             return Limit.KNEE
-        return Limit.KV_POOL if heads[0].kv_tokens > self.pool.room_tokens else self.obstacle
+        too_large = any(head.kv_tokens > self.pool.room_tokens for head in heads)
+        return Limit.KV_POOL if too_large else self.obstacle
 
     @property
     def fullness(self) -> float:
