@@ -2,7 +2,7 @@ PYTHON ?= python3
 CONDA ?= micromamba
 BIN := .venv/bin
 
-.PHONY: demo test test-engines test-deploy pins lint
+.PHONY: bench demo test test-engines test-deploy pins lint
 
 demo: .venv/installed
 	$(BIN)/kneegate demo
@@ -32,6 +32,12 @@ pins: .venv/dev-installed
 	$(PYTHON) -m venv .engines/tools
 	.engines/tools/bin/pip install --quiet gguf huggingface_hub ml_dtypes safetensors
 	.engines/tools/bin/python tests/engines/make_model.py $@
+
+bench: .venv/dev-installed
+	@test -d "$(DATA)" || { echo "Give the traces: make bench DATA=DIR (docs/goodput.md)"; exit 2; }
+	@tests/support/install-programs .venv/programs redis-server
+	$(BIN)/python -m benchmarks.goodput "$(DATA)"
+	$(BIN)/python -m benchmarks.goodput.picture "$(DATA)"
 
 lint: .venv/dev-installed
 	$(BIN)/ruff check .

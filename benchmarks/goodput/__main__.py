@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 from statistics import median
 
-from benchmarks.goodput.rows import ROWS, Figure
+from benchmarks.goodput.rows import ROWS, SEEDS, Figure
 
 
 def line(row: str, figures: tuple[Figure, ...]) -> str:
@@ -21,7 +21,7 @@ def line(row: str, figures: tuple[Figure, ...]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the directory with the public traces")
-    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3, 4, 5])
+    parser.add_argument("--seeds", type=int, nargs="+", default=SEEDS)
     parser.add_argument("--rows", nargs="+", default=[""], help="only rows that end so")
     options = parser.parse_args()
     print("| Workload | Figure | Median | Worst | Goal |\n|---|---|---|---|---|")

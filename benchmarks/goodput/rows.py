@@ -26,6 +26,7 @@ L4, A100 = PROFILES["l4-qwen3-8b"], PROFILES["a100-qwen3-8b"]
 TARGETS = Targets(ttft_s=2, tpot_s=0.1)
 RULES = Rules(order=Order.GOODPUT, target_ttft_s=TARGETS.ttft_s, target_tpot_s=TARGETS.tpot_s)
 KNEEGATE = Gateways(RULES)
+SEEDS = [1, 2, 3, 4, 5]  # Defaults were chosen on 101 to 104.
 
 
 @dataclass(frozen=True)

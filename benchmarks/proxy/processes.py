@@ -126,10 +126,10 @@ def kneegate(ports: Sequence[int], core: int = PROXY_CORE, **settings: object) -
 
 
 @contextmanager
-def haproxy(ports: Sequence[int]) -> Iterator[Server]:
+def haproxy(ports: Sequence[int], more_lines: str = "") -> Iterator[Server]:
     [port] = free_ports(1)
     with tempfile.NamedTemporaryFile("w") as file:
-        file.write(_HAPROXY.format(port=port))
+        file.write(_HAPROXY.format(port=port) + more_lines)
         file.writelines(f"  server s{each} 127.0.0.1:{each}\n" for each in ports)
         file.flush()
         program = shutil.which("haproxy") or "/usr/sbin/haproxy"
