@@ -15,6 +15,7 @@ from pathlib import Path
 import uvloop
 from aiohttp import web
 
+from benchmarks.commands.running import print_header, print_row
 from gateway.gate import Gate
 from gateway.ledger.opening import open_ledger
 from policies.principal import Principal
@@ -30,7 +31,7 @@ LIMITS = {"requests_per_minute": 10**7, "tokens_per_minute": 10**9, "max_concurr
 KEY = bearer("sk-a")
 
 
-async def added_latency(server, principals, requests=3000):
+async def added_latency(server, principals, requests=2000):
     """One request at a time, by turns through a gateway with Redis and one without."""
     settings = {"knee": 64, "kv_tokens": 10**6, "principals_file": principals}
     times_s = defaultdict(list)
@@ -112,24 +113,21 @@ async def main():
         principals = Path(directory, "principals.toml")
         limits = "".join(f"{name} = {limit}\n" for name, limit in LIMITS.items())
         principals.write_text(f'[principals.a]\nkeys = ["sk-a"]\n{limits}')
-        print("| Three gateways, Redis on loopback | Measured |\n|---|---|")
+        print_header("Three gateways, Redis on loopback", "Measured")
         median_ms, p99_ms = await added_latency(server, principals)
-        print(f"| Latency that Redis adds, median | {median_ms:.2f} ms |")
-        print(f"| Latency that Redis adds, P99 | {p99_ms:.2f} ms |")
+        print_row("Latency that Redis adds, median", f"{median_ms:.2f} ms")
+        print_row("Latency that Redis adds, P99", f"{p99_ms:.2f} ms")
         share = await time_at_knee(server, principals, knee=3)
-        print(f"| Time at a knee of 3, with 200 ms requests and a standing queue | {share:.1%} |")
-
-        print(
-            "\n| Gateways | Requests in an exchange | Redis, µs | All gateways, µs "
-            "| Admissions/s on half a Redis core |"
+        print_row("Time at a knee of 3, with 200 ms requests and a standing queue", f"{share:.1%}")
+        print()
+        print_header(
+            *("Gateways", "Requests in a call", "Redis (µs)", "All gateways (µs)"),
+            "Admissions a second on half a Redis core",
         )
-        print("|---" * 5 + "|")
         for gateways, together in (1, 1), (3, 1), (10, 1), (30, 1), (3, 30), (30, 30):
             redis_us, own_us = await cost(server, gateways, together)
-            print(
-                f"| {gateways} | {together} | {redis_us:.0f} | {own_us:.0f} "
-                f"| {round(0.5e6 / redis_us, -2):,.0f} |"
-            )
+            per_s = f"{round(0.5e6 / redis_us, -2):,.0f}"
+            print_row(gateways, together, f"{redis_us:.0f}", f"{own_us:.0f}", per_s)
 
 
 if __name__ == "__main__":

@@ -16,6 +16,7 @@ from pathlib import Path
 import aiohttp
 import uvloop
 
+from benchmarks.commands.running import print_header, print_row
 from tests.support.fleets import bearer, fleet, sharing
 from tests.support.redis import RedisServer
 from tests.support.replica import DONE, MockReplica, chat, token, usage_event
@@ -254,9 +255,9 @@ async def soak(minutes, rate_per_s, seed):
         await sharing(gateways)
         await asyncio.sleep(2)
         rows = await run.judge(gateways, server)
-    print("| Check | Found |\n|---|---|")
+    print_header("Check", "Found")
     for check, found, right in rows:
-        print(f"| {check} | {found}{'' if right else ' WRONG'} |")
+        print_row(check, found if right else f"{found} WRONG")
     return not all(right for *_, right in rows)
 
 

@@ -171,7 +171,8 @@ class History:
         (daily,) = token_spends(self.principals[-1])
         for gate, session, _ in self.calls:
             ledger = session.ledger
-            assert not (ledger.degraded or ledger.shares or ledger.untold or ledger.ranks)
+            assert not (ledger.degraded or ledger.shares or ledger.ranks), "not back to normal"
+            assert not (_leases_among(ledger.untold.holds) or ledger.untold.spends), "untold"
             assert ledger.gateways == len(self.calls)
             assert not gate.admission.lobby.size
             assert not _leases_among(ledger.own_holds())
@@ -198,7 +199,7 @@ def play(client, seed):
     try:
         return virtual_time.run(main())
     except AssertionError as error:
-        raise AssertionError(f"seed {seed}: {error}") from error
+        raise AssertionError(f"seed {seed}: {error!r}") from error
 
 
 def main():

@@ -11,7 +11,7 @@ from gateway.ledger.opening import open_ledger, probe
 from gateway.ledger.redis_url import parse_redis_url
 from policies.claims import Hold, Spend
 from tests.ledger.faults import take
-from tests.support.admin import eventually
+from tests.support.gateways import until
 from tests.support.redis import RedisServer, free_port
 
 SLOT = Hold("slots", 1, 2)
@@ -22,7 +22,7 @@ PASSWORD = "s3cret/#@?"
 async def pair(url, namespace="fleet"):
     async with AsyncExitStack() as stack:
         a, b = [await stack.enter_async_context(open_ledger(url, namespace, 5)) for _ in "ab"]
-        await eventually(lambda: shared(a, b))
+        await until(lambda: shared(a, b))
         yield a, b
 
 
@@ -31,11 +31,11 @@ def shared(*ledgers):
 
 
 async def assert_one_limit(a, b):
-    await eventually(lambda: shared(a, b))
+    await until(lambda: shared(a, b))
     assert not await take(a, "all", Hold("one", 2, 2))
     assert await take(b, "more", Hold("one", 1, 2))
     a.release("all")
-    await eventually(lambda: b.room("one", 2) == 2)
+    await until(lambda: b.room("one", 2) == 2)
 
 
 async def test_a_password_or_a_user_limited_to_the_namespace():
@@ -87,7 +87,7 @@ async def test_fleets_in_other_namespaces_or_databases_do_not_meet(own_redis):
     async with pair(url) as first, pair(url, "other") as second, pair(f"{url}/1") as third:
         for a, b in first, second, third:
             assert not await take(a, "x", Hold("slots", 2, 2), Spend("requests", 1, 1, 60))
-            await eventually(lambda b=b: b.held("slots"))
+            await until(lambda b=b: b.held("slots"))
         assert [b.held("slots") for _, b in (first, second, third)] == [2, 2, 2]
         first[0].note("key", "value", 60)
         await first[0].set_flag("flag", True)
@@ -112,7 +112,7 @@ async def test_a_server_that_takes_no_writes_is_an_outage_until_it_does(own_redi
     }[trouble]
     async with pair(own_redis.url) as (a, b):
         own_redis.client.execute_command(*begin.split())
-        await eventually(lambda: a.degraded and b.degraded)
+        await until(lambda: a.degraded and b.degraded)
         assert not await take(a, "x", SLOT)
         assert await take(a, "y", SLOT)
         own_redis.client.execute_command(*end.split())
@@ -129,7 +129,7 @@ async def test_it_starts_without_redis_and_joins_later(own_redis):
         assert not await take(a, "x", SLOT)
         own_redis.start()
         async with open_ledger(own_redis.url, "fleet", 5) as b:
-            await eventually(lambda: b.held("slots") == 1 and not a.degraded)
+            await until(lambda: b.held("slots") == 1 and not a.degraded)
 
 
 @pytest.mark.parametrize(

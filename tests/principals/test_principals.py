@@ -9,6 +9,7 @@ from gateway.principals import Principals, Unidentified
 from gateway.principals.file import read_roster
 from gateway.principals.rereading import reread_roster
 from policies.principal import Principal, ServiceClass
+from tests.support.gateways import until
 
 DIGEST = hashlib.sha256(b"sk-hashed").hexdigest()
 SEARCH = '[principals.search]\nkeys = ["sk-secret"]\n'
@@ -26,11 +27,6 @@ def principals_of(path, text):
 
 def bearing(key):
     return CIMultiDict(Authorization=f"Bearer {key}")
-
-
-async def until(condition):
-    while not condition():
-        await asyncio.sleep(0.005)
 
 
 def test_every_limit_is_read(path):
