@@ -1,0 +1,109 @@
+"""What must hold of each parser on any bytes. Hypothesis and atheris both drive these."""
+
+import json
+from contextlib import suppress
+
+from gateway.proxy.body import Body
+from gateway.proxy.editing import STEERING_FIELDS, drop_steering, usage_ask
+from gateway.proxy.errors import Rejected
+from gateway.proxy.routes import ROUTES
+from gateway.proxy.sizing import measure
+from gateway.proxy.upstream import Connection
+from gateway.proxy.usage import usage_at_end
+from gateway.proxy.watching import EventWatch, WholeWatch
+
+
+def pieces(data, size):
+    return [data[start : start + size] for start in range(0, len(data), size)]
+
+
+def a_request_is_refused_or_sent_with_its_meaning(data, size):
+    for route in ROUTES.values():
+        body = Body()
+        with suppress(Rejected):
+            for piece in pieces(data, size):
+                body.add(piece)
+            document = body.parse()
+            demand, _ = measure(route, document, body)
+            assert demand.prompts >= 1 and demand.choices >= 1 and demand.text_bytes >= 0
+            assert demand.max_new_tokens is None or demand.max_new_tokens >= 0
+            drop_steering(body, document)
+            if ask := usage_ask(document, route):
+                ask.make(body)
+            sent, meant = json.loads(b"".join(body.pieces())), json.loads(data)
+            if ask:
+                assert sent.pop("stream_options")["include_usage"] is True
+                meant.pop("stream_options", None)
+            meant = {name: value for name, value in meant.items() if name not in STEERING_FIELDS}
+            assert json.dumps(sent) == json.dumps(meant)
+
+
+def a_stream_reads_the_same_however_it_is_cut(data, size):
+    def watched(route, hide_usage, chunks):
+        watch = EventWatch(route, hide_usage)
+        results = [*(watch.feed(chunk, False) for chunk in chunks), watch.feed(b"", True)]
+        passed, outputs = zip(*results, strict=True)
+        return b"".join(passed), sum(outputs), watch.usage(), watch.finished, watch.failed
+
+    for route in ROUTES.values():
+        assert watched(route, True, pieces(data, size)) == watched(route, True, [data])
+        passed, _, usage, _, _ = watched(route, False, [data])
+        assert data.startswith(passed) and b"\n\n" not in data[len(passed) :]
+        _is_sound(usage)
+    whole = WholeWatch()
+    assert whole.feed(data, True) == (data, 0)
+    _is_sound(whole.usage())
+    _is_sound(usage_at_end(data))
+
+
+def _is_sound(usage):
+    assert usage is None or min(usage.prompt_tokens, usage.output_tokens) >= 0
+
+
+class _Wire:
+    """Stands on both sides of a `Connection`, as its transport and its receiver."""
+
+    def __init__(self):
+        self.closed = False
+        self.status = None
+        self.body = b""
+        self.ends = []
+
+    def write(self, data):
+        pass
+
+    def is_closing(self):
+        return self.closed
+
+    def abort(self):
+        self.closed = True
+
+    def on_head(self, status, headers):
+        assert self.status is None and not self.ends
+        assert not any(b"\n" in name + value or b"\r" in name + value for name, value in headers)
+        self.status = status
+
+    def on_body(self, data, last):
+        assert self.status and not self.ends
+        self.body += data
+        self.ends += ["whole"] * last
+
+    def on_break(self):
+        self.ends.append("broken")
+
+
+def an_answer_ends_once_and_alike_however_it_is_cut(data, size):
+    def heard(chunks):
+        connection, wire = Connection(), _Wire()
+        connection.connection_made(wire)
+        connection.send([b"request"], wire)
+        for chunk in chunks:
+            if not wire.closed:
+                connection.data_received(chunk)
+        if not wire.closed:
+            connection.eof_received()
+        connection.connection_lost(None)
+        assert len(wire.ends) == 1
+        return wire.ends == ["whole"] and (wire.status, wire.body)
+
+    assert heard(pieces(data, size)) == heard([data])
