@@ -25,6 +25,7 @@ from gateway.proxy.uploads import Uploads
 from gateway.replicas.watcher import Watcher
 from gateway.settings import Settings
 from gateway.tracing import tracer_from
+from policies.fleet import NO_REPLICA_RETRY_S
 from policies.principal import ANONYMOUS, Principal, ServiceClass
 from policies.refusal import Reason, Refused
 from policies.ticket import Ticket
@@ -112,6 +113,7 @@ class Front:
                 message = "`background` is not served: its work would outlive its slot."
                 raise Rejected(Fault.UNSUPPORTED, message)
             ticket.only_replica = await self._stored.home_of_previous(document, principal)
+            self._check_serving(ticket.only_replica)
         if principal.models is not None:
             _check_adapters(document.get("lora_path"), principal.models)
         drop_steering(body, document)
@@ -126,6 +128,12 @@ class Front:
             self._principals is not None,
             usage_ask(document, route),
         )
+
+    def _check_serving(self, name: str | None) -> None:
+        replica = self._gate.fleet.replicas.get(name or "")
+        if name and not (replica and replica.serving):
+            message = "The replica that keeps that response is not serving."
+            raise Refused(Reason.NO_REPLICA, message, NO_REPLICA_RETRY_S)
 
     def _identify(self, call: Call) -> Principal:
         try:

@@ -1,4 +1,4 @@
-"""Exact counts of prompt tokens, as an option. Counting runs in a thread, without the GIL."""
+"""Exact counts of prompt tokens, as an option. Counting runs in threads, without the GIL."""
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
@@ -16,7 +16,7 @@ class Tokenizers:
         """The setting is one path for every model, or MODEL=PATH pairs with commas between."""
         pairs = (each.rpartition("=") for each in setting.split(",") if each.strip())
         self._by_model = {model.strip(): _load(path.strip()) for model, _, path in pairs}
-        self._thread = ThreadPoolExecutor(max_workers=1)
+        self._threads = ThreadPoolExecutor(max_workers=4)  # Short prompts pass long ones.
         self._pending_bytes = 0
 
     async def count(self, demand: Demand, prompt: Prompt) -> None:
@@ -28,7 +28,7 @@ class Tokenizers:
         self._pending_bytes += size
         try:
             counts = await asyncio.get_running_loop().run_in_executor(
-                self._thread, _count, tokenizer, prompt.texts
+                self._threads, _count, tokenizer, prompt.texts
             )
         finally:
             self._pending_bytes -= size
@@ -40,8 +40,7 @@ class Tokenizers:
 
 
 def _count(tokenizer: Any, utf8_texts: list[bytes]) -> list[int]:
-    texts = [text.decode() for text in utf8_texts]
-    return [len(each.ids) for each in tokenizer.encode_batch(texts, add_special_tokens=False)]
+    return [len(tokenizer.encode(text.decode(), add_special_tokens=False)) for text in utf8_texts]
 
 
 def _load(path: str) -> Any:

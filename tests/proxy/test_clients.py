@@ -25,6 +25,7 @@ def anthropic_client(gateway, **options):
     return anthropic.AsyncAnthropic(base_url=gateway.url, api_key="key", **options)
 
 
+@pytest.mark.filterwarnings("ignore:deprecated")  # The client says so of completions.
 @pytest.mark.parametrize("stream", [False, True])
 async def test_every_route_is_served_and_charged_what_the_engine_reports(stream):
     common = {"model": PROFILE.model, "stream": stream}
@@ -38,7 +39,7 @@ async def test_every_route_is_served_and_charged_what_the_engine_reports(stream)
         for create, fields in [
             (client.chat.completions.create, ASK),
             (client.completions.create, {"prompt": "one two three four", "max_tokens": 5}),
-            (client.responses.create, {"input": "one two three", "max_output_tokens": 5}),
+            (client.responses.create, {"input": "one two three four", "max_output_tokens": 5}),
             (claude.messages.create, ASK),
         ]:
             answer = await create(**common, **fields)

@@ -2,13 +2,14 @@
 
 import asyncio
 import json
+import threading
 from itertools import count
 
 import pytest
 from aiohttp import web
 
 from gateway.errors import UsageError
-from gateway.proxy.tokenizer import Tokenizers
+from gateway.proxy import tokenizer
 from policies.ticket import Usage
 from tests.support.gateways import until, watched_gateway
 from tests.support.replica import DONE, MockReplica, chat, event, token
@@ -66,12 +67,13 @@ async def test_a_follow_up_whose_replica_is_gone_is_refused_and_blocks_nobody():
     async with (
         MockReplica(respond) as one,
         MockReplica(respond) as other,
-        watched_gateway(one, other, probe_interval="50ms", queue_max_age="1h") as gateway,
+        watched_gateway(one, other, probe_interval="50ms") as gateway,
     ):
         previous, home, _ = await create(gateway, {})
         await (one if home == one.name else other).die()
         await until(lambda: not gateway.gate.fleet.replicas[home].serving)
-        assert await create(gateway, {}, previous_response_id=previous) == (None, None, 503)
+        response = await gateway.ask({"previous_response_id": previous}, "/v1/responses")
+        assert (response.status, response.headers["x-kneegate-reason"]) == (503, "no_replica")
         assert (await create(gateway, {}))[2] == 200
 
 
@@ -129,19 +131,29 @@ async def test_a_tokenizer_counts_exactly_so_what_cannot_fit_is_refused(tokenize
         assert (await gateway.ask(chat("a " * 101, model="other"))).status == 200
 
 
-async def test_other_requests_are_served_while_a_huge_prompt_is_counted(tokenizer_file):
+async def test_other_requests_are_served_while_a_huge_prompt_is_counted(
+    tokenizer_file, monkeypatch
+):
+    began, may_end = threading.Event(), threading.Event()
+
+    def count_slowly(loaded, texts, count=tokenizer._count):
+        if len(texts[0]) > 1000:
+            began.set()
+            may_end.wait(30)
+        return count(loaded, texts)
+
+    monkeypatch.setattr(tokenizer, "_count", count_slowly)
     async with (
         MockReplica() as replica,
         watched_gateway(replica, tokenizer=str(tokenizer_file)) as gateway,
     ):
-        huge = asyncio.create_task(gateway.ask(chat("a " * 1_500_000)))
-        tokenizers = gateway.parts.front._tokenizers
-        await until(lambda: tokenizers._pending_bytes)
+        huge = asyncio.create_task(gateway.ask(chat("a " * 200_000)))
+        await until(began.is_set)
         assert await gateway.is_ready()
         assert (await gateway.ask(chat("short"))).status == 200
-        assert tokenizers._pending_bytes
+        may_end.set()
         assert (await huge).status == 200
-        assert gateway.tickets[-1].demand.counted_tokens == 1_500_000
+        assert gateway.tickets[-1].demand.counted_tokens == 200_000
 
 
 @pytest.mark.parametrize("text", [None, "", "{}"])
@@ -149,4 +161,4 @@ def test_a_wrong_tokenizer_is_named(tmp_path, text):
     if text is not None:
         (tmp_path / "t.json").write_text(text)
     with pytest.raises(UsageError, match=r"KNEEGATE_TOKENIZER names .*t\.json"):
-        Tokenizers(str(tmp_path / "t.json"))
+        tokenizer.Tokenizers(str(tmp_path / "t.json"))

@@ -16,34 +16,10 @@ quick = settings(max_examples=150, deadline=None, derandomize=True, database=Non
 
 NAMES = st.sampled_from(
     [
-        "model",
-        "messages",
-        "role",
-        "content",
-        "type",
-        "text",
-        "prompt",
-        "input",
-        "input_ids",
-        "sampling_params",
-        "stream",
-        "stream_options",
-        "include_usage",
-        "max_tokens",
-        "n",
-        "priority",
-        "tools",
-        "image_url",
-        "cache_salt",
-        "usage",
-        "choices",
-        "prompt_tokens",
-        "completion_tokens",
-        "timings",
-        "meta_info",
-        "response",
-        "error",
-        "delta",
+        *("model", "messages", "role", "content", "type", "text", "prompt", "input", "input_ids"),
+        *("sampling_params", "stream", "stream_options", "include_usage", "max_tokens", "n"),
+        *("priority", "tools", "image_url", "cache_salt", "usage", "choices", "prompt_tokens"),
+        *("completion_tokens", "timings", "meta_info", "response", "error", "delta"),
     ]
 )
 VALUES = st.recursive(
