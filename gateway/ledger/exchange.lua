@@ -80,15 +80,7 @@ if join then
     for counter, spend in pairs(receipt[2]) do charge(counter, -spend[1], spend[2]) end
   end
   local epoch = call('HGET', fleet, 'epoch')
-  local lost = join.epoch ~= '' and join.epoch ~= epoch
-  for counter, known in pairs(join.debts) do
-    debt_of(counter, known[2])
-    if lost and began[counter] == epoch then
-      charge(counter, known[1])
-      began[counter] = ''
-    end
-  end
-  for _, flag in ipairs(lost and join.flags or {}) do
+  for _, flag in ipairs(join.epoch ~= epoch and join.flags or {}) do
     call('SADD', flags_key, flag)
     tell('flags', flag, true)
   end
@@ -114,7 +106,16 @@ if message.renew then
   news.longest_lease_s = message.renew.longest_lease_s
 end
 
-for counter, refill in pairs(message.show or {}) do debt_of(counter, refill) end
+if message.reminders then
+  local epoch = call('HGET', fleet, 'epoch')
+  for counter, known in pairs(message.reminders) do
+    debt_of(counter, known[2])
+    if known[3] ~= epoch and began[counter] == epoch then
+      charge(counter, known[1])
+      began[counter] = ''
+    end
+  end
+end
 for counter, spend in pairs(spends) do charge(counter, spend[1], spend[2]) end
 for _, debt in pairs(debts) do debt[1] = math.max(0, debt[1]) end
 

@@ -4,17 +4,14 @@ One exchange is under way at a time, so under load each carries many requests. W
 wrong, the cure is the same: a new connection, and a join that states everything afresh.
 """
 
-import heapq
-
 from gateway.ledger.memory import add
 from gateway.ledger.messages import Join, LinkError, Message, News, Snapshot
+from gateway.ledger.reminders import Reminders
 from gateway.ledger.shared import SharedLedger
 from gateway.ledger.shares import Shares
 from gateway.ledger.untold import Take
 from policies.claims import Denial
 
-_MOST_DEBTS_TO_RESTORE = 10_000  # More would hold Redis up for longer than the others wait.
-_DEBTS_TO_SHOW_AT_ONCE = 200
 _FORGET_EVERY_S = 30.0
 
 
@@ -29,7 +26,7 @@ class Exchanges:
         self._asked: list[Take] = []
         self._recorded: dict[str, int] = {}  # Our holds as the others know them.
         self._epoch = ""
-        self._to_show: list[str] = []
+        self._reminders = Reminders()
         self._renewal_due = self._leaving = False
         self._joined_at = self._forgot_at = 0.0
 
@@ -43,9 +40,9 @@ class Exchanges:
         message = untold.message(self._id, self._sequence, ledger.ranks)
         if join:
             message["join"] = join
-        elif self._to_show:
-            message["show"] = ledger.refills(self._to_show[-_DEBTS_TO_SHOW_AT_ONCE:])
-            del self._to_show[-_DEBTS_TO_SHOW_AT_ONCE:]
+        if self._reminders:
+            taken = [condition[0] for take in message["takes"] for condition in take]
+            message["reminders"] = self._reminders.next([*message["spends"], *taken], now)
         if join or self._renewal_due:
             self._renewal_due = False
             message["renew"] = {
@@ -66,7 +63,7 @@ class Exchanges:
             return  # The snapshot will include it.
         if news["gateway"] != self._id:
             if "joined" in news:
-                self._welcome(news["gateway"], news["joined"])
+                self._welcome(news["gateway"], news["joined"], now)
             changed = peers.hear(news, now)
         elif snapshot or "joined" not in news:
             if snapshot:
@@ -109,6 +106,7 @@ class Exchanges:
         """The connection is lost. Others may be cut off too, so keep to a share from now on."""
         ledger, peers = self._ledger, self._ledger.peers
         self.asked_at = None
+        self._reminders.unanswered()
         if not self.joined:
             return
         self.joined = False
@@ -136,25 +134,19 @@ class Exchanges:
             ledger.forget_refilled(now)
         ledger.untold.holds = ledger.own_holds()
         ledger.untold.posts = set(ledger.ranks)
-        debts = ledger.told_debts(now).items()
-        slowest = heapq.nlargest(
-            _MOST_DEBTS_TO_RESTORE, debts, key=lambda item: item[1][0] / (item[1][1] or 1)
-        )
-        return {
-            "answered": self._answered,
-            "epoch": self._epoch,
-            "debts": {counter: owed for counter, owed in slowest if owed[0] > 0 < owed[1]},
-            "flags": sorted(ledger.flags),
-        }
+        if self._epoch:
+            self._reminders.add(ledger.told_debts(now), self._epoch, now)
+        return {"answered": self._answered, "epoch": self._epoch, "flags": sorted(ledger.flags)}
 
-    def _welcome(self, gateway: str, epoch: str) -> None:
+    def _welcome(self, gateway: str, epoch: str, now: float) -> None:
         if epoch != self._epoch:
             raise LinkError("Redis has lost its data")
         ledger, known = self._ledger, self._ledger.peers.by_id
         ledger.untold.posts.update(ledger.ranks)
         # A newcomer must know what is owed, in case Redis goes. Two tell it, as one may be dead.
         if gateway not in known and sum(other < self._id for other in known) < 2:
-            self._to_show, self._renewal_due = ledger.budgets(), True
+            self._reminders.add(ledger.told_debts(now), epoch, now)
+            self._renewal_due = True
 
     def _start_from(self, snapshot: Snapshot, epoch: str, now: float) -> None:
         ledger = self._ledger
@@ -175,6 +167,7 @@ class Exchanges:
         if not earliest - 0.002 <= ledger.epoch_s <= latest + 0.002:
             ledger.epoch_s = (earliest + latest) / 2
         self._answered, self.asked_at = news["sequence"], None
+        self._reminders.answered()
         ledger.untold.subtract(news)
         for counter, change in news.get("holds", {}).items():
             add(self._recorded, counter, change)

@@ -8,6 +8,7 @@ _FORMAT = "v1"
 
 Draw = tuple[int, float]  # An amount, and the budget's refill per second.
 Owed = tuple[float, float]  # A debt, and the budget's refill per second.
+Reminder = tuple[float, float, str]  # The same, and the epoch in which it was known.
 Condition = tuple[str, int] | tuple[str, int, int] | tuple[str, int, int, float]
 """A counter and an amount; then its limit if it has one; then for a budget its refill."""
 
@@ -19,8 +20,7 @@ def fleet_key(namespace: str) -> str:
 
 class Join(TypedDict):
     answered: int  # The last exchange whose result the gateway knows.
-    epoch: str  # If this is no longer Redis's, the debts and flags are restored.
-    debts: dict[str, Owed]
+    epoch: str  # If this is no longer Redis's, the flags are restored.
     flags: list[str]
 
 
@@ -39,7 +39,7 @@ class Message(TypedDict):
     takes: list[list[Condition]]  # Each all or nothing, after the holds and spends.
     posts: NotRequired[dict[str, str | None]]  # As text, since Lua would round a number.
     flags: NotRequired[dict[str, bool]]
-    show: NotRequired[dict[str, float]]  # Budgets whose debts to announce, with their refills.
+    reminders: NotRequired[dict[str, Reminder]]  # Redis restores these if lost, and announces them.
     notes: NotRequired[dict[str, tuple[str, int]]]  # Each with its life in seconds.
     recalls: NotRequired[list[str]]
     renew: NotRequired[Renewal]

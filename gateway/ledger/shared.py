@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from itertools import count
 
 from gateway.ledger.memory import MemoryLedger, add
+from gateway.ledger.messages import Owed
 from gateway.ledger.peers import Peers
 from gateway.ledger.shares import LeaseTimes, Shares
 from gateway.ledger.untold import Take, Untold
@@ -150,18 +151,12 @@ class SharedLedger(MemoryLedger):
             owed = math.ceil(self._debt(counter, now).remaining(now) / self._weight)
             self.untold.spend(counter, min(0, owed - amount), refill_per_s)
 
-    def budgets(self) -> list[str]:
-        return list(self._debts)
-
-    def refills(self, counters: list[str]) -> dict[str, float]:
-        debts = ((name, self._debts.get(name)) for name in counters)
-        return {name: debt.refill_per_s for name, debt in debts if debt and debt.refill_per_s}
-
-    def told_debts(self, now: float) -> dict[str, tuple[float, float]]:
+    def told_debts(self, now: float) -> dict[str, Owed]:
         """Return the debts without what is untold."""
         return {
             name: (debt.remaining(now) - self._weighted(self.untold.spent(name)), debt.refill_per_s)
             for name, debt in self._debts.items()
+            if debt.refill_per_s
         }
 
     def set_debt(self, counter: str, told: float, refill_per_s: float, now: float) -> None:

@@ -222,3 +222,19 @@ async def test_a_note_is_recalled_elsewhere_and_an_outage_only_hides_it(redis):
     assert await asyncio.gather(*map(b.recall, keys)) == ["replica", "replica", None, None]
     redis.freeze()
     assert await b.recall("resp_1") is None
+
+
+@in_virtual_time
+async def test_many_lost_budgets_are_restored_once_and_those_in_use_first(redis):
+    a, b = await redis.gateways(2)
+    budgets = [Spend(f"daily:{n}", 2000, 3000, 86400.0) for n in range(2000)]
+    await asyncio.gather(*(take(a, each.counter, each) for each in budgets))
+    await asyncio.sleep(0.001)
+    redis.erase()
+    assert not await take(b, "small", Spend("daily:0", 1, 3000, 86400.0))
+    assert await take(b, "large", budgets[0])
+    redis.lose_next_reply(redis.links[1])
+    await asyncio.sleep(4)
+    (c,) = await redis.gateways(1)
+    await asyncio.sleep(4)
+    assert all(995 < c.left(each, now()) < 1005 for each in budgets)
