@@ -9,7 +9,7 @@ from gateway.loadtest.commands.plan import main
 from gateway.loadtest.fronts import NoGateway
 from gateway.loadtest.records import Targets
 from gateway.loadtest.schedule import Request, write_schedule
-from gateway.loadtest.sizing.capacity import Planner
+from gateway.loadtest.sizing.capacity import Planner, Trial
 from gateway.loadtest.sizing.search import last_true
 from gateway.simulator.profile import Profile, StepCost
 
@@ -46,6 +46,13 @@ def test_replicas_and_cliff_are_those_of_the_arithmetic():
     assert margins.on_target_to == pytest.approx(3 / 2.5, rel=0.03)
     assert margins.cliff_at == pytest.approx(3 / 2.5, rel=0.04)
     assert margins.on_target_to < margins.cliff_at
+
+
+def test_count_known_to_be_enough_bounds_the_answer_when_a_larger_one_dips():
+    planner = Planner(evenly(2.5, 100), SERIAL, NoGateway(), Targets(1, 1), share=0.95)
+    planner.trial(3)
+    planner.trials[4, 0] = Trial(good_share=0.94, most_open=10)
+    assert planner.replicas_needed() == 3
 
 
 def test_too_few_replicas_have_no_margin():

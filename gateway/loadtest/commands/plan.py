@@ -103,7 +103,7 @@ def _findings(planner: Planner, replicas: int) -> list[str]:
 def _pool_table(planners: list[Planner], replicas: int) -> list[list[str]]:
     table = [["pool, tokens", "replicas needed", f"{replicas} hold the goal to", "their cliff"]]
     for planner in planners:
-        needed, margins = planner.replicas_needed(), planner.margins(replicas)
+        margins, needed = planner.margins(replicas), planner.replicas_needed()
         loads = map(_load, (margins.on_target_to, margins.cliff_at))
         table.append([f"{planner.profile.pool_tokens:,}", str(needed or "-"), *loads])
     return table

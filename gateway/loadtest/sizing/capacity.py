@@ -64,7 +64,11 @@ class Planner:
             trial = self.trial(replicas)
             return trial.good_share < self.share and trial.most_open > replicas
 
-        replicas = min(last_true(too_few, MOST_REPLICAS) + 1, MOST_REPLICAS)
+        # Shares are noisy, so never look past a count that is already known to be enough.
+        enough = [
+            n for (n, steps), t in self.trials.items() if not steps and t.good_share >= self.share
+        ]
+        replicas = last_true(too_few, min(enough, default=MOST_REPLICAS) - 1) + 1
         return replicas if self.trial(replicas).good_share >= self.share else None
 
     def margins(self, replicas: int) -> Margins:
