@@ -37,6 +37,7 @@ PREFIX = "KNEEGATE_"
 
 # Kubernetes and Docker links inject these for any service whose name starts with "kneegate".
 _INJECTED = re.compile(r"(.*_)?(port(_\d+_\w+)?|service_(host|port)(_\w+)?|name|env_\w+)")
+_OUR_LINE = re.compile(rf"\s*(?:export\s+|set\s+|-\s*)?({PREFIX}\w+)\b\s*\S", re.IGNORECASE)
 _LOWER_CASE = parsed_by(str.lower)
 
 
@@ -196,7 +197,13 @@ def _dotenv() -> dict[str, str | None]:
         return {}
     if "\0".join(PREFIX) in text.upper():
         raise UsageError(".env is in UTF-16: save it as UTF-8")
-    return dotenv_values(stream=io.StringIO(text))
+    variables = dotenv_values(stream=io.StringIO(text))
+    for number, line in enumerate(text.splitlines(), start=1):
+        if (ours := _OUR_LINE.match(line)) and variables.get(ours[1]) is None:
+            raise UsageError(
+                f"line {number} of .env cannot be read: write {ours[1]}=VALUE, and close any quote"
+            )
+    return variables
 
 
 def _reject_misspelling(name: str, place: str) -> None:

@@ -150,6 +150,22 @@ def test_a_dotenv_shared_with_other_programs_is_read(load, capsys, content):
     assert capsys.readouterr().err == ""
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "A=1\nKNEEGATE_KNEE: 7",
+        "A=1\nKNEEGATE_KNEE 7",
+        "A=1\nKNEEGATE_KNEE='7",
+        "A=1\nset KNEEGATE_KNEE=7",
+        "A='open\nKNEEGATE_KNEE=7\nB=shut'",
+    ],
+)
+def test_a_line_of_ours_that_cannot_be_read_is_refused_rather_than_ignored(load, text):
+    Path(".env").write_text(text)
+    with pytest.raises(UsageError, match=r"line 2 of \.env .* KNEEGATE_KNEE=VALUE"):
+        load()
+
+
 def test_a_dotenv_of_ours_in_utf16_is_refused_rather_than_ignored(load):
     Path(".env").write_text("KNEEGATE_PRINCIPALS_FILE=p.toml", "utf-16")
     with pytest.raises(UsageError, match="UTF-8"):
