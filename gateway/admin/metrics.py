@@ -68,7 +68,7 @@ class FleetCollector:
     def _requests(self) -> Iterator[Metric]:
         recorder = self._parts.recorder
         # Requests refused before their model was known are counted under the empty name.
-        models = {name: recorder.models[name] for name in self._parts.gate.fleet.models}
+        models = {model.name: recorder.models[model.name] for model in self._parts.models}
         models = models or {"": ModelRecord()}
         yield _family(
             "rejections_total",

@@ -24,7 +24,12 @@ class Parts:
 
     @property
     def models(self) -> list[Model]:
-        return list(self.gate.fleet.models.values())
+        """Return base models and those in use. A fleet may list thousands of idle adapters."""
+        shown = {name for each in self.replicas for name in each.facts.models[:1]}
+        shown.update(self.recorder.models)
+        return [
+            each for each in self.gate.fleet.models.values() if each.name in shown or each.queue
+        ]
 
     @property
     def replicas(self) -> list[Replica]:

@@ -2,6 +2,7 @@
 
 from collections import Counter, deque
 from dataclasses import dataclass
+from itertools import chain
 from operator import sub
 from statistics import fmean
 
@@ -16,7 +17,7 @@ from policies.refusal import Reason
 from policies.ticket import Outcome
 
 INTERVAL_S = 1.0
-_KEPT = 121
+_KEPT = 131  # Two minutes, and the seconds over which the first rate is taken.
 _MINUTE = 60
 _MOMENT = 5  # A limit comes and goes with each request, so the diagnosis looks this far back.
 _SHED = (Reason.QUEUE_FULL, Reason.QUEUE_TIMEOUT, Reason.OVERLOADED)
@@ -96,7 +97,7 @@ class Recent:
         moment = [each.models.get(model.name) for each in list(self.samples)[-_MOMENT:]]
         seen = [each for each in moment if each]
         limits = sum((each.limits for each in seen), _limits(model))
-        classes = _waiting_classes(model).union(*(each.waiting_classes for each in seen))
+        classes = Counter(chain(_waiting_classes(model), *(each.waiting_classes for each in seen)))
         refused = seen[-1].outcomes[Outcome.REFUSED] - seen[0].outcomes[Outcome.REFUSED]
         shares = [each.reading.kv_used_share for each in model.serving]
         known_shares = [share for share in shares if share is not None]
@@ -104,7 +105,8 @@ class Recent:
             serving=len(model.serving),
             down=sum(not (each.facts.healthy or each.facts.draining) for each in model.replicas),
             waiting=len(model.queue),
-            only_batch_waits=classes == {ServiceClass.BATCH},
+            # An interactive request that is caught passing through a batch queue does not count.
+            only_batch_waits=classes[ServiceClass.BATCH] > 2 * classes[ServiceClass.INTERACTIVE],
             limit=max(limits, key=limits.__getitem__, default=Limit.NONE),
             shedding=refused > 0 and any(each in self.rejections(_MOMENT) for each in _SHED),
             retractions_per_minute=sum(self.retractions(each.name) for each in model.replicas),

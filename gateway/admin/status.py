@@ -31,6 +31,8 @@ def status(parts: Parts, recent: Recent, now: float) -> Document:
             "itl_s": settings.target_itl,
         },
         "redis": redis if settings.redis_url else None,
+        "running": sum(len(replica.running) for replica in parts.replicas),
+        "waiting": sum(len(model.queue) for model in parts.models),
         "replicas": [_replica(each, parts, recent) for each in parts.replicas],
         "queues": [
             {

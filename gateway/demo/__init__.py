@@ -78,4 +78,5 @@ async def _demonstrate(given: Settings) -> None:
         principals = AnyKey(Path(__file__).with_name("principals.toml"))
         async with running(Settings(**values), principals) as gateway, asyncio.TaskGroup() as tasks:
             tasks.create_task(send_traffic([gateway.endpoint.url]))
-            tasks.create_task(show(gateway, _PROFILE.model))
+            with suppress(BrokenPipeError):  # A script may read the addresses, then just call.
+                await show(gateway, _PROFILE.model)

@@ -5,30 +5,41 @@ import json
 import shutil
 import sys
 import textwrap
+from itertools import count
 
+from gateway.admin.server import AdminPort
 from gateway.admin.status import Document
 from gateway.serve import Gateway
 
 _BAR_CELLS = 12
-_REDRAW_S = 0.5
-_LOG_EVERY_S = 2.0
+_LOOK_EVERY_S = 0.5
+_LOOKS_PER_LOG_LINE = 10
 
 
 async def show(gateway: Gateway, model: str) -> None:
     print(_welcome(gateway, model), flush=True)
+    await (_redraw if sys.stdout.isatty() else _log)(gateway.admin)
+
+
+async def _redraw(admin: AdminPort) -> None:
+    """Only the panel is redrawn, so the curl line above it can be selected."""
     drawn = 0
     while True:
-        status = gateway.admin.status()
-        if not sys.stdout.isatty():
-            print(_summary(status), status["finding"]["sentence"], flush=True)
-            await asyncio.sleep(_LOG_EVERY_S)
-            continue
-        # Only the panel is redrawn, so the curl line above it can be selected.
         columns, rows = shutil.get_terminal_size()
-        lines = [line[: columns - 1] for line in _panel(status, columns - 1)][: rows - 1]
+        lines = [line[: columns - 1] for line in _panel(admin.status(), columns - 1)][: rows - 1]
         print("\x1b[F" * drawn + "\x1b[J" + "\n".join(lines), flush=True)
         drawn = len(lines)
-        await asyncio.sleep(_REDRAW_S)
+        await asyncio.sleep(_LOOK_EVERY_S)
+
+
+async def _log(admin: AdminPort) -> None:
+    finding = None
+    for look in count():
+        status = admin.status()
+        if status["finding"] != finding or look % _LOOKS_PER_LOG_LINE == 0:
+            print(_summary(status), flush=True)
+        finding = status["finding"]
+        await asyncio.sleep(_LOOK_EVERY_S)
 
 
 def _welcome(gateway: Gateway, model: str) -> str:
@@ -44,14 +55,12 @@ def _welcome(gateway: Gateway, model: str) -> str:
 
 
 def _summary(status: Document) -> str:
-    running = sum(replica["in_flight"] for replica in status["replicas"])
-    waiting = sum(queue["waiting"] for queue in status["queues"])
-    return f"{running} running, {waiting} waiting."
+    sentence = status["finding"]["sentence"]
+    return f"{status['running']} running, {status['waiting']} waiting. {sentence}"
 
 
 def _panel(status: Document, columns: int) -> list[str]:
-    sentence = f"{_summary(status)} {status['finding']['sentence']}"
-    lines = [*textwrap.wrap(sentence, max(20, columns)), "", ""][:3]
+    lines = [*textwrap.wrap(_summary(status), max(20, columns)), "", ""][:3]
     lines.append(f"{'replica':<17}{'in flight / knee':<22}{'KV forecast / pool':<22}limit")
     for replica in status["replicas"]:
         knee, pool = replica["learned_knee"], replica["kv_pool_tokens"]
@@ -59,10 +68,10 @@ def _panel(status: Document, columns: int) -> list[str]:
         slots = f"{_bar(running, knee)} {running}/{f'{knee:.0f}' if knee else '?'}"
         memory = f"{_bar(forecast, pool)} {forecast / pool:.0%}" if pool else "?"
         lines.append(f"{replica['name']:<17}{slots:<22}{memory:<22}{replica['limit']}")
-    counts = ("waiting", "running", "admitted", "refused")
-    lines += ["", f"{'principal':<10}{'class':<12}{''.join(f'{c:>10}' for c in counts)}  mean wait"]
+    heads = ("waiting", "running", "admitted", "refused")
+    lines += ["", f"{'principal':<10}{'class':<12}{''.join(f'{c:>10}' for c in heads)}  mean wait"]
     for caller in status["principals"]:
-        figures = "".join(f"{caller[count]:>10}" for count in counts)
+        figures = "".join(f"{caller[head]:>10}" for head in heads)
         wait_s = caller["mean_wait_s"] or 0
         lines.append(f"{caller['name']:<10}{caller['class']:<12}{figures}{wait_s:>9.2f} s")
     return lines

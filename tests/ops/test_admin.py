@@ -2,6 +2,7 @@ import asyncio
 import json
 import random
 import socket
+from dataclasses import replace
 
 import pytest
 
@@ -118,6 +119,16 @@ async def test_status_lists_the_busiest_principals_and_metrics_have_them_all():
         assert len(status["principals"]) + status["principals_not_shown"] == 2101
         text = (await bench.ask("/metrics"))[1]
         assert text.count("\nkneegate_principal_admitted_total{") == 2101
+
+
+async def test_an_adapter_has_series_only_once_it_is_used():
+    async with admin_bench(probe_interval="1h") as bench:
+        (replica,) = bench.gate.fleet.replicas.values()
+        bench.gate.update(replica.name, replace(replica.facts, models=("base", "used", "idle")))
+        await bench.admit(model="used")
+        scrape = await bench.scrape()
+        counts = [scrape("queue_time_seconds_count", model=m) for m in replica.facts.models]
+        assert counts == [0, 1, None]
 
 
 async def test_a_replica_is_drained_and_resumed_only_with_the_key():

@@ -28,7 +28,7 @@ async def test_the_page_follows_the_gateway_and_shows_names_as_text():
             waiting = asyncio.create_task(bench.admit(Principal("search")))
             await expect(finding).to_contain_text("at their knee: add a replica")
             await expect(page.locator("#replicas")).to_contain_text("1 · knee 1")
-            await expect(page.locator("#replicas")).to_contain_text("pool 24,0")
+            await expect(page.locator("#replicas")).to_contain_text("· pool 24,")
             await expect(page.locator("#queues")).to_contain_text(f"{MARKUP}1 of 1,000")
             await expect(page.locator("#principals")).to_contain_text(MARKUP)
             assert await page.locator("img").count() == 0

@@ -60,8 +60,8 @@ class Bench:
     async def scrape(self):
         return Scrape((await self.ask("/metrics"))[1])
 
-    async def admit(self, principal=ANONYMOUS, prompt_tokens=100, max_tokens=100):
-        demand = Demand(None, max_tokens, streamed=True, counted_tokens=prompt_tokens)
+    async def admit(self, principal=ANONYMOUS, model=None, max_tokens=100):
+        demand = Demand(model, max_tokens, streamed=True, counted_tokens=100)
         ticket = Ticket(next(_ids), principal, demand, principal.service_class)
         await self.gate.admit(ticket)
         self.recorder.admitted(ticket)

@@ -49,7 +49,8 @@ function table(id, rows, columns) {
   byId(id).replaceChildren(element("tr", "", ...heads), ...body);
 }
 
-function tile(title, tone, values, format) {
+function tile(title, tone, history, format) {
+  const values = history.slice(-HISTORY_S);
   const svg = document.createElementNS("http://www.w3.org/2000/svg", "svg");
   const line = svg.appendChild(document.createElementNS(svg.namespaceURI, "polyline"));
   const top = Math.max(1, ...values);
@@ -84,11 +85,11 @@ function showFinding(severity, sentence) {
   if (finding.textContent !== sentence) finding.textContent = sentence;
 }
 
-function showTiles({ history, targets }) {
+function showTiles({ history, targets, running, waiting }) {
   const judged = targets.ttft_s || targets.tpot_s;
   byId("tiles").replaceChildren(
-    tile("Running", "busy", history.running, whole),
-    tile("Waiting", "busy", history.waiting, whole),
+    tile("Running", "busy", [...history.running, running], whole),
+    tile("Waiting", "busy", [...history.waiting, waiting], whole),
     tile("Completed per second", "fine", rates(history.completed), tenths),
     judged ? tile("On target per second", "fine", rates(history.good), tenths) : "",
     tile("Refused per second", "warning", rates(history.refused), tenths),
