@@ -41,7 +41,7 @@ monitoring:
   alertsAndDashboard: true # They cover every fleet, so turn them off in a second release.
 
 # A KEDA ScaledObject for each entry of engines, on kneegate_replicas_needed.
-# It needs monitoring, and the targets in settings.
+# It needs monitoring, and TARGET_TTFT in settings.
 autoscaling:
   prometheusUrl: http://prometheus-operated.monitoring:9090
   utilisation: 0.8

@@ -1,7 +1,7 @@
 {{- range .Values.autoscaling.engines }}
 {{- if not $.Values.monitoring.enabled }}{{ fail "autoscaling needs monitoring.enabled" }}{{ end }}
-{{- if not (keys $.Values.settings | join " " | upper | contains "TARGET_") }}
-{{- fail "autoscaling needs settings.TARGET_TTFT and settings.TARGET_TPOT" }}
+{{- if not $.Values.settings.TARGET_TTFT }}
+{{- fail "autoscaling needs settings.TARGET_TTFT, and is better with TARGET_TPOT too" }}
 {{- end }}
 {{- $job := printf "%s/%s" $.Release.Namespace $.Release.Name }}
 ---

@@ -1,0 +1,104 @@
+"""Part of `make test-deploy`."""
+
+import shlex
+import subprocess
+
+import kubernetes_validate
+import pytest
+import yaml
+
+from gateway.simulator.http.server import SimulatedReplica
+from tests.support.admin import L4
+from tests.support.docs import block
+from tests.support.gateways import gateway_process, until
+from tests.support.programs import REPOSITORY, output_of, program
+from tests.support.redis import RedisServer
+
+_INSTALL = block("deploying.md", "helm install").partition("helm install")[2]
+DOCUMENTED = shlex.split(_INSTALL.replace("\\\n", "").replace("$IMAGE", "example.com/kneegate:1"))
+MONITORED = block("deploying.md", "autoscaling:")
+
+
+def render(*flags, values=""):
+    text = output_of("helm", "template", *DOCUMENTED, "--values", "-", *flags, input=values)
+    return {(each["kind"], each["metadata"]["name"]): each for each in yaml.safe_load_all(text)}
+
+
+def pod_of(objects):
+    return objects["Deployment", "kneegate"]["spec"]["template"]["spec"]
+
+
+def test_helm_finds_no_fault():
+    output_of("helm", "lint", "--strict", *DOCUMENTED[1:], "--values", "-", input=MONITORED)
+
+
+@pytest.mark.parametrize("version", ["1.32", "1.36"])
+@pytest.mark.parametrize("flags", [[], ["--set", "gateways=1,secret.principals=true"]])
+def test_the_objects_fit_the_schemas_of_kubernetes(version, flags):
+    objects = render(*flags, values=MONITORED).values()
+    built_in = [each for each in objects if "." not in each["apiVersion"]]
+    assert len(built_in) == 5
+    for each in built_in:
+        kubernetes_validate.validate(each, version, strict=True)
+
+
+def test_monitoring_selects_the_admin_service_and_autoscaling_asks_for_its_job():
+    objects = render("--namespace", "llm", values=MONITORED)
+    monitor = objects["ServiceMonitor", "kneegate"]["spec"]
+    wanted = monitor["selector"]["matchLabels"].items()
+    assert wanted <= objects["Service", "kneegate-admin"]["metadata"]["labels"].items()
+    assert not wanted <= objects["Service", "kneegate"]["metadata"]["labels"].items()
+    job = monitor["endpoints"][0]["relabelings"][0]["replacement"]
+    query = objects["ScaledObject", "vllm"]["spec"]["triggers"][0]["metadata"]["query"]
+    assert query == f'max(kneegate_replicas_needed{{job="{job}", model="Qwen/Qwen3-8B"}})'
+    alerts = yaml.safe_load((REPOSITORY / "deploy/helm/monitoring/alerts.yml").read_text())
+    assert objects["PrometheusRule", "kneegate"]["spec"] == alerts
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ("image=", "Set image"),
+        ("settings.REPLICAS=", "Set settings.REPLICAS"),
+        ("settings.REDIS_URL=redis://x", "in the Secret, as redis-url"),
+        ("settings.DRAIN_TIMEOUT=1h", "see drain"),
+        ("monitoring.enabled=false", "needs monitoring"),
+        ("settings.TARGET_TTFT=,settings.TARGET_TPOT=", "needs settings.TARGET_TTFT"),
+    ],
+)
+def test_values_that_could_not_work_are_refused(change, message):
+    command = [program("helm"), "template", *DOCUMENTED, "--values", "-", "--set", change]
+    done = subprocess.run(command, input=MONITORED, capture_output=True, text=True, cwd=REPOSITORY)
+    assert done.returncode and message in done.stderr
+
+
+async def test_a_gateway_on_the_pods_environment_drains_without_losing_a_stream():
+    values = "{settings: {KV_TOKENS: 2000000, REQUEST_LOG: off}, drain: {delaySeconds: 3}}"
+    pod = pod_of(render(values=values))
+    (container,) = pod["containers"]
+    variables = {each["name"]: each["value"] for each in container["env"] if "value" in each}
+    assert variables["KNEEGATE_KV_TOKENS"] == "2000000"
+    drain_s = int(variables["KNEEGATE_DRAIN_DELAY"]) + int(variables["KNEEGATE_DRAIN_TIMEOUT"])
+    assert pod["terminationGracePeriodSeconds"] > drain_s
+
+    with RedisServer() as redis:
+        async with SimulatedReplica(L4) as replica:
+            variables |= {
+                "KNEEGATE_REPLICAS": f"dns+{replica.url}",
+                "KNEEGATE_REDIS_URL": redis.url + "\n",
+                "KNEEGATE_PORT": "tcp://10.96.0.7:8080",
+                "KNEEGATE_SERVICE_PORT_HTTP": "8080",
+            }
+            async with gateway_process(env=variables) as gateway:
+
+                async def is_unready():
+                    return not await gateway.is_ready()
+
+                body = {"prompt": "Hello", "max_tokens": 100, "stream": True}
+                async with gateway.post(body, "/v1/completions") as stream:
+                    gateway.process.terminate()
+                    await until(is_unready)
+                    late = await gateway.ask(body | {"max_tokens": 2}, "/v1/completions")
+                    assert late.status == 200
+                    assert (await stream.read()).endswith(b"data: [DONE]\n\n")
+                assert await gateway.process.wait() == 0
