@@ -61,25 +61,43 @@ async def test_a_wrong_password_stops_the_start_and_is_not_shown(credentials, ca
     assert "s3cret" not in f"{starting.value} {probing.value} {caplog.text}"
 
 
-async def test_tls_with_a_client_certificate_and_a_unix_socket(tmp_path):
-    key, certificate, port = tmp_path / "key", tmp_path / "certificate", free_port()
+@pytest.fixture
+def tls(tmp_path):
+    """Return a server's settings for TLS, and URL options without and with trust in it."""
+    key, certificate = tmp_path / "key", tmp_path / "certificate"
     request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=redis"
     names = ["-addext", "subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", certificate]
     subprocess.run(["openssl", *request.split(), *names], check=True, capture_output=True)
-    with RedisServer(
-        f"tls-port {port}",
-        f"tls-key-file {key}",
-        f"tls-cert-file {certificate}",
-        f"tls-ca-cert-file {certificate}",
-        f"unixsocket {tmp_path}/s",
-    ):
-        url = f"rediss://127.0.0.1:{port}?ssl_certfile={certificate}&ssl_keyfile={key}"
+    settings = ["port 0", "tls-port {port}", "tls-replication yes", f"tls-key-file {key}"]
+    settings += [f"tls-cert-file {certificate}", f"tls-ca-cert-file {certificate}"]
+    untrusting = f"ssl_certfile={certificate}&ssl_keyfile={key}"
+    return settings, untrusting, f"{untrusting}&ssl_ca_certs={certificate}"
+
+
+async def test_tls_with_a_client_certificate_and_a_unix_socket(tls, tmp_path):
+    settings, untrusting, trusting = tls
+    with RedisServer(*settings, f"unixsocket {tmp_path}/s") as server:
+        url = f"rediss://127.0.0.1:{server.port}"
         with pytest.raises(UsageError, match="certificate verify failed"):
-            async with open_ledger(url, "fleet", 5):
+            async with open_ledger(f"{url}?{untrusting}", "fleet", 5):
                 pass
-        for each in f"{url}&ssl_ca_certs={certificate}", f"unix://{tmp_path}/s":
+        for each in f"{url}?{trusting}", f"unix://{tmp_path}/s":
             async with pair(each) as (a, b):
                 await assert_one_limit(a, b)
+
+
+async def test_sentinels_with_tls_a_password_and_one_that_is_no_sentinel(tls):
+    settings, _, trusting = tls
+    with RedisServer(*settings) as primary:
+        watch = f"sentinel monitor main 127.0.0.1 {primary.port} 1", "requirepass s3cret"
+        with RedisServer(*settings, *watch, sentinel=True) as sentinel:
+            hosts = f"127.0.0.1:{sentinel.port},127.0.0.1:{primary.port}"
+            url = f"rediss+sentinel://{hosts}/main?{trusting}&sentinel_password=s3cret"
+            async with pair(url) as (a, b):
+                await assert_one_limit(a, b)
+            with pytest.raises(UsageError, match="live primary for other") as caught:
+                await probe(url.replace("/main", "/other"), "fleet")
+            assert "s3cret" not in str(caught.value)
 
 
 async def test_fleets_in_other_namespaces_or_databases_do_not_meet(own_redis):
