@@ -3,7 +3,6 @@
 import asyncio
 import gc
 import logging
-import resource
 import signal
 import sys
 from collections.abc import AsyncIterator
@@ -87,7 +86,7 @@ async def _serve(settings: Settings) -> None:
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, None)
     async with running(settings) as gateway:
-        tune_process()
+        calm_the_collector()
         log.info("Serving on %s, status on %s", gateway.endpoint.url, gateway.admin.endpoint.url)
         await signals.get()
         log.info("Draining. A second signal stops at once.")
@@ -95,12 +94,11 @@ async def _serve(settings: Settings) -> None:
         await asyncio.wait(ways_out, return_when=asyncio.FIRST_COMPLETED)
 
 
-def tune_process() -> None:
-    """Call this once the gateway has started."""
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):  # Each stream takes two, and the usual soft limit is 1,024.
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    # A request frees its objects by their counts, so the collector can run seldom, and need not
-    # walk the imported modules while streams wait.
+def calm_the_collector() -> None:
+    """Call this once the gateway has started.
+
+    Counting references frees a request's objects, so the collector can run seldom, and it need
+    not walk the imported modules while streams wait.
+    """
     gc.freeze()
     gc.set_threshold(10_000)

@@ -20,7 +20,7 @@ import uvloop
 from benchmarks.commands.running import print_header, print_row
 from benchmarks.proxy import processes
 from benchmarks.proxy.load import CHAT, CHAT_PATH, MODEL, QUESTION, SYSTEM, answered, wrk
-from gateway.serve import running, tune_process
+from gateway.serve import running, calm_the_collector
 from gateway.settings import Settings
 
 
@@ -86,7 +86,7 @@ async def _run(ports: list[int]) -> None:
     settings: Any = {"listen": "127.0.0.1:0", "admin_listen": "127.0.0.1:0", "request_log": False}
     settings["replicas"] = ",".join(f"127.0.0.1:{port}" for port in ports)
     async with running(Settings(**settings)) as gateway:
-        tune_process()
+        calm_the_collector()
         while not all(replica.serving for replica in gateway.gate.fleet.replicas.values()):
             await asyncio.sleep(0.05)
         print_header("Request", "Size (KB)", "CPU (ms)", "Longest pause (ms)")

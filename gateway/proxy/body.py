@@ -8,6 +8,7 @@ import json
 import re
 import secrets
 import string
+from collections.abc import Callable
 from typing import Any
 
 import orjson
@@ -19,7 +20,7 @@ Json = dict[str, Any]
 MAX_COMMAS = 2_000_000  # Bounds the values, each of which takes far more memory than its text.
 
 _BASE64 = (string.ascii_letters + string.digits + "+/-_").encode()
-_FOLD_FROM_BYTES = 256 * 1024
+_LARGE_BYTES = 256 * 1024
 _PIECE_BYTES = 8192
 _KEPT_BYTES = 8  # A piece may begin inside an escape such as \u00e9.
 _MARK = b"fold" + secrets.token_hex(8).encode()
@@ -46,9 +47,13 @@ class Body:
     def is_folded(self) -> bool:
         return bool(self._folds)
 
+    @property
+    def is_large(self) -> bool:
+        return self.size > _LARGE_BYTES
+
     def add(self, data: bytes) -> None:
         self.size += len(data)
-        if self.size <= _FOLD_FROM_BYTES:
+        if self.size <= _LARGE_BYTES:
             self._parts.append(data)
             return
         for start in range(0, len(data), _PIECE_BYTES):
@@ -74,13 +79,12 @@ class Body:
             raise Rejected(Fault.MALFORMED, "The body must be a JSON object.")
         return document
 
-    def rewrite(self, changes: Json | None = None, without: frozenset[str] = frozenset()) -> Any:
+    def rewrite(self, edit: Callable[[Json], None] | None = None) -> Any:
         """Write the document anew. Unlike orjson, `json` keeps integers of any size."""
         try:
             document = json.loads(self._parts[0])
-            if isinstance(document, dict):
-                document |= changes or {}
-                document = {name: value for name, value in document.items() if name not in without}
+            if edit:
+                edit(document)
             text = json.dumps(document, ensure_ascii=False, separators=(",", ":"))
         except ValueError as error:
             raise Rejected(Fault.MALFORMED, f"The body is not JSON: {error}.") from None

@@ -1,4 +1,4 @@
-"""The two edits to a body: asking for usage, and dropping what steers the engine."""
+"""The edits to a body: asking for usage, and keeping callers from the scheduler and each other."""
 
 from dataclasses import dataclass
 
@@ -26,14 +26,39 @@ STEERING_FIELDS = frozenset(
         "session_id",
         "session_params",
         "stream_interval",
-        "vllm_xargs",
     }
 )
 
 
 def drop_steering(body: Body, document: Json) -> None:
-    if not STEERING_FIELDS.isdisjoint(document):
-        body.rewrite(without=STEERING_FIELDS)
+    if not STEERING_FIELDS.isdisjoint(document) or _steers(document.get("vllm_xargs")):
+        body.rewrite(_drop_steering)
+
+
+def _steers(fields: object) -> bool:
+    return isinstance(fields, dict) and not STEERING_FIELDS.isdisjoint(fields)
+
+
+def _drop_steering(document: Json) -> None:
+    """vLLM reads some of the same names among the arguments of its logits processors."""
+    for fields in filter(_steers, (document, document.get("vllm_xargs", {}))):
+        for name in STEERING_FIELDS.intersection(fields):
+            del fields[name]
+
+
+def scope_media_names(body: Body, owner: str) -> None:
+    """vLLM caches an image under the `uuid` that a caller gives it, for whoever names it next."""
+
+    def scope(value: object) -> None:
+        if isinstance(value, dict):
+            if isinstance(uuid := value.get("uuid"), str):
+                value["uuid"] = f"{owner}\n{uuid}"
+            scope(value.get("content") or value.get("output"))
+        elif isinstance(value, list):
+            for item in value:
+                scope(item)
+
+    body.rewrite(lambda document: scope([document.get("messages"), document.get("input")]))
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,7 +73,7 @@ class UsageAsk:
             return
         options = self.options | {"include_usage": True}
         options.pop("continuous_usage_stats", None)  # It did nothing without `include_usage`.
-        body.rewrite({"stream_options": options})
+        body.rewrite(lambda document: document.update(stream_options=options))
 
 
 def usage_ask(document: Json, route: Route) -> UsageAsk | None:

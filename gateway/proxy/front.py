@@ -12,7 +12,7 @@ from gateway.gate import Gate
 from gateway.principals import Principals, Unidentified
 from gateway.proxy import headers
 from gateway.proxy.call import Call
-from gateway.proxy.editing import drop_steering, usage_ask
+from gateway.proxy.editing import drop_steering, scope_media_names, usage_ask
 from gateway.proxy.errors import Fault, Rejected
 from gateway.proxy.forwarder import Forwarder
 from gateway.proxy.outbound import Outbound
@@ -104,6 +104,8 @@ class Front:
         service_class = _class_of(request, principal)
         body = await self._uploads.receive(request)
         document = body.parse()
+        if body.is_large:
+            await asyncio.sleep(0)  # Let the streams have a turn.
         demand, prompt = measure(route, document, body)
         if self._tokenizers:
             await self._tokenizers.count(demand, prompt)
@@ -116,6 +118,8 @@ class Front:
             self._check_serving(ticket.only_replica)
         if principal.models is not None:
             _check_adapters(document.get("lora_path"), principal.models)
+        if prompt.names_media and self._principals:
+            scope_media_names(body, principal.name)
         drop_steering(body, document)
         _, mark, query = request.raw_path.partition("?")
         call.ticket = ticket

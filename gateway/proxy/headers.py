@@ -10,6 +10,8 @@ from policies.principal import Principal
 
 Headers = Iterable[tuple[bytes, bytes]]
 
+_LONGEST_RETRY_S = 120  # OpenAI's client gives up here. Anthropic's would sleep for hours.
+
 _PER_HOP = frozenset(
     b"connection content-length keep-alive proxy-authenticate proxy-authorization "
     b"proxy-connection te trailer transfer-encoding upgrade x-request-id".split()
@@ -56,7 +58,8 @@ def retry_after(seconds: float) -> bytes:
     """Round up: a caller who comes back early would be refused again."""
     milliseconds = max(1, math.ceil(seconds * 1000))
     whole_seconds = math.ceil(milliseconds / 1000)
-    return b"retry-after: %d\r\nretry-after-ms: %d\r\n" % (whole_seconds, milliseconds)
+    lines = b"retry-after: %d\r\nretry-after-ms: %d\r\n" % (whole_seconds, milliseconds)
+    return lines + b"x-should-retry: false\r\n" * (seconds > _LONGEST_RETRY_S)
 
 
 def rate_limits(principal: Principal, counters: Counters, now: float) -> bytes:

@@ -2,8 +2,9 @@
 
 import asyncio
 import logging
+import resource
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
@@ -31,6 +32,7 @@ log.addFilter(_is_our_mistake)
 
 @asynccontextmanager
 async def listening(front: Front, wanted: Endpoint) -> AsyncIterator[Endpoint]:
+    _allow_many_sockets()
     server = web.Server(
         front.handle,
         handler_cancellation=True,
@@ -52,3 +54,10 @@ async def listening(front: Front, wanted: Endpoint) -> AsyncIterator[Endpoint]:
         listener.close()
         server.pre_shutdown()
         await server.shutdown(timeout=1)
+
+
+def _allow_many_sockets() -> None:
+    """Each stream takes two, and the usual soft limit is 1,024."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

@@ -45,6 +45,7 @@ _UNREAD_FIELDS = frozenset(
         "tool_call_id",
         "tool_use_id",
         "type",
+        "uuid",
     }
 )
 _MEDIA_SAMPLE = 2048
@@ -59,6 +60,7 @@ class Prompt:
         "longest_ids",
         "media_items",
         "messages",
+        "names_media",
         "parts",
         "texts",
         "token_ids",
@@ -73,6 +75,7 @@ class Prompt:
         self.longest_ids = 0
         self.messages = 0
         self.media_items = 0
+        self.names_media = False
         self.parts: list[bytes] = []  # Everything in the order read, for the fingerprint.
         self.first: int | None = None  # How many of the parts are the first prompt's.
 
@@ -112,6 +115,7 @@ class Prompt:
         self.is_plain = False
         if isinstance(value, dict):
             kind = value.get("type")
+            self.names_media |= "uuid" in value
             if isinstance(kind, str) and kind in _MEDIA_TYPES:
                 self.add_media(value)
             elif kind == "tool_use":

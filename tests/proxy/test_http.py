@@ -35,13 +35,14 @@ async def test_nothing_that_steers_the_engine_reaches_it():
     passing = {"traceparent": "00-a-b-01", "tracestate": "a=b", "authorization": "Bearer mine"}
     headers = dict.fromkeys([*steering, "X-Request-Id"], "theirs") | passing
     fields = "".join(f',"{name}":-1' for name in STEERING_FIELDS) + ',"\\u0070riority":-2}'
+    fields = ',"vllm_xargs":{"ngram_size":30,"session_id":"theirs"}' + fields
     async with (
         MockReplica() as replica,
         watched_gateway(replica, upstream_api_key="not-for-strangers") as gateway,
     ):
         response = await gateway.ask(ODD_BODY + fields.encode(), headers=headers)
     [received] = replica.received
-    assert received.json == json.loads(ODD_BODY + b"}")
+    assert received.json == json.loads(ODD_BODY + b',"vllm_xargs":{"ngram_size":30}}')
     assert "theirs" not in received.request.headers.values()
     assert all(received.request.headers.getall(name) == [passing[name]] for name in passing)
     assert received.request.headers["x-request-id"] == response.headers["x-request-id"]
@@ -258,6 +259,7 @@ models = ["m"]
 [principals.nightly]
 keys = ["sk-nightly"]
 class = "batch"
+tokens_per_day = 20
 """
 
 
@@ -288,6 +290,17 @@ async def test_a_principal_sees_its_budget_and_its_key_stays_here(principals_fil
     assert 0 < int(third.headers["retry-after"]) <= 31
     headers = replica.received[0].request.headers
     assert headers["authorization"] == "Bearer ours" and "sk-search" not in headers.values()
+
+
+async def test_clients_are_told_not_to_sleep_through_a_daily_budget(principals_file):
+    async with (
+        MockReplica(tokens=30) as replica,
+        watched_gateway(replica, principals_file=principals_file) as gateway,
+    ):
+        for _ in range(2):
+            response = await gateway.ask(chat(), headers={"x-api-key": "sk-nightly"})
+    assert (response.status, response.headers["x-should-retry"]) == (429, "false")
+    assert int(response.headers["retry-after"]) > 3600
 
 
 async def test_the_class_header_only_lowers(principals_file):

@@ -86,6 +86,18 @@ async def test_an_adapter_cannot_be_had_by_its_path_where_models_are_limited(pri
         assert (await gateway.ask(chat(lora_path="private"), headers=BOB)).status == 200
 
 
+async def test_a_name_for_a_cached_image_is_its_givers_alone(principals_file):
+    image = {"type": "image_url", "image_url": None, "uuid": "photo-1"}
+    async with (
+        MockReplica() as replica,
+        watched_gateway(replica, principals_file=principals_file) as gateway,
+    ):
+        for key in (ALICE, ALICE, BOB):
+            await gateway.ask(chat([image]), headers=key)
+    first, again, other = (each.json["messages"][0]["content"][0] for each in replica.received)
+    assert first == again != other and first | {"uuid": "photo-1"} == image
+
+
 async def test_llamacpp_keeps_its_timings_and_is_charged_by_them():
     timings = {"cache_n": 3, "prompt_n": 4, "predicted_n": 2}
     body = token() + event({"choices": [{"finish_reason": "stop"}], "timings": timings}) + DONE
