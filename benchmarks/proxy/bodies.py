@@ -20,7 +20,7 @@ import uvloop
 from benchmarks.commands.running import print_header, print_row
 from benchmarks.proxy import processes
 from benchmarks.proxy.load import CHAT, CHAT_PATH, MODEL, QUESTION, SYSTEM, answered, wrk
-from gateway.serve import running, calm_the_collector
+from gateway.serve import calm_the_collector, running
 from gateway.settings import Settings
 
 
