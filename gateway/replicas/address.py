@@ -10,6 +10,7 @@ from urllib.parse import parse_qsl, quote, unquote_to_bytes, urlsplit
 _EXAMPLE = "http://host:8000?knee=16&kv_tokens=24096"
 _DEFAULT_PORTS = {"http": 80, "https": 443}
 _SEPARATORS = re.compile(r"[\s,;\"'`\u201c\u201d\u2018\u2019<>]+")
+_HOST_AND_PORT = re.compile(r"(\[[\w:.%-]+\]|[^\[\]:]*)(:\d*)?", re.ASCII)
 _HOST_NAME = re.compile(r"([\w-]{1,63}\.)*(?!\d+\.?$)[\w-]{1,63}\.?", re.ASCII)
 _PASTED_ROUTE = re.compile(
     r"(/v1(/(models|chat/completions|completions|embeddings|responses|messages))?"
@@ -82,6 +83,8 @@ def _parse(entry: str) -> Address:
     try:
         url = urlsplit(entry if "://" in entry else f"http://{entry}")
         port = url.port
+        if not _HOST_AND_PORT.fullmatch(url.netloc.rpartition("@")[2]):
+            raise ValueError
     except ValueError:
         raise ValueError(
             "needs a host and a port from 1 to 65535, as in http://host:8000 or http://[::1]:8000"

@@ -50,6 +50,8 @@ def test_each_part_of_a_url_is_read(text, address):
         ("a:80000", "port from 1 to 65535"),
         ("a:0", "port from 1 to 65535"),
         ("::1:8000", "http://[::1]:8000"),
+        ("[::1]8000", "http://[::1]:8000"),
+        ("[fe80::1%eth\x10]:8000", "http://[::1]:8000"),
         ("a:8000,8001", "'8001' has no valid host"),
         ("http:/a:8000", "no valid host"),
         ("10.0.0.256:8000", "no valid host"),
