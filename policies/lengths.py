@@ -8,6 +8,7 @@ from policies.ticket import Ticket
 
 _REMEMBERED = 128
 _COLD_ANSWERS = 8
+_COMMON_ANSWER_TOKENS = 128
 
 
 class _Shares:
@@ -20,11 +21,13 @@ class _Shares:
     def __init__(self) -> None:
         self.ranked = [1.0] * _COLD_ANSWERS
         self._latest = deque(self.ranked)
-        self._seen = 0
+        self.seen = 0
+        self.mean = 0.0  # Of real answers alone.
 
     def add(self, share: float) -> None:
-        self._seen += 1
-        displaces_cold = self._seen <= 2 * _COLD_ANSWERS and self._seen % 2 == 0
+        self.seen += 1
+        self.mean += (share - self.mean) / min(self.seen, _REMEMBERED)
+        displaces_cold = self.seen <= 2 * _COLD_ANSWERS and self.seen % 2 == 0
         if displaces_cold or len(self._latest) == _REMEMBERED:
             del self.ranked[bisect_right(self.ranked, self._latest.popleft()) - 1]
         self._latest.append(share)
@@ -54,6 +57,14 @@ class AnswerLengths:
         if outlived == len(ranked):
             return _past_every_precedent(ticket, generated, quantile)
         return math.ceil(limit * ranked[outlived + int(quantile * (len(ranked) - outlived))])
+
+    def mean(self, ticket: Ticket) -> float:
+        """Return one sequence's mean length. Unlike a forecast, it has no caution in it."""
+        limit = ticket.limit_tokens
+        if ticket.demand.forced:
+            return limit
+        shares = self._by_limit[limit.bit_length()]
+        return limit * shares.mean if shares.seen else min(limit, _COMMON_ANSWER_TOKENS)
 
     def learn(self, ticket: Ticket, output_tokens: int) -> None:
         if ticket.limit_tokens and not ticket.demand.forced:

@@ -72,7 +72,7 @@ class Model:
 
     def arrive(self, ticket: Ticket, now: float) -> None:
         if self.triage:
-            self.triage.arrive(ticket, now)
+            self.triage.arrive(ticket, self.lengths.mean(ticket) * ticket.sequences, now)
             if self._rules.order is Order.GOODPUT:
                 ticket.tier, ticket.cost = self.triage.standing(ticket, now)
 

@@ -15,7 +15,9 @@ from policies.ticket import Ticket, Tier
 
 _COLD_SEQUENCES = 8
 _SHORT_ANSWER_QUANTILE = 0.05
-_BORROWED_STEPS = 20  # Borrowing a stream's whole future makes admission come in waves.
+# Borrowing far ahead lets a long prompt in at once, but under overload makes admission come in
+# waves, between which cheap requests go late.
+_BORROWED_STEPS, _BORROWED_STEPS_IN_OVERLOAD = 60, 20
 _LONGEST_BACKLOG = 0.1  # Of the first-token target.
 _LOWEST_AIM, _HIGHEST_AIM = 0.75, 0.98
 _AIM_AFTER_HIT, _AIM_AFTER_MISS = 0.0003, -0.005
@@ -32,6 +34,7 @@ class Pace:
         self._counters = counters
         self._running = running
         self._aim = _HIGHEST_AIM
+        self._borrowed_steps = _BORROWED_STEPS
         self._slack_s = math.inf
         self._surveyed_at = -math.inf
         self._others_sequences = self._others_held_tokens = 0
@@ -40,6 +43,9 @@ class Pace:
     @property
     def aimed_tpot_s(self) -> float:
         return self.tpot_s * self._aim
+
+    def set_overloaded(self, overloaded: bool) -> None:
+        self._borrowed_steps = _BORROWED_STEPS_IN_OVERLOAD if overloaded else _BORROWED_STEPS
 
     def obstacle(self, ticket: Ticket, cached_tokens: int, now: float) -> Limit:
         meter, rules = self.meter, self._rules
@@ -134,7 +140,7 @@ class Pace:
     def _stall_s(self, ticket: Ticket, prefill_s: float) -> float:
         """Return the slack that a newcomer takes: its prompt, then its part of each step."""
         own_step_s = self.meter.costs.own_step_s(ticket.sequences, ticket.prompt_tokens)
-        return prefill_s + own_step_s * min(_BORROWED_STEPS, ticket.output_tokens)
+        return prefill_s + own_step_s * min(self._borrowed_steps, ticket.output_tokens)
 
     def _survey(self, now: float) -> None:
         """Go through the running requests for the tokens that they hold and their least slack."""
@@ -172,7 +178,7 @@ class Pace:
     def _borrowed_s(self, ticket: Ticket, generated: int) -> float:
         """Return the slack that a stream will bank soon, unless it ends very early."""
         length = self._running[ticket].expect(ticket, _SHORT_ANSWER_QUANTILE, generated)
-        steps = max(1, min(length - generated, _BORROWED_STEPS))
+        steps = max(1, min(length - generated, self._borrowed_steps))
         return steps * max(0, self.aimed_tpot_s - self.meter.step_s)
 
     def _can_recover(self, ticket: Ticket, banked_s: float, generated: int) -> bool:

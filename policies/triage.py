@@ -33,9 +33,8 @@ class Triage:
         self._admissions = 0
         self._next_weighing_at = 0.0
 
-    def arrive(self, ticket: Ticket, now: float) -> None:
+    def arrive(self, ticket: Ticket, output_tokens: float, now: float) -> None:
         ticket.cached_tokens = self._placement.best_cached_tokens(ticket)
-        output_tokens = ticket.output_tokens * ticket.sequences
         size = (ticket.prompt_tokens, ticket.cached_tokens, output_tokens)
         self._sizes.append(size)
         self.weigh(now)
@@ -77,9 +76,9 @@ class Triage:
 
     def yields(self, ticket: Ticket, replica: Replica) -> bool:
         """Whether to keep a replica's room for the timely requests that are about to come."""
-        if ticket.tier < Tier.EXCESS or not self._overloaded(ticket):
+        if ticket.tier < Tier.EXCESS:
             return False
-        if ticket.tier is Tier.SPARE:
+        if ticket.tier is Tier.SPARE and self._overloaded(ticket):
             return replica.fullness > _SPARE_BELOW_FULLNESS
         # Those within their share must find room when they come, not only the head of the queue.
         kept = min(self._load.modest_share, _MOST_KEPT_FOR_THE_MODEST)
@@ -118,6 +117,8 @@ class Triage:
         total = self._counters.held(self._counter)
         self.replicas_needed = total / 1000
         self._load.weigh(len(replicas) * speed * (own + 1) / (total + 1), now)
+        for pace in paces.values():
+            pace.set_overloaded(bool(self._load.past_share))
 
     def _set_tpot(self, paces: list[Pace], prompt_tokens: float, all_known: bool) -> None:
         """A target that no replica meets even when idle would leave each serving one request."""

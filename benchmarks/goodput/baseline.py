@@ -21,8 +21,12 @@ from policies.rules import Rules
 
 _CAPS = (1, 2, 3, 4, 6, 8, 11, 15, 20, 26, 34, 46, 64, 128)
 _AGES_S = (0.01, 0.1, 0.25, 0.5, 1.0, 1.5, 1.75, 30.0)
-_TUNED = Path("runs/tuned-caps.json")  # The search is most of the benchmark's time.
+_TUNED = Path("runs/tuned-caps")  # The search is most of the benchmark's time.
 _AFFINITY_TOKENS = 1024
+
+
+def count_good(run: Run) -> int:
+    return sum(record.is_good(run.targets) for record in run.records)
 
 
 def least_connections(cap: int, age_s: float) -> Front:
@@ -71,18 +75,18 @@ def tune(
 ) -> Tuned:
     """Return the cap and age with the most good requests, and their run."""
     key = f"{front.__name__} {crc32(repr(profiles).encode())} {schedule_hash(requests)}"
-    known = json.loads(_TUNED.read_text()) if _TUNED.exists() else {}
-    if key not in known:
-        known[key] = _search(lambda *best: replay(requests, profiles, front(*best)))
-        _TUNED.parent.mkdir(exist_ok=True)
-        _TUNED.write_text(json.dumps(known))
-    cap, age_s = known[key]
+    kept = _TUNED / key
+    if not kept.exists():
+        best = _search(lambda *setting: replay(requests, profiles, front(*setting)))
+        _TUNED.mkdir(parents=True, exist_ok=True)
+        kept.write_text(json.dumps(best))
+    cap, age_s = json.loads(kept.read_text())
     return Tuned(cap, age_s, replay(requests, profiles, front(cap, age_s)))
 
 
 def _search(play: Callable[[int, float], Run]) -> tuple[int, float]:
     """Try caps far apart, then every age and every cap within two of the best, until it stays."""
-    good = cache(lambda setting: play(*setting).summary.total.good)
+    good = cache(lambda setting: count_good(play(*setting)))
     best, last = max(((cap, 0.5) for cap in _CAPS), key=good), None
     while best != last:
         caps = range(max(1, best[0] - 2), best[0] + 3)

@@ -7,14 +7,13 @@ from pathlib import Path
 from statistics import fmean
 
 from benchmarks.goodput import workloads
-from benchmarks.goodput.baseline import PrefixAffinity, tune
+from benchmarks.goodput.baseline import PrefixAffinity, count_good, tune
 from benchmarks.goodput.workloads import CHAT, DURATION_S, OVERLOADS, UNIFORM, Workload
 from gateway.ledger import Ledger
 from gateway.ledger.virtual import VirtualRedis
 from gateway.loadtest.fronts import Gateways, NoGateway
 from gateway.loadtest.records import Outcome, Targets
 from gateway.loadtest.replay import SpeedChange, replay
-from gateway.loadtest.runs import Run
 from gateway.loadtest.traces import read_schedule
 from gateway.loadtest.workloads import Lengths, Traffic, closed_loop, generate, poisson
 from gateway.simulator.profile import PROFILES, Profile
@@ -40,10 +39,6 @@ class Figure:
 Row = Callable[[Path, int], Iterator[Figure]]
 
 
-def good(run: Run) -> int:
-    return run.summary.total.good
-
-
 def overload(
     workload: Workload,
     profile: Profile,
@@ -66,7 +61,7 @@ def overload(
 
 def less_to_see(data: Path, seed: int) -> Iterator[Figure]:
     requests = workloads.azure(data, seed)
-    theirs = good(tune(requests, [L4] * 2).run)
+    theirs = count_good(tune(requests, [L4] * 2).run)
     hidden = workloads.with_hidden_lengths(requests)
     for name, schedule, streamed in (
         ("`max_tokens` 4,096", hidden, True),
@@ -74,7 +69,7 @@ def less_to_see(data: Path, seed: int) -> Iterator[Figure]:
         ("both", hidden, False),
     ):
         run = replay(schedule, [L4] * 2, replace(KNEEGATE, streamed=streamed))
-        yield Figure(f"{name}: goodput ÷ baseline's", good(run) / theirs)
+        yield Figure(f"{name}: goodput ÷ baseline's", count_good(run) / theirs)
 
 
 def light_load(data: Path, seed: int) -> Iterator[Figure]:
@@ -82,7 +77,9 @@ def light_load(data: Path, seed: int) -> Iterator[Figure]:
     requests = generate(poisson(0.5, 4 * DURATION_S, seed), mix, seed)
     run = replay(requests, [L4] * 2, KNEEGATE)
     yield Figure("refused", run.summary.total.outcomes[Outcome.REJECTED], at_most=0)
-    yield Figure("goodput ÷ baseline's", good(run) / good(tune(requests, [L4] * 2).run), 1)
+    yield Figure(
+        "goodput ÷ baseline's", count_good(run) / count_good(tune(requests, [L4] * 2).run), 1
+    )
 
 
 def cliff(data: Path, seed: int) -> Iterator[Figure]:
@@ -146,10 +143,10 @@ def slowdown(data: Path, seed: int) -> Iterator[Figure]:
 def mooncake(profile: Profile, data: Path, seed: int) -> Iterator[Figure]:
     requests = workloads.mooncake(data, seed)
     profiles = [replace(profile, pool_tokens=2**18, context_tokens=2**17)] * 8
-    ours = good(replay(requests, profiles, KNEEGATE))
-    yield Figure("goodput ÷ baseline's", ours / good(tune(requests, profiles).run), 1.5)
+    ours = count_good(replay(requests, profiles, KNEEGATE))
+    yield Figure("goodput ÷ baseline's", ours / count_good(tune(requests, profiles).run), 1.5)
     affinity = tune(requests, profiles, PrefixAffinity).run
-    yield Figure("goodput ÷ tuned prefix affinity's", ours / good(affinity))
+    yield Figure("goodput ÷ tuned prefix affinity's", ours / count_good(affinity))
 
 
 def three_gateways(data: Path, seed: int) -> Iterator[Figure]:
@@ -160,8 +157,10 @@ def three_gateways(data: Path, seed: int) -> Iterator[Figure]:
             redis = VirtualRedis(server.client)
             return [redis.session().ledger for _ in range(3)]
 
-        three = good(replay(requests, [L4] * 2, replace(KNEEGATE, ledgers=ledgers)))
-    yield Figure("goodput ÷ one gateway's", three / good(replay(requests, [L4] * 2, KNEEGATE)), 0.9)
+        three = count_good(replay(requests, [L4] * 2, replace(KNEEGATE, ledgers=ledgers)))
+    yield Figure(
+        "goodput ÷ one gateway's", three / count_good(replay(requests, [L4] * 2, KNEEGATE)), 0.9
+    )
 
 
 def _overloads(

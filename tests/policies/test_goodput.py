@@ -85,6 +85,11 @@ def test_below_capacity_nothing_is_refused_however_long_or_bursty():
     assert run.summary.total.outcomes["completed"] == len(run.records)
 
 
+def test_a_cold_forecast_of_loose_limits_is_not_taken_for_overload():
+    run = replay(chats(1, 60, [replace(CHAT, max_tokens=4096)]), [L4] * 2, LEARNING)
+    assert run.summary.total.reasons == {}
+
+
 def test_a_replica_that_slows_down_is_spared_and_used_again_when_it_recovers():
     changes = [SpeedChange(40, 0, 1 / 3), SpeedChange(120, 0, 1)]
     records = replay(chats(4, 200), [L4] * 2, LEARNING, changes=changes).records
