@@ -127,30 +127,23 @@ class Streams:
     def __init__(self) -> None:
         self.tokens = 0
         self.flowing = 0
-        self.longest_gap_s = 0.0
 
 
 class _Reader(asyncio.Protocol):
     def __init__(self, streams: Streams) -> None:
         self._streams = streams
-        self._last_at = 0.0
+        self._flows = False
 
     def data_received(self, data: bytes) -> None:
-        streams, now = self._streams, time.perf_counter()
         if tokens := data.count(b'" word"'):
-            streams.tokens += tokens
-            if self._last_at:
-                streams.longest_gap_s = max(streams.longest_gap_s, now - self._last_at)
-            else:
-                streams.flowing += 1
-            self._last_at = now
+            self._streams.tokens += tokens
+            self._streams.flowing += not self._flows
+            self._flows = True
 
 
 @asynccontextmanager
-async def open_streams(
-    port: int, number: int, flowing: int | None = None, **fields: object
-) -> AsyncIterator[Streams]:
-    """Open streams, and wait until all of them, or so many, have had a token."""
+async def open_streams(port: int, number: int) -> AsyncIterator[Streams]:
+    """Open streams, and wait until each has had a token."""
     streams, transports = Streams(), []
     try:
         for _ in range(number):
@@ -158,9 +151,9 @@ async def open_streams(
                 lambda: _Reader(streams), "127.0.0.1", port
             )
             transports.append(transport)
-            transport.write(encoded(CHAT | {"stream": True} | fields))
-        async with asyncio.timeout(90):
-            while streams.flowing < (number if flowing is None else flowing):
+            transport.write(encoded(CHAT | {"stream": True}))
+        async with asyncio.timeout(40):
+            while streams.flowing < number:
                 await asyncio.sleep(0.05)
         yield streams
     finally:

@@ -54,8 +54,11 @@ class EventWatch:
     def feed(self, data: bytes, last: bool) -> tuple[bytes, int]:
         """Return the bytes for the caller, and how many events among them carry output."""
         is_one_event = self._partial is None and data[data.find(_NEWLINE) :] == b"\n\n"
+        if is_one_event and self._find_content(data):
+            self._last = self._last_output = data
+            return data, 1
         passed, outputs = [], 0
-        for event in (data,) if is_one_event else self._whole_events(data, last):
+        for event in self._whole_events(data, last):
             if self._find_content(event):
                 self._last = self._last_output = event
                 outputs += 1
