@@ -37,7 +37,8 @@ class Costs:
         self._covariance = [[1 + _GUESS_VARIANCE * (i == j) for j in _TERMS] for i in _TERMS]
 
     def step_s(self, sequences: float, held_tokens: float) -> float:
-        return self.each_s.steps + self.own_step_s(sequences, held_tokens)
+        step_s, decoded_s, read_s, _, _, _ = self.each_s
+        return step_s + (decoded_s * sequences + read_s * held_tokens)
 
     def own_step_s(self, sequences: float, held_tokens: float) -> float:
         """Return what some sequences add to a step that runs anyway."""

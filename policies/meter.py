@@ -83,7 +83,8 @@ class Meter:
         )
 
     def advance(self, now: float) -> None:
-        elapsed_s = now - self._at
+        if not (elapsed_s := now - self._at):
+            return
         self._sequence_s += self.sequences * elapsed_s
         self._held_token_s += self.held_tokens * elapsed_s
         if self.costs.samples and now > self._prefill_ends_at:

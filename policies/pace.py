@@ -111,9 +111,9 @@ class Pace:
     def _keeps_first_tokens(self, ticket: Ticket, prefill_s: float, now: float) -> bool:
         meter, ttft_s = self.meter, self._rules.time_scale_s
         # Work that waits in the engine can no longer be reordered, so only a little may.
-        if meter.backlog_s(now) > _LONGEST_BACKLOG * ttft_s:
+        if (backlog_s := meter.backlog_s(now)) > _LONGEST_BACKLOG * ttft_s:
             return False
-        due = now + meter.first_token_s(meter.backlog_s(now) + prefill_s)
+        due = now + meter.first_token_s(backlog_s + prefill_s)
         timely = ticket.tier in (Tier.TIMELY, Tier.EXCESS)
         if timely and due > ticket.arrived_at + self._rules.aimed_ttft_s:
             return False

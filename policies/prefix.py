@@ -1,8 +1,7 @@
 """Recognising a prompt's beginning without keeping the prompt."""
 
-from bisect import bisect_left
 from collections.abc import Container
-from itertools import accumulate
+from itertools import accumulate, takewhile
 from zlib import crc32
 
 from policies.ticket import Ticket
@@ -32,10 +31,7 @@ def tokens_per_byte(ticket: Ticket) -> float:
 
 def known_tokens(ticket: Ticket, blocks: Container[int]) -> int:
     """Return how much of the prompt's beginning is among these blocks."""
-    prefix = ticket.demand.prefix
-    if not prefix or prefix[0] not in blocks:
+    known = len([*takewhile(blocks.__contains__, ticket.demand.prefix)])
+    if not known:
         return 0
-    known = len(prefix)
-    if prefix[-1] not in blocks:
-        known = bisect_left(prefix, True, 1, known - 1, key=lambda block: block not in blocks)
     return min(int(BLOCK_ENDS[known - 1] * tokens_per_byte(ticket)), ticket.prompt_tokens - 1)

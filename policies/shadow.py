@@ -18,11 +18,15 @@ class Shadow:
     def __init__(self) -> None:
         self._blocks: OrderedDict[int, float] = OrderedDict()  # Hash to tokens.
         self.believed = True
+        self._asked: Ticket | None = None  # Triage and placement ask the same in turn.
+        self._answer = 0
         self._tokens = self._added_tokens = 0.0
         self._expected_hits = self._reported_hits = 0.0
 
     def cached_tokens(self, ticket: Ticket) -> int:
-        return known_tokens(ticket, self._blocks) if self.believed else 0
+        if ticket is not self._asked:
+            self._asked, self._answer = ticket, known_tokens(ticket, self._blocks)
+        return self._answer if self.believed else 0
 
     def send(self, ticket: Ticket, pool_tokens: int | None) -> None:
         self._expected_hits += ticket.cached_tokens or known_tokens(ticket, self._blocks)
@@ -42,6 +46,7 @@ class Shadow:
 
     def _touch(self, ticket: Ticket, pool_tokens: int | None) -> None:
         """Note that the replica holds a request's prompt, and room for its answer."""
+        self._asked = None
         prefix, blocks = ticket.demand.prefix, self._blocks
         per_byte = tokens_per_byte(ticket) if prefix else 0.0
         # What no later prompt can share still pushes others out. No hash is negative.
