@@ -50,7 +50,8 @@ class Planner:
         if (replicas, steps) not in self.trials:
             load = _LOAD_STEP**steps
             requests = [replace(r, offset_s=r.offset_s / load) for r in self.requests]
-            run = replay(requests, [self.profile] * replicas, self.front, Terms(self.targets))
+            terms = Terms(self.targets, cutoff_s=_last_chance_s(requests, self.targets))
+            run = replay(requests, [self.profile] * replicas, self.front, terms)
             good = sum(record.is_good(self.targets) for record in run.records)
             trial = Trial(good / len(requests), _most_open(run.records))
             self.trials[replicas, steps] = trial
@@ -89,6 +90,13 @@ class Planner:
             for (count, steps), trial in self.trials.items()
             if count == replicas
         )
+
+
+def _last_chance_s(requests: Sequence[Request], targets: Targets) -> float | None:
+    """Return when nothing can be on target any more, so a backlog need not be played out."""
+    if any(request.after is not None for request in requests):
+        return None
+    return max(r.offset_s + targets.ttft_s + r.output_tokens * targets.tpot_s for r in requests)
 
 
 def _most_open(records: Sequence[Record]) -> int:
