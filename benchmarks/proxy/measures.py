@@ -1,6 +1,7 @@
 """The figures that the tables are made of."""
 
 import asyncio
+import time
 from typing import Any
 
 import uvloop
@@ -15,6 +16,18 @@ def request_us(server: Server, seconds: int, **load: Any) -> float:
     with wrk(server.port, seconds, **load) as process:
         requests = answered(process)
     return (server.cpu_s() - before_s) / requests * 1e6
+
+
+def steady_request_us(server: Server, connections: int) -> float:
+    """As `request_us`, less opening and closing the connections. It counts kneegate's log lines."""
+    with wrk(server.port, 10, connections=connections) as process:
+        readings = []
+        for _ in range(2):
+            time.sleep(4.5)
+            readings.append((server.cpu_s(), server.output.read_bytes().count(b"\n")))
+        answered(process)
+    (before_s, before), (after_s, after) = readings
+    return (after_s - before_s) / (after - before) * 1e6
 
 
 def token_us(server: Server, seconds: float, streams: int = 400) -> float:

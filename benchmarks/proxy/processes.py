@@ -51,7 +51,8 @@ _OFFLINE = {
 class Server:
     pid: int
     port: int
-    ready_s: float = 0.0
+    ready_s: float
+    output: Path
 
     def cpu_s(self) -> float:
         """Return the user and system time of all its threads and children."""
@@ -205,4 +206,4 @@ def _when_ready(started: _Started, port: int) -> Server:
             output = started.output.read_text(errors="replace")[-2000:]
             raise SystemExit(f"{started.process.args!r} did not start:\n{output}")
         time.sleep(0.01)
-    return Server(started.process.pid, port, time.monotonic() - started.at)
+    return Server(started.process.pid, port, time.monotonic() - started.at, started.output)

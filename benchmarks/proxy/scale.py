@@ -15,7 +15,7 @@ import uvloop
 from benchmarks.commands.running import print_header, print_row
 from benchmarks.proxy import processes
 from benchmarks.proxy.load import answered, open_streams, wrk
-from benchmarks.proxy.measures import request_us, token_us
+from benchmarks.proxy.measures import request_us, steady_request_us, token_us
 from benchmarks.proxy.processes import Server, kneegate, principals, redis, replicas
 
 _CORES = sorted(os.sched_getaffinity(0), reverse=True)
@@ -68,10 +68,8 @@ def size() -> None:
             for streams in (1000, min(10_000, sockets // 2 - 100)):
                 uvloop.run(beside_streams(server, streams, small_us))
         with kneegate(two, knee=8, **_ROOMY) as server:
-            short_queue_us = request_us(server, 3)
-            row(
-                "10,000 waiting", request_us(server, 10, connections=10_016), short_queue_us, server
-            )
+            short_queue_us = steady_request_us(server, 32)
+            row("10,000 waiting", steady_request_us(server, 10_016), short_queue_us, server)
         with kneegate(ports) as server:
             request_us(server, 2)
             row("256 replicas", request_us(server, 3), small_us, server)
@@ -87,9 +85,9 @@ def several_processes() -> None:
     for count in sorted({1, 2, max(1, len(_CORES) // 4), max(1, len(_CORES) // 2)}):
         with ExitStack() as stack:
             url = stack.enter_context(redis())
+            ports = stack.enter_context(replicas())
             servers = [
                 stack.enter_context(kneegate(ports, _CORES[number % len(_CORES)], redis_url=url))
-                for ports in [stack.enter_context(replicas())]
                 for number in range(count)
             ]
             cpu_s = -sum(server.cpu_s() for server in servers)
