@@ -17,7 +17,8 @@ from gateway.proxy.errors import Fault, Rejected
 
 Json = dict[str, Any]
 
-MAX_COMMAS = 2_000_000  # Bounds the values, each of which takes far more memory than its text.
+# A JSON value takes far more memory than its text. Each follows a comma or an opening bracket.
+MAX_PUNCTUATION = 2_000_000
 
 _BASE64 = (string.ascii_letters + string.digits + "+/-_").encode()
 _LARGE_BYTES = 256 * 1024
@@ -35,13 +36,13 @@ def folded_bytes(text: bytes) -> int:
 
 
 class Body:
-    __slots__ = ("_commas", "_folds", "_parts", "size")
+    __slots__ = ("_folds", "_parts", "_punctuation", "size")
 
     def __init__(self) -> None:
         self.size = 0  # As received.
         self._parts: list[bytes] = []
         self._folds: list[bytes] = []
-        self._commas = 0
+        self._punctuation = 0
 
     @property
     def is_folded(self) -> bool:
@@ -62,10 +63,11 @@ class Body:
             if not rest and len(piece) == _PIECE_BYTES:
                 self._folds.append(piece[_KEPT_BYTES:])
                 piece = piece[:_KEPT_BYTES] + _STUB % (len(self._folds) - 1)
-            self._commas += rest.count(b",")
+            self._punctuation += sum(map(rest.count, b",[{"))
             self._parts.append(piece)
-        if self._commas > MAX_COMMAS:
-            raise Rejected(Fault.TOO_LARGE, f"The body has over {MAX_COMMAS} commas.")
+        if self._punctuation > MAX_PUNCTUATION:
+            message = f"The body has over {MAX_PUNCTUATION} commas and opening brackets."
+            raise Rejected(Fault.TOO_LARGE, message)
 
     def parse(self) -> Json:
         text = b"".join(self._parts)
@@ -88,8 +90,6 @@ class Body:
             text = json.dumps(document, ensure_ascii=False, separators=(",", ":"))
         except ValueError as error:
             raise Rejected(Fault.MALFORMED, f"The body is not JSON: {error}.") from None
-        except RecursionError:
-            raise Rejected(Fault.MALFORMED, "The body is nested too deeply.") from None
         self._parts = [text.encode(errors="backslashreplace")]
         return document
 

@@ -1,6 +1,7 @@
 """From admission to settlement: which replica is tried, when another is, and how it ended."""
 
 import asyncio
+import errno
 
 from gateway.admin.recorder import Recorder
 from gateway.gate import Gate
@@ -20,6 +21,7 @@ from policies.ticket import Outcome, Usage
 
 # A pooled connection that ends this soon after a request, without a byte, was already closing.
 _STALE_WITHIN_S = 0.5
+_OUT_OF_SOCKETS = (errno.EMFILE, errno.ENFILE)
 
 
 class Forwarder:
@@ -42,7 +44,8 @@ class Forwarder:
 
     async def forward(self, call: Call, outbound: Outbound) -> None:
         """See the request through, and finish its ticket on every path. Raises `Refused`."""
-        gate, ticket = self._gate, outbound.ticket
+        gate = self._gate
+        ticket = call.ticket = outbound.ticket
         try:
             replica = await gate.admit(ticket)
             self._recorder.admitted(ticket)
@@ -86,13 +89,14 @@ class Forwarder:
         )
         if connection := self._pool.take(replica.name):
             relay, end = await self._relay(call, outbound, replica, connection)
-            unheard = end is End.BROKEN and relay.status is None
+            unheard = end is End.BROKEN and not relay.status
             if not (unheard and self._loop.time() - now < _STALE_WITHIN_S):
                 return self._conclude(call, outbound, replica, relay, end)
         try:
             connection = await self._pool.connect(replica.endpoint)
-        except OSError:
-            replica.connection_failed()
+        except OSError as error:
+            if error.errno not in _OUT_OF_SOCKETS:
+                replica.connection_failed()
             return False
         relay, end = await self._relay(call, outbound, replica, connection)
         return self._conclude(call, outbound, replica, relay, end)
@@ -109,8 +113,9 @@ class Forwarder:
         except asyncio.CancelledError:
             if not (ticket.demand.streamed or replica.engine.stops_unstreamed_on_hangup):
                 await relay.outlast_caller()
-            outcome = Outcome.COMPLETED if relay.watch.finished else Outcome.CANCELLED
-            self._gate.finish(ticket, outcome, _usage(outbound, relay, outcome))
+            # Clients hang up on a stream's last event or on an error, before the replica does.
+            told = relay.watch.finished or relay.watch.failed
+            self._finish(outbound, replica, relay, _judge(relay) if told else Outcome.CANCELLED)
             raise
         finally:
             self._relays.remove(relay)
@@ -121,22 +126,30 @@ class Forwarder:
     ) -> bool:
         if end is End.BUSY:
             return False
-        outcome = Outcome.FAILED
-        if end is End.STALLED:
+        if end is End.ANSWERED:
+            outcome = _judge(relay)
+        elif end is End.STALLED:
             outcome = Outcome.CANCELLED
             call.abort()
-        elif end is not End.ANSWERED:
+        else:
+            outcome = Outcome.FAILED
             _tell_of_break(call, outbound.route, relay, end)
+        if end in (End.BROKEN, End.SILENT) or relay.status >= 500:
             replica.broke_off()
-        elif relay.status and relay.status >= 500:
-            replica.broke_off()
-        elif relay.status and relay.status < 300 and not relay.watch.failed:
-            outcome = Outcome.COMPLETED
+        self._finish(outbound, replica, relay, outcome)
+        return True
+
+    def _finish(self, outbound: Outbound, replica: Watch, relay: Relay, outcome: Outcome) -> None:
+        if outcome is Outcome.COMPLETED:
             replica.answered()
             if outbound.route is RESPONSES:
                 self._stored.remember(relay.watch.document(), outbound.ticket, replica.name)
         self._gate.finish(outbound.ticket, outcome, _usage(outbound, relay, outcome))
-        return True
+
+
+def _judge(relay: Relay) -> Outcome:
+    """Return the outcome of an answer that reached its end."""
+    return Outcome.FAILED if relay.status >= 300 or relay.watch.failed else Outcome.COMPLETED
 
 
 def _usage(outbound: Outbound, relay: Relay, outcome: Outcome) -> Usage | None:
@@ -156,7 +169,7 @@ def _tell_of_break(call: Call, route: Route, relay: Relay, end: End) -> None:
         End.SILENT: (Fault.REPLICA_TIMEOUT, "The replica sent nothing for too long."),
         End.CUT_SHORT: (Fault.REPLICA_FAILED, "The gateway shut down before the answer ended."),
     }[end]
-    if relay.status is None:
+    if not relay.status:
         call.refuse(fault, message, None)
         return
     call.reason = fault

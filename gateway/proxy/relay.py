@@ -52,7 +52,7 @@ class Relay:
         self._loop = loop = asyncio.get_running_loop()
         self.ended: asyncio.Future[End] = loop.create_future()
         self.heard_at = loop.time()
-        self.status: int | None = None
+        self.status = 0  # Until the head arrives.
         self.watch: EventWatch | WholeWatch = WholeWatch()
         self._call = call
         self._protocol = call.request.protocol

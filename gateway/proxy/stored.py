@@ -4,10 +4,12 @@ import re
 from collections import OrderedDict
 from typing import Any
 
-from gateway.ledger import Ledger
+from gateway.gate import Gate
 from gateway.proxy.body import Json
 from gateway.proxy.errors import Fault, Rejected
+from policies.fleet import NO_REPLICA_RETRY_S
 from policies.principal import ANONYMOUS, Principal
+from policies.refusal import Reason, Refused
 from policies.ticket import Ticket
 
 _MOST_REMEMBERED = 100_000
@@ -16,8 +18,8 @@ _ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 
 
 class StoredResponses:
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
+    def __init__(self, gate: Gate) -> None:
+        self._ledger, self._fleet = gate.ledger, gate.fleet
         self._homes: OrderedDict[str, str] = OrderedDict()  # Each is the replica and the owner.
 
     def remember(self, response: Any, ticket: Ticket, replica: str) -> None:
@@ -39,6 +41,10 @@ class StoredResponses:
         replica, _, owner = (home or "").partition("\n")
         if owner != principal.name and (home or principal is not ANONYMOUS):
             raise Rejected(Fault.UNKNOWN_RESPONSE, "You have no response with that id.")
+        known = self._fleet.replicas.get(replica)
+        if replica and not (known and known.serving):
+            message = "The replica that keeps that response is not serving."
+            raise Refused(Reason.NO_REPLICA, message, NO_REPLICA_RETRY_S)
         return replica or None
 
 

@@ -142,8 +142,21 @@ async def test_malformed_requests_get_a_clear_400_and_no_slot():
             assert json.loads(response.content_bytes)["error"]["message"]
         response = await gateway.ask(b"not gzip", headers={"content-encoding": "gzip"})
         assert response.status == 400
-        assert (await gateway.ask(b'{"x":[' + b"[]," * 2_200_000 + b"[]]}")).status == 413
+        for values in (b"1," * 2_200_000, (b"[" * 500 + b"]" * 500 + b",") * 5000):
+            assert (await gateway.ask(b'{"x":[%b1]}' % values)).status == 413
     assert not replica.received and not gateway.tickets
+
+
+@pytest.mark.parametrize("field", ["tools", "cache_salt", "priority", "stream_options", "other"])
+async def test_no_depth_of_nesting_is_an_internal_error(field):
+    async def answer(received):
+        return web.json_response({})
+
+    async with MockReplica(answer) as replica, watched_gateway(replica) as gateway:
+        for depth in (200, 300, 900, 980, 1000, 1020, 1030):
+            value = b'{"a":' * depth + b"1" + b"}" * depth
+            response = await gateway.ask(b'{"stream":true,"%b":%b}' % (field.encode(), value))
+            assert response.status == 200 or (response.status == 400 and depth > 900)
 
 
 async def test_a_prompt_that_can_never_fit_is_refused_only_on_an_exact_count():
@@ -236,7 +249,7 @@ async def test_usage_is_read_from_the_end_of_a_huge_answer():
     assert gateway.tickets[0].charged == Usage(11, 0)
 
 
-async def test_http_1_0_pipelining_and_expect_all_work():
+async def test_http_1_0_pipelining_expect_and_an_offer_of_http_2_all_work():
     async with MockReplica() as replica, watched_gateway(replica) as gateway:
         reader, writer = await raw_connection(gateway, raw_post(chat(stream=True), version="1.0"))
         assert (await reader.read()).endswith(b"}\n\n" + DONE)
@@ -248,6 +261,12 @@ async def test_http_1_0_pipelining_and_expect_all_work():
         writer.close()
 
         assert (await gateway.ask(chat(), expect100=True)).status == 200
+
+        offer = "Connection: Upgrade, HTTP2-Settings\r\nUpgrade: h2c\r\nHTTP2-Settings: AA\r\n"
+        reader, writer = await raw_connection(gateway, raw_post(chat("Java"), headers=offer))
+        assert b" 200 " in await reader.readline()
+        assert replica.received[-1].json == chat("Java")
+        writer.close()
 
 
 PRINCIPALS = """

@@ -107,16 +107,19 @@ async def test_leaving_early_is_charged_the_prompt_and_what_was_generated():
         assert ticket.charged == Usage(ticket.prompt_tokens, 500)
 
 
-async def test_leaving_at_the_last_event_is_no_cancellation():
+@pytest.mark.parametrize(
+    ("last", "outcome"), [(DONE, Outcome.COMPLETED), (event({"error": "no"}), Outcome.FAILED)]
+)
+async def test_leaving_at_the_last_event_is_no_cancellation(last, outcome):
     async def answer(received):
-        await (await received.stream()).write(token() + usage_event(7, 1) + DONE)
+        await (await received.stream()).write(token() + usage_event(7, 1) + last)
         await asyncio.Future()
 
     async with MockReplica(answer) as replica, watched_gateway(replica) as gateway:
         async with gateway.post(chat(stream=True)) as response:
-            await response.content.readuntil(DONE)
+            await response.content.readuntil(last)
         [ticket] = await until(lambda: gateway.tickets)
-        assert (ticket.outcome, ticket.charged) == (Outcome.COMPLETED, Usage(7, 1))
+        assert (ticket.outcome, ticket.charged) == (outcome, Usage(7, 1))
 
 
 @pytest.mark.parametrize(
