@@ -63,6 +63,8 @@ def _cases() -> Iterator[tuple[str, str, dict[str, Any]]]:
         yield "Long prompt", CHAT_PATH, _chat(_text(size))
     yield "Long prompt in Japanese", CHAT_PATH, _chat(_text(10**6, "遅延が曲がる点を膝と呼ぶ。"))
     yield "Long prompt, a field dropped", CHAT_PATH, _chat(_text(10**6), priority=-1)
+    yield "Text at the body limit", CHAT_PATH, _chat(_text(30 * 10**6))
+    yield "Empty messages at the limit on values", CHAT_PATH, model | {"messages": [{}] * 10**6}
     for count, size in ((1, 2 * 10**6), (1, 20 * 10**6), (100, 20 * 10**6)):
         yield f"{count} image{'s' * (count > 1)}", CHAT_PATH, _chat(_images(count, size))
 
@@ -70,7 +72,7 @@ def _cases() -> Iterator[tuple[str, str, dict[str, Any]]]:
 async def _measure(port: int, path: str, document: object) -> tuple[float, float]:
     """Return the CPU seconds of a request, and the longest turn of the loop."""
     longest_s = 0.0
-    with wrk(port, 2, document, path, connections=1) as load:
+    with wrk(port, 3, document, path, connections=1) as load:
         os.sched_setaffinity(0, [processes.PROXY_CORE])
         before_s, turned_at = time.process_time(), time.thread_time()
         while load.poll() is None:

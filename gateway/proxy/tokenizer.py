@@ -2,6 +2,7 @@
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 from gateway.errors import UsageError
@@ -51,8 +52,9 @@ def _load(path: str) -> Any:
             "KNEEGATE_TOKENIZER is set, but `tokenizers` is not installed: "
             "install kneegate with its extra, kneegate[tokenizer]"
         ) from None
+    file = Path(path, "tokenizer.json") if Path(path).is_dir() else Path(path)
     try:
-        tokenizer = Tokenizer.from_file(path)
+        tokenizer = Tokenizer.from_str(file.read_text("utf-8-sig"))
         tokenizer.truncation = tokenizer.padding = None
         return tokenizer.compile()
     except (OSError, ValueError) as error:

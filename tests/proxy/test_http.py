@@ -102,6 +102,33 @@ async def test_a_body_past_the_limit_is_refused_before_it_has_all_arrived(way):
         assert (await gateway.ask(chat())).status == 200
 
 
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        (f"A: {'a' * 16_000}\r\n", b"200"),
+        (f"A: {'a' * 17_000}\r\n", b"400"),
+        ("A: a\r\n" * 100, b"200"),
+        ("A: a\r\n" * 129, b"400"),
+        ("Transfer-Encoding: chunked\r\n", b"400"),
+        ("A: a\nX-Vllm-Priority: -1\r\n", b"400"),
+    ],
+    ids=["long", "too long", "many", "too many", "two framings", "bare newline"],
+)
+async def test_headers_have_limits_above_real_use(headers, status):
+    async with MockReplica(max_field_size=20_000) as replica, watched_gateway(replica) as gateway:
+        reader, writer = await raw_connection(gateway, raw_post(chat(), headers=headers))
+        assert (await reader.readline()).split()[1] == status
+        writer.close()
+
+
+async def test_an_idle_connection_is_closed_before_the_engine_would(monkeypatch):
+    monkeypatch.setattr("gateway.proxy.upstream.IDLE_S", 0.05)
+    async with MockReplica() as replica, watched_gateway(replica, stall_timeout="0.2s") as gateway:
+        await gateway.ask(chat())
+        await until(lambda: replica.received[0].request.transport is None)
+        assert (await gateway.ask(chat())).status == 200
+
+
 async def test_slow_uploads_are_bounded_in_time_and_in_sum():
     unfinished = raw_post(chat("x " * 400))[:-1]
     async with (

@@ -12,6 +12,7 @@ from gateway.errors import UsageError
 from gateway.proxy import tokenizer
 from policies.ticket import Usage
 from tests.support.gateways import until, watched_gateway
+from tests.support.redis import RedisServer
 from tests.support.replica import DONE, MockReplica, chat, event, token
 
 ALICE, BOB = {"x-api-key": "sk-alice"}, {"x-api-key": "sk-bob"}
@@ -61,6 +62,22 @@ async def test_a_follow_up_goes_where_its_response_is_kept_and_only_for_its_owne
         for unknown in (previous, "resp_none", ["x"], "x" * 999):
             assert await create(gateway, BOB, previous_response_id=unknown) == (None, None, 404)
         assert await create(gateway, BOB, background=True) == (None, None, 400)
+
+
+async def test_a_response_is_found_from_another_gateway(principals_file):
+    with RedisServer() as redis:
+        settings = {"principals_file": principals_file, "redis_url": redis.url}
+        async with (
+            MockReplica(respond) as one,
+            MockReplica(respond) as other,
+            watched_gateway(one, other, **settings) as first,
+            watched_gateway(one, other, **settings) as second,
+        ):
+            await until(lambda: not first.gate.ledger.degraded and not second.gate.ledger.degraded)
+            previous, home, _ = await create(first, ALICE)
+            await until(lambda: second.gate.ledger.recall(f"response:{previous}"))
+            assert (await create(second, ALICE, previous_response_id=previous))[1:] == (home, 200)
+            assert (await create(second, BOB, previous_response_id=previous))[2] == 404
 
 
 async def test_a_follow_up_whose_replica_is_gone_is_refused_and_blocks_nobody():
@@ -125,7 +142,7 @@ def tokenizer_file(tmp_path):
         "pre_tokenizer": {"type": "Whitespace"},
         "model": {"type": "WordLevel", "vocab": {"?": 0}, "unk_token": "?"},
     }
-    (path := tmp_path / "tokenizer.json").write_text(json.dumps(document))
+    (path := tmp_path / "tokenizer.json").write_text(json.dumps(document), "utf-8-sig")
     return path
 
 
@@ -157,7 +174,7 @@ async def test_other_requests_are_served_while_a_huge_prompt_is_counted(
     monkeypatch.setattr(tokenizer, "_count", count_slowly)
     async with (
         MockReplica() as replica,
-        watched_gateway(replica, tokenizer=str(tokenizer_file)) as gateway,
+        watched_gateway(replica, tokenizer=str(tokenizer_file.parent)) as gateway,
     ):
         huge = asyncio.create_task(gateway.ask(chat("a " * 200_000)))
         await until(began.is_set)

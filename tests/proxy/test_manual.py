@@ -1,0 +1,18 @@
+from pathlib import Path
+
+from gateway.proxy.editing import STEERING_FIELDS
+from gateway.proxy.errors import Fault
+from gateway.proxy.routes import ROUTES
+from policies.refusal import Reason
+
+API = (Path(__file__).parents[2] / "docs/api.md").read_text()
+
+
+def test_the_manual_gives_every_reason_with_its_status():
+    for reason in (*Reason, *Fault):
+        rows = [row for row in API.splitlines() if row.startswith(f"| {reason.status} |")]
+        assert any(f"`{reason}`" in row for row in rows), reason
+
+
+def test_the_manual_names_every_route_and_every_dropped_field():
+    assert not [name for name in (*ROUTES, *STEERING_FIELDS) if f"{name}`" not in API]
