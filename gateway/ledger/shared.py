@@ -27,6 +27,7 @@ class SharedLedger(MemoryLedger):
         self.shares: list[Shares] = []  # They bind from a break until all gateways are back.
         self.lease_times = LeaseTimes()
         self._weight = 1
+        self._spent_apart: dict[str, int] = {}  # While the shares bind though Redis answers.
         self._denials: dict[str, Denial] = {}
         self._errands = count()
         self._loop = asyncio.get_running_loop()
@@ -119,6 +120,8 @@ class SharedLedger(MemoryLedger):
 
     def judge_again(self, degraded: bool, now: float) -> None:
         """Hold the unanswered takes to the shares. Degraded, those that fit are granted."""
+        if len(self.shares) == 1:
+            self._spent_apart = self._untold_amounts()
         takes = list(self.untold.takes.values())
         for take in takes:
             self._withdraw(take, now)
@@ -135,6 +138,8 @@ class SharedLedger(MemoryLedger):
                 self.grant(take.lease)
 
     def recover(self) -> None:
+        if self.degraded:
+            self._spent_apart = self._untold_amounts()
         self.degraded, self._weight = False, 1
 
     def own_holds(self) -> dict[str, int]:
@@ -177,9 +182,17 @@ class SharedLedger(MemoryLedger):
         self.lease_times.running.pop(take.lease, None)
 
     def _lacking(self, spend: Spend, now: float) -> float:
-        # Without the ceiling, a request larger than a share could never be admitted.
-        needed = min(spend.amount * self._weight, max(spend.amount, spend.capacity))
+        needed = spend.amount
+        if self.shares:
+            needed *= self.gateways
+            if not self.degraded:  # The others may still be, and spend unseen.
+                needed += (self.gateways - 1) * max(0, self._spent_apart.get(spend.counter, 0))
+            # Without the ceiling, a request larger than a share could never be admitted.
+            needed = min(needed, max(spend.amount, spend.capacity))
         return needed - self.left(spend, now)
+
+    def _untold_amounts(self) -> dict[str, int]:
+        return {counter: amount for counter, (amount, _) in self.untold.spends.items()}
 
     def _hold(self, counter: str, change: int) -> None:
         add(self._held, counter, change)
@@ -192,6 +205,8 @@ class SharedLedger(MemoryLedger):
         if self.degraded:
             before = self.untold.spent(spend.counter)
             seen = self._weighted(before + change) - self._weighted(before)
+        elif self.shares:
+            add(self._spent_apart, spend.counter, change)
         self._debt(spend.counter, now).change(seen, refill_per_s, now)
         self.untold.spend(spend.counter, change, refill_per_s)
         self.touched.set()

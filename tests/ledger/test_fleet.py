@@ -191,11 +191,12 @@ async def test_the_first_gateway_back_leaves_the_shares_of_the_others_alone(redi
     a, b, _ = await redis.gateways(3, lease_ttl_s=5)
     redis.kill()
     await asyncio.sleep(1)
+    assert await take_all(a, DAILY, tries=4) == 4
     redis.unreachable = set(redis.links[1:])
     redis.restart(empty=True)
     await asyncio.sleep(2)
     assert (a.degraded, b.degraded, a.gateways) == (False, True, 3)
-    assert await take_all(a, SLOT) == 1
+    assert (await take_all(a, SLOT), await take_all(a, DAILY)) == (1, 6)
     await asyncio.sleep(4)  # By now they count as dead.
     assert await take_all(a, SLOT) == 2
 
