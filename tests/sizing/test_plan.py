@@ -10,7 +10,7 @@ from gateway.loadtest.fronts import NoGateway
 from gateway.loadtest.records import Targets
 from gateway.loadtest.schedule import Request, write_schedule
 from gateway.loadtest.sizing.capacity import Planner, Trial
-from gateway.loadtest.sizing.search import last_true
+from gateway.loadtest.sizing.search import last_true, last_true_near
 from gateway.simulator.profile import Profile, StepCost
 
 # One request at a time, for exactly a second.
@@ -85,3 +85,9 @@ def test_goal_that_no_fleet_can_meet_names_the_prompts_that_never_fit(plan):
 def test_schedule_without_a_rate_is_refused(plan):
     with pytest.raises(UsageError, match="no rate"):
         plan([Request("a", 0, 1, 1)])
+
+
+@pytest.mark.parametrize("guess", [-3, 1, 6, 7, 8, 20, 99])
+@pytest.mark.parametrize("last", [0, 1, 7, 20])
+def test_a_search_finds_the_limit_from_any_guess(last, guess):
+    assert last_true_near(lambda count: count <= last, 20, guess) == last

@@ -39,10 +39,10 @@ def main(argv: list[str]) -> int:
     if (replicas := planner.replicas_needed()) is None:
         _report(_out_of_reach(planner))
         return 1
-    planners = [planner] + [
-        replace(planner, profile=replace(profile, pool_tokens=profile.pool_tokens * multiple))
-        for multiple in _POOL_MULTIPLES
-    ]
+    planners = [planner]
+    for multiple in _POOL_MULTIPLES:
+        larger = replace(profile, pool_tokens=profile.pool_tokens * multiple)
+        planners.append(replace(planner, profile=larger, guide=planners[-1]))
     _report(*_findings(planner, replicas), "")
     _report(*aligned(_pool_table(planners, replicas)))
     if arguments.plot:

@@ -9,7 +9,7 @@ from gateway.loadtest.fronts import Front
 from gateway.loadtest.records import Record, Targets
 from gateway.loadtest.replay import replay
 from gateway.loadtest.schedule import Request
-from gateway.loadtest.sizing.search import last_true
+from gateway.loadtest.sizing.search import last_true, last_true_near
 from gateway.loadtest.trial import Terms
 from gateway.simulator.profile import Profile
 
@@ -43,6 +43,8 @@ class Planner:
     targets: Targets
     share: float
     on_trial: Callable[[Profile, int, float, Trial], object] = lambda *_: None
+    guide: "Planner | None" = None
+    """A planner for a similar profile. Each search starts from its answer."""
     trials: dict[tuple[int, int], Trial] = field(default_factory=dict, init=False)
     """By replicas, and by steps of load above the schedule's."""
 
@@ -69,18 +71,17 @@ class Planner:
         enough = [
             n for (n, steps), t in self.trials.items() if not steps and t.good_share >= self.share
         ]
-        replicas = last_true(too_few, min(enough, default=MOST_REPLICAS) - 1) + 1
+        most = min(enough, default=MOST_REPLICAS) - 1
+        guess = self.guide and self.guide.replicas_needed()
+        if guess and most:
+            replicas = last_true_near(too_few, most, guess - 1) + 1
+        else:
+            replicas = last_true(too_few, most) + 1
         return replicas if self.trial(replicas).good_share >= self.share else None
 
     def margins(self, replicas: int) -> Margins:
-        def last_step(share: float, start: int) -> int:
-            def holds(steps: int) -> bool:
-                return self.trial(replicas, start + steps).good_share >= share
-
-            return start + last_true(holds, _MOST_STEPS - start, first=8) if holds(0) else -1
-
-        on_target = last_step(self.share, 0)
-        standing = last_step(CLIFF_SHARE, max(0, on_target) if self.share >= CLIFF_SHARE else 0)
+        on_target = self._last_step(replicas, self.share)
+        standing = self._last_step(replicas, CLIFF_SHARE)
         return Margins(_LOAD_STEP**on_target, _LOAD_STEP ** (standing + 1))
 
     def curve(self, replicas: int) -> list[tuple[float, float]]:
@@ -90,6 +91,20 @@ class Planner:
             for (count, steps), trial in self.trials.items()
             if count == replicas
         )
+
+    def _last_step(self, replicas: int, share: float) -> int:
+        """Return the last step of load at which the share holds, or -1."""
+        start = max(0, self._last_step(replicas, self.share)) if share < self.share else 0
+
+        def holds(steps: int) -> bool:
+            return self.trial(replicas, start + steps).good_share >= share
+
+        if not holds(0):
+            return -1
+        if self.guide and start < _MOST_STEPS:
+            guess = self.guide._last_step(replicas, share) - start
+            return start + last_true_near(holds, _MOST_STEPS - start, guess)
+        return start + last_true(holds, _MOST_STEPS - start, first=8)
 
 
 def _last_chance_s(requests: Sequence[Request], targets: Targets) -> float | None:
