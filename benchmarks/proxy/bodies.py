@@ -64,7 +64,7 @@ def _cases() -> Iterator[tuple[str, str, dict[str, Any]]]:
     yield "Long prompt in Japanese", CHAT_PATH, _chat(_text(10**6, "遅延が曲がる点を膝と呼ぶ。"))
     yield "Long prompt, a field dropped", CHAT_PATH, _chat(_text(10**6), priority=-1)
     yield "Text at the body limit", CHAT_PATH, _chat(_text(30 * 10**6))
-    yield "Empty messages at the limit on values", CHAT_PATH, model | {"messages": [{}] * 10**6}
+    yield "900,000 empty messages", CHAT_PATH, model | {"messages": [{}] * 900_000}
     for count, size in ((1, 2 * 10**6), (1, 20 * 10**6), (100, 20 * 10**6)):
         yield f"{count} image{'s' * (count > 1)}", CHAT_PATH, _chat(_images(count, size))
 

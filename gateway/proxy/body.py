@@ -19,6 +19,7 @@ Json = dict[str, Any]
 
 # A JSON value takes far more memory than its text. Each follows a comma or an opening bracket.
 MAX_PUNCTUATION = 2_000_000
+MAX_STRINGS = 250_000
 
 _BASE64 = (string.ascii_letters + string.digits + "+/-_").encode()
 _LARGE_BYTES = 256 * 1024
@@ -36,13 +37,13 @@ def folded_bytes(text: bytes) -> int:
 
 
 class Body:
-    __slots__ = ("_folds", "_parts", "_punctuation", "size")
+    __slots__ = ("_folds", "_parts", "_punctuation", "_quotes", "size")
 
     def __init__(self) -> None:
         self.size = 0  # As received.
         self._parts: list[bytes] = []
         self._folds: list[bytes] = []
-        self._punctuation = 0
+        self._punctuation = self._quotes = 0
 
     @property
     def is_folded(self) -> bool:
@@ -60,11 +61,15 @@ class Body:
         for start in range(0, len(data), _PIECE_BYTES):
             piece = data[start : start + _PIECE_BYTES]
             rest = piece.translate(None, _BASE64)
-            if not rest and len(piece) == _PIECE_BYTES:
+            if rest:
+                self._punctuation += sum(map(rest.count, b",[{"))
+                self._quotes += rest.count(b'"') - piece.count(b'\\"')
+            elif len(piece) == _PIECE_BYTES:
                 self._folds.append(piece[_KEPT_BYTES:])
                 piece = piece[:_KEPT_BYTES] + _STUB % (len(self._folds) - 1)
-            self._punctuation += sum(map(rest.count, b",[{"))
             self._parts.append(piece)
+        if self._quotes > 2 * MAX_STRINGS:
+            raise Rejected(Fault.TOO_LARGE, f"The body has over {MAX_STRINGS} strings.")
         if self._punctuation > MAX_PUNCTUATION:
             message = f"The body has over {MAX_PUNCTUATION} commas and opening brackets."
             raise Rejected(Fault.TOO_LARGE, message)

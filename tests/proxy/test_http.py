@@ -74,13 +74,13 @@ async def test_large_text_and_images_arrive_whole_and_only_text_is_counted(field
     image = base64.b64encode(random.Random(0).randbytes(3_000_000)).decode()
     content = [
         {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{image}"}},
-        {"type": "text", "text": "ACGT" * 400_000 + " é" * 500_000},
+        {"type": "text", "text": "ACGT" * 400_000 + '"é' * 900_000},
     ]
     async with MockReplica() as replica, watched_gateway(replica) as gateway:
         assert (await gateway.ask(chat(content, **fields))).status == 200
     assert replica.received[0].json["messages"][0]["content"] == content
     demand = gateway.tickets[0].demand
-    assert (demand.text_bytes, demand.media_items) == (3_100_000, 1)
+    assert (demand.text_bytes, demand.media_items) == (4_300_000, 1)
 
 
 @pytest.mark.parametrize("way", ["declared", "chunked", "compressed"])
@@ -169,7 +169,11 @@ async def test_malformed_requests_get_a_clear_400_and_no_slot():
             assert json.loads(response.content_bytes)["error"]["message"]
         response = await gateway.ask(b"not gzip", headers={"content-encoding": "gzip"})
         assert response.status == 400
-        for values in (b"1," * 2_200_000, (b"[" * 500 + b"]" * 500 + b",") * 5000):
+        for values in (
+            b"1," * 2_200_000,
+            b'"a",' * 350_000,
+            (b"[" * 500 + b"]" * 500 + b",") * 5000,
+        ):
             assert (await gateway.ask(b'{"x":[%b1]}' % values)).status == 413
     assert not replica.received and not gateway.tickets
 
