@@ -4,6 +4,7 @@ import asyncio
 import logging
 import math
 import random
+from collections import deque
 from contextlib import suppress
 from enum import StrEnum
 
@@ -14,10 +15,12 @@ from gateway.replicas.engines.base import Engine
 from gateway.replicas.health import Health
 from gateway.replicas.probe import Probe
 from gateway.replicas.probing import Probing
-from policies.replica import Reading
+from policies.replica import Reading, Replica
 
 _ROUNDS_PER_DISCOVERY = 5
 _ROUNDS_PER_CONNECTION = 30
+_FAILURES_TO_SET_ASIDE = 5
+_ROUNDS_SET_ASIDE = 10
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +47,8 @@ class Watch:
         self._interval_s = probing.interval_s
         self._health = Health(probing.interval_s)
         self._suspected = asyncio.Event()
-        self._answered_at = -math.inf
+        self._answered_at = self._set_aside_until = -math.inf
+        self._failed_at: deque[float] = deque(maxlen=_FAILURES_TO_SET_ASIDE)
         self._logged_state = State.STARTING
         gate.update(self.name, self.probe.facts(healthy=False), ease_in)
         self.replica = gate.fleet.replicas[self.name]
@@ -64,17 +68,23 @@ class Watch:
         self._answered_at = self._loop.time()
 
     def broke_off(self) -> None:
-        """Report a reset or a 5xx. One caller's request can cause those, so a probe decides."""
+        """Report a reset or a 5xx. One caller's request can cause those, so a probe decides.
+
+        But a replica that does nothing except fail is always the emptiest, and would draw
+        requests away from those that work.
+        """
         self._suspected.set()
+        now = self._loop.time()
+        self._failed_at.append(now)
+        if self._health.up and self._only_fails() and all(self._peers()):
+            self._set_aside_until = now + _ROUNDS_SET_ASIDE * self._interval_s
+            self._take_out("It passes probes, but fails every request.")
 
     def connection_failed(self) -> None:
         """Report a failure to connect. The replica is out until a probe gets through."""
         self._suspected.set()
-        models = self._gate.fleet.models
-        if all(len(models[name].serving) > 1 for name in self.replica.facts.models):
-            self._health.up = False
-            self.problem = "A request could not connect to it."
-            self.publish()
+        if all(self._peers()):
+            self._take_out("A request could not connect to it.")
 
     def publish(self) -> None:
         facts = self.probe.facts(self._health.up, self.drained_by_hand or self.leaving)
@@ -128,10 +138,33 @@ class Watch:
             self.problem = str(error)
             self._health.missed(error.trouble, self._last_output_at(), self._loop.time())
         else:
-            self.problem = None
-            self._health.passed()
+            if self._loop.time() >= self._set_aside_until or not all(self._peers()):
+                self.problem = None
+                self._health.passed()
         self.publish()
         self._gate.observe(self.name, reading)
+
+    def _take_out(self, problem: str) -> None:
+        self._health.up = False
+        self.problem = problem
+        self.publish()
+
+    def _peers(self) -> list[list[Replica]]:
+        """Return, for each of its models, the other replicas that serve it now."""
+        models = self._gate.fleet.models
+        return [
+            [each for each in models[name].serving if each is not self.replica]
+            for name in self.replica.facts.models
+        ]
+
+    def _only_fails(self) -> bool:
+        """Whether its last few requests failed, with no other work going on meanwhile."""
+        since = self._failed_at[0]
+        return (
+            len(self._failed_at) == _FAILURES_TO_SET_ASIDE
+            and self._last_output_at() < since
+            and not any((each.admitted_at or since) < since for each in self.replica.running)
+        )
 
     def _last_output_at(self) -> float:
         return max([self._answered_at, *(each.last_token_at for each in self.replica.running)])

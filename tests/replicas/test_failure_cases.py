@@ -85,6 +85,58 @@ async def test_error_answers_do_not_mark_a_replica_dead(status, caplog):
         assert "is down" not in caplog.text
 
 
+async def failing(_):
+    return web.json_response({"error": "out of memory"}, status=500)
+
+
+async def test_a_replica_that_fails_every_request_stops_drawing_them():
+    async with (
+        MockReplica(failing) as broken,
+        MockReplica() as working,
+        watched_gateway(broken, working, **NEVER) as gateway,
+    ):
+        statuses = [(await gateway.ask(chat())).status for _ in range(20)]
+        assert statuses == [500] * 5 + [200] * 15
+
+
+async def test_a_replica_set_aside_for_failing_rejoins_unaided(caplog):
+    async with (
+        MockReplica(failing) as broken,
+        MockReplica() as working,
+        watched_gateway(broken, working, **OFTEN) as gateway,
+    ):
+        for _ in range(5):
+            await gateway.ask(chat())
+        assert "fails every request" in caplog.text
+        await until(lambda: gateway.gate.fleet.replicas[broken.name].serving)
+
+
+async def test_requests_that_fail_anywhere_take_out_no_busy_replica_and_never_the_last():
+    async def failing_on_poison(received):
+        if "poison" in received.json:
+            return await failing(received)
+        await done.wait()
+        return web.json_response({})
+
+    done = asyncio.Event()
+    async with (
+        MockReplica(failing_on_poison) as one,
+        MockReplica(failing_on_poison) as other,
+        watched_gateway(one, other, **NEVER) as gateway,
+    ):
+        model = gateway.gate.fleet.models["m"]
+        calls = asyncio.gather(gateway.ask(chat()), gateway.ask(chat()))
+        await until(lambda: one.open and other.open)
+        for _ in range(20):
+            await gateway.ask(chat(poison=True))
+        assert len(model.serving) == 2
+        done.set()
+        await calls
+        for _ in range(20):
+            await gateway.ask(chat(poison=True))
+        assert len(model.serving) == 1
+
+
 @pytest.mark.parametrize("stream", [False, True])
 async def test_calls_go_round_a_replica_that_refuses_connections_before_any_probe_knows(stream):
     async with (
