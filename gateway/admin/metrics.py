@@ -40,7 +40,6 @@ _OF_A_REPLICA: dict[str, tuple[str, Callable[[Replica], float | None]]] = {
     "replica_kv_used_ratio": ("Share of the pool in use.", lambda r: r.reading.kv_used_share),
     "replica_engine_running": ("Requests the engine runs.", lambda r: r.reading.running),
     "replica_engine_waiting": ("Requests in the engine's queue.", lambda r: r.reading.waiting),
-    "retractions_total": ("Running requests that the engine preempted.", known_retractions),
     "replica_prefix_hit_tokens_total": (
         "Prompt tokens found in the engine's prefix cache.",
         lambda r: r.reading.prefix_hit_tokens_total,
@@ -145,6 +144,14 @@ class FleetCollector:
         replicas = self._parts.replicas
         for name, (meaning, read) in _OF_A_REPLICA.items():
             yield _family(name, meaning, ["replica"], [([r.name], read(r)) for r in replicas])
+        # Scripts count on this series. The empty name keeps it there, and claims 0 of no replica.
+        known = [([r.name], n) for r in replicas if (n := known_retractions(r)) is not None]
+        yield _family(
+            "retractions_total",
+            "Running requests that the engine preempted.",
+            ["replica"],
+            known or [([""], 0)],
+        )
         limits = [limit for limit in Limit if limit is not Limit.NONE]
         yield _family(
             "replica_limit",

@@ -35,7 +35,9 @@ async def test_before_any_replica_answers_figures_are_unknown_and_never_zero(dea
         assert scrape("rejections_total", reason="queue_full") == 0
         assert scrape("rejections_total", reason="malformed") == 0
         assert scrape("replica_up") == 0
-        for name in ("retractions_total", "replica_kv_used_ratio", "replica_knee", "gateways"):
+        assert scrape("retractions_total", replica="") == 0
+        assert scrape("retractions_total", replica=bench.names[0]) is None
+        for name in ("replica_kv_used_ratio", "replica_knee", "gateways"):
             assert scrape(name) is None and f"kneegate_{name}" in scrape.declared
         status = json.loads((await bench.ask("/status.json"))[1])
         assert status["finding"]["cause"] == "no_replica"
