@@ -82,9 +82,14 @@ def test_goal_that_no_fleet_can_meet_names_the_prompts_that_never_fit(plan):
     assert "5 prompts exceed" in out
 
 
-def test_schedule_without_a_rate_is_refused(plan):
+@pytest.mark.parametrize("offset_s", [0, 5])
+def test_one_burst_gets_its_count_of_replicas_but_no_cliff(plan, offset_s, tmp_path):
+    burst = [Request(str(n), offset_s, 512, 8) for n in range(20)]
+    status, out = plan(burst)
+    assert status == 0
+    assert "Replicas needed: " in out and "no rate" in out and "their cliff" not in out
     with pytest.raises(UsageError, match="no rate"):
-        plan([Request("a", 0, 1, 1)])
+        plan(burst, "--plot", str(tmp_path / "plot.svg"))
 
 
 @pytest.mark.parametrize("guess", [-3, 1, 6, 7, 8, 20, 99])

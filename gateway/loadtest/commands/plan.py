@@ -2,7 +2,7 @@
 
 import argparse
 import sys
-from dataclasses import replace
+from dataclasses import astuple, replace
 from pathlib import Path
 
 from gateway.errors import UsageError
@@ -19,14 +19,16 @@ from gateway.simulator.profile_file import add_profile_arguments, profile_from_a
 from policies.rules import Order, Rules
 
 _POOL_MULTIPLES = (2, 4)
+_NO_RATE = "All requests start at once, so there is no rate to raise toward a cliff."
 
 
 def main(argv: list[str]) -> int:
     arguments = _parser().parse_args(argv)
     profile, targets = profile_from_arguments(arguments), options.targets(arguments)
     requests = read_schedule(arguments.schedule)
-    if not any(request.offset_s for request in requests):
-        raise UsageError(f"{arguments.schedule}: all requests start at once, so it has no rate")
+    has_rate = requests[0].offset_s < requests[-1].offset_s
+    if arguments.plot and not has_rate:
+        raise UsageError(f"--plot: all of {arguments.schedule} starts at once, so it has no rate")
     front, way_in = _front(arguments, targets)
     planner = Planner(requests, profile, front, targets, arguments.share, _show_progress)
     print(
@@ -43,8 +45,9 @@ def main(argv: list[str]) -> int:
     for multiple in _POOL_MULTIPLES:
         larger = replace(profile, pool_tokens=profile.pool_tokens * multiple)
         planners.append(replace(planner, profile=larger, guide=planners[-1]))
-    _report(*_findings(planner, replicas), "")
-    _report(*aligned(_pool_table(planners, replicas)))
+    _report(_needed(planner, replicas))
+    _report(*(_margins(planner, replicas) if has_rate else [_NO_RATE]), "")
+    _report(*aligned(_pool_table(planners, replicas, has_rate)))
     if arguments.plot:
         with options.writing(arguments.plot):
             arguments.plot.write_text(_plot(planners, replicas), encoding="utf-8")
@@ -88,24 +91,29 @@ def _out_of_reach(planner: Planner) -> str:
     )
 
 
-def _findings(planner: Planner, replicas: int) -> list[str]:
-    margins = planner.margins(replicas)
+def _needed(planner: Planner, replicas: int) -> str:
     shares = f"{planner.trial(replicas).good_share:.1%} on target"
     if replicas > 1:
         shares += f"; {planner.trial(replicas - 1).good_share:.1%} with {replicas - 1}"
+    return f"Replicas needed: {replicas} ({shares})."
+
+
+def _margins(planner: Planner, replicas: int) -> list[str]:
+    margins = planner.margins(replicas)
     return [
-        f"Replicas needed: {replicas} ({shares}).",
         f"They hold the goal up to {_load(margins.on_target_to)} this load.",
         f"The cliff, where under {CLIFF_SHARE:.0%} are on target, is at {_load(margins.cliff_at)}.",
     ]
 
 
-def _pool_table(planners: list[Planner], replicas: int) -> list[list[str]]:
-    table = [["pool, tokens", "replicas needed", f"{replicas} hold the goal to", "their cliff"]]
+def _pool_table(planners: list[Planner], replicas: int, has_rate: bool) -> list[list[str]]:
+    table = [["pool, tokens", "replicas needed"]]
+    if has_rate:
+        table[0] += [f"{replicas} hold the goal to", "their cliff"]
     for planner in planners:
-        margins, needed = planner.margins(replicas), planner.replicas_needed()
-        loads = map(_load, (margins.on_target_to, margins.cliff_at))
-        table.append([f"{planner.profile.pool_tokens:,}", str(needed or "-"), *loads])
+        loads = astuple(planner.margins(replicas)) if has_rate else ()
+        needed = str(planner.replicas_needed() or "-")
+        table.append([f"{planner.profile.pool_tokens:,}", needed, *map(_load, loads)])
     return table
 
 
