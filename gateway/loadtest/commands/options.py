@@ -5,11 +5,11 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from urllib.parse import urlsplit
 
 from gateway.durations import duration
 from gateway.errors import UsageError
 from gateway.loadtest.records import Targets
+from gateway.replicas.address import parse_replicas
 
 
 def seconds(text: str) -> float:
@@ -41,20 +41,16 @@ def whole(most: int) -> Callable[[str], int]:
 
 
 def server_url(text: str) -> str:
-    """Return a server's root, given that or one of its usual routes."""
+    """Return a server's root, given anything that would name it in `KNEEGATE_REPLICAS`."""
     try:
-        parts = urlsplit(text.strip())
-        is_url = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-    except ValueError:
-        is_url = False
-    if not is_url:
-        raise argparse.ArgumentTypeError("give a URL like http://127.0.0.1:8080")
-    if parts.username is not None or parts.query:
-        raise argparse.ArgumentTypeError("give a URL without a password or query; see --api-key")
-    path = parts.path.rstrip("/")
-    for route in ("/metrics", "/completions", "/chat", "/v1"):
-        path = path.removesuffix(route)
-    return f"{parts.scheme}://{parts.netloc}{path}"
+        address, *others = parse_replicas(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    if others or address.follow_dns:
+        raise argparse.ArgumentTypeError("give one server, such as http://127.0.0.1:8080")
+    if address.authorization:
+        raise argparse.ArgumentTypeError("give a URL without a password; see --api-key")
+    return str(address)
 
 
 def api_key(text: str) -> str:

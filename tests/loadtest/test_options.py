@@ -1,0 +1,29 @@
+from argparse import ArgumentTypeError
+
+import pytest
+
+from gateway.loadtest.commands.options import server_url
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "gpu-1:8000",
+        "http://gpu-1:8000/v1/",
+        "HTTP://gpu-1:8000/v1/models",
+        "http://gpu-1:8000/v1/chat/completions",
+        "http://gpu-1:8000/metrics",
+        "http://gpu-1:8000?knee=16",
+    ],
+)
+def test_a_url_is_read_as_in_the_list_of_replicas(text):
+    assert server_url(text) == "http://gpu-1:8000"
+
+
+@pytest.mark.parametrize(
+    "text", ["", "a:1,b:2", "dns+http://a:1", "ftp://a", "http://me:secret@a", "a?key=secret"]
+)
+def test_a_url_names_one_server_and_holds_no_secret(text):
+    with pytest.raises(ArgumentTypeError) as raised:
+        server_url(text)
+    assert "secret" not in str(raised.value)
