@@ -44,7 +44,10 @@ class Comparison:
 
     @property
     def full_title(self) -> str:
-        return self.title + " (simulated)" * all(about.simulated for about in self.abouts.values())
+        simulated = [label for label, about in self.abouts.items() if about.simulated]
+        if 0 < len(simulated) < len(self.abouts):
+            return f"{self.title} (simulated: {', '.join(simulated)})"
+        return self.title + " (simulated)" * bool(simulated)
 
     @property
     def kinds(self) -> list[str]:

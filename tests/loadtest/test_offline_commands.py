@@ -160,3 +160,13 @@ def test_compare_runs_three_rules_on_two_loads_and_names_the_price(capsys):
         assert text.count("Best: FCFS with limits") == 2
         assert "fewer answers than no gateway" in text
     assert "src=" not in page and "href=" not in page
+
+
+def test_a_report_says_which_of_its_runs_are_simulated(capsys):
+    requests = [Request("a", 0, 100, 3)]
+    store("model", requests)
+    live = runs.About("live", schedule_hash(requests), False, {})
+    runs.write_run(Path("live"), live, store("live", requests))
+    report.main(["live", "model"])
+    assert "(simulated: model)" in capsys.readouterr().out
+    assert "(simulated: model)" in Path("report.html").read_text()
