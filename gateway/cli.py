@@ -3,6 +3,7 @@
 import argparse
 import sys
 from importlib import import_module
+from importlib.metadata import version
 
 from gateway.errors import UsageError
 
@@ -29,6 +30,7 @@ def main() -> int:
         epilog=f"commands:\n{listing}\n\n`kneegate COMMAND --help` lists a command's options.",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
+    parser.add_argument("--version", action="version", version=f"kneegate {version('kneegate')}")
     parser.add_argument("command", choices=COMMANDS, metavar="COMMAND")
     command = parser.parse_args(sys.argv[1:2] or ["--help"]).command
     try:

@@ -72,3 +72,8 @@ def test_links_lead_to_files_and_headings_that_exist():
             if anchor:
                 headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
                 assert anchor in [each.lower().replace(" ", "-") for each in headings]
+
+
+async def test_the_command_tells_its_version(tmp_path):
+    process = await shell("kneegate --version", tmp_path)
+    assert re.fullmatch(rb"kneegate \d\S+\n", (await process.communicate())[0])
