@@ -13,7 +13,7 @@ from gateway.proxy.relay import End, Relay
 from gateway.proxy.routes import GENERATE, RESPONSES, Route
 from gateway.proxy.stored import StoredResponses
 from gateway.proxy.upstream import Connection, Pool
-from gateway.proxy.watching import EventWatch
+from gateway.proxy.watching import EventWatch, WholeWatch
 from gateway.replicas.watch import Watch
 from gateway.replicas.watcher import Watcher
 from gateway.settings import Settings
@@ -21,6 +21,7 @@ from policies.ticket import Outcome, Usage
 
 # A pooled connection that ends this soon after a request, without a byte, was already closing.
 _STALE_WITHIN_S = 0.5
+_ENVELOPE_BYTES, _BYTES_PER_TOKEN = 200, 4  # For an unstreamed answer that reports no usage.
 _OUT_OF_SOCKETS = (errno.EMFILE, errno.ENFILE)
 
 
@@ -157,6 +158,9 @@ def _usage(outbound: Outbound, relay: Relay, outcome: Outcome) -> Usage | None:
     if outbound.route is GENERATE and ticket.demand.streamed and ticket.sequences > 1:
         return None  # Each event counts only its own sequence.
     usage = relay.watch.usage()
+    if not usage and outcome is Outcome.COMPLETED and isinstance(relay.watch, WholeWatch):
+        guess = max(1, (relay.watch.size - _ENVELOPE_BYTES) // _BYTES_PER_TOKEN)
+        ticket.generated_tokens = min(guess, ticket.limit_tokens * ticket.sequences)
     if usage and not (outcome is Outcome.COMPLETED and usage.output_tokens):
         usage.output_tokens = max(usage.output_tokens, round(ticket.generated_tokens))
     return usage

@@ -17,7 +17,7 @@ _NEWLINE = ord("\n")
 _DONE = re.compile(rb"data: ?\[DONE\]")
 _EVENT_END = re.compile(rb"\n\r?\n")
 _DATA_LINE = re.compile(rb"^data:(.*)", re.MULTILINE)
-_NO_CHOICES = re.compile(rb'"choices": ?\[\]')
+_A_CHOICE = re.compile(rb'"choices": ?\[\s*\{')
 
 
 class EventTooLarge(Exception):
@@ -87,7 +87,7 @@ class EventWatch:
             self.failed = True
         elif b'_tokens":' in event or b'"timings"' in event:
             self._counts = (*self._counts[:1], event)
-            return not (self._hide_usage and _NO_CHOICES.search(event) and b'"usage"' in event)
+            return not (self._hide_usage and b'"usage"' in event and not _A_CHOICE.search(event))
         return True
 
     def _whole_events(self, data: bytes, last: bool) -> list[bytes]:
@@ -114,19 +114,19 @@ class EventWatch:
 class WholeWatch:
     """Passes on an answer that is not a stream, keeping enough to read its usage."""
 
-    __slots__ = ("_kept", "_size")
+    __slots__ = ("_kept", "size")
 
     failed = False
     finished = False  # Only HTTP can tell.
 
     def __init__(self) -> None:
         self._kept: list[bytes] = []
-        self._size = 0
+        self.size = 0
 
     def feed(self, data: bytes, last: bool) -> tuple[bytes, int]:
         self._kept.append(data)
-        self._size += len(data)
-        if self._size > _MAX_KEPT_BYTES:
+        self.size += len(data)
+        if self.size > _MAX_KEPT_BYTES:
             self._kept = [b"".join(self._kept)[-_TAIL_BYTES:]]
         return data, 0
 
@@ -134,7 +134,7 @@ class WholeWatch:
         return parse(b"".join(self._kept))
 
     def usage(self) -> Usage | None:
-        if self._size > _MAX_KEPT_BYTES:
+        if self.size > _MAX_KEPT_BYTES:
             return usage_at_end(self._kept[0])
         return usage_in(self.document())
 

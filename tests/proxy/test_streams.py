@@ -95,6 +95,22 @@ async def test_without_reported_usage_an_estimate_is_charged():
     assert 80 < ticket.charged.prompt_tokens < 130 and ticket.charged.output_tokens == 5
 
 
+@pytest.mark.parametrize(("limit", "least", "most"), [(1000, 350, 450), (100, 100, 100)])
+async def test_an_unstreamed_answer_without_usage_is_charged_by_its_size(limit, least, most):
+    async def answer(received):
+        return web.json_response({"choices": [{"message": {"content": " the" * 400}}]})
+
+    async with MockReplica(answer) as replica, watched_gateway(replica) as gateway:
+        await gateway.ask(chat(max_tokens=limit))
+    assert least <= gateway.tickets[0].charged.output_tokens <= most
+
+
+async def test_usage_that_comes_without_choices_is_hidden_too():
+    answer = streaming(token(), event({"usage": {"prompt_tokens": 7}}), DONE)
+    async with MockReplica(answer) as replica, watched_gateway(replica) as gateway:
+        assert (await gateway.ask(chat(stream=True))).content_bytes == token() + DONE
+
+
 async def test_leaving_early_is_charged_the_prompt_and_what_was_generated():
     async def answer(received):
         await (await received.stream()).write(token() * 500)
