@@ -51,6 +51,7 @@ async def added_latency(server, principals, requests=2000):
 
 
 async def time_at_knee(server, principals, knee, duration_s=15):
+    """Return the share of the time with every slot in use, and the share of slots in use."""
     changes = []
 
     async def answer(received):
@@ -71,12 +72,14 @@ async def time_at_knee(server, principals, knee, duration_s=15):
     ):
         start, end = time.perf_counter() + 1, time.perf_counter() + 1 + duration_s
         await asyncio.gather(*(user(gateway, end) for gateway in g for _ in range(knee + 1)))
-    running, full_s = 0, 0.0
+    running, full_s, slot_s = 0, 0.0, 0.0
     for (at, change), (next_at, _) in pairwise(changes):
         running += change
         assert running <= knee
-        full_s += (running == knee) * max(0, min(end, next_at) - max(start, at))
-    return full_s / duration_s
+        span_s = max(0, min(end, next_at) - max(start, at))
+        full_s += (running == knee) * span_s
+        slot_s += running * span_s
+    return full_s / duration_s, slot_s / knee / duration_s
 
 
 async def cost(server, gateways, together, admissions=3000):
@@ -117,8 +120,9 @@ async def main():
         median_ms, p99_ms = await added_latency(server, principals)
         print_row("Latency that Redis adds, median", f"{median_ms:.2f} ms")
         print_row("Latency that Redis adds, P99", f"{p99_ms:.2f} ms")
-        share = await time_at_knee(server, principals, knee=3)
+        share, use = await time_at_knee(server, principals, knee=3)
         print_row("Time at a knee of 3, with 200 ms requests and a standing queue", f"{share:.1%}")
+        print_row("Slots in use in that run, on average", f"{use:.1%}")
         print()
         print_header(
             *("Gateways", "Requests in a call", "Redis (µs)", "All gateways (µs)"),
