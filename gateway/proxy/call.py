@@ -100,7 +100,8 @@ class Call:
             b"" if self.keep_alive else b"connection: close\r\n",
         )
 
-    def send(self, data: bytes, last: bool) -> None:
+    def send(self, data: bytes, last: bool) -> int:
+        """Return how many bytes now wait for the caller to read."""
         if self._chunked:
             if data:
                 data = b"%x\r\n%b\r\n" % (len(data), data)
@@ -108,8 +109,11 @@ class Call:
                 data += b"0\r\n\r\n"
         if self._head:
             data, self._head = self._head + data, b""
-        if not self._transport.is_closing():
-            self._transport.write(data)
+        transport = self._transport
+        if transport.is_closing():
+            return 0
+        transport.write(data)
+        return transport.get_write_buffer_size()
 
     def answer(self, status: int, body: bytes, headers: bytes = b"") -> None:
         self.begin(status, JSON_TYPE + headers, len(body))

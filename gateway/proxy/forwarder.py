@@ -9,10 +9,11 @@ from gateway.proxy.call import Call
 from gateway.proxy.errors import Fault, error_event
 from gateway.proxy.headers import rate_limits
 from gateway.proxy.outbound import Outbound
+from gateway.proxy.pool import Pool
 from gateway.proxy.relay import End, Relay
 from gateway.proxy.routes import GENERATE, RESPONSES, Route
 from gateway.proxy.stored import StoredResponses
-from gateway.proxy.upstream import Connection, Pool
+from gateway.proxy.upstream import Connection
 from gateway.proxy.watching import EventWatch, WholeWatch
 from gateway.replicas.watch import Watch
 from gateway.replicas.watcher import Watcher

@@ -13,6 +13,8 @@ from gateway.proxy.upstream import Connection
 from gateway.proxy.watching import EventTooLarge, EventWatch, WholeWatch
 from policies.placement import eligible
 
+_MAX_UNREAD_BYTES = 65536  # Where the transport pauses its writer.
+
 
 class End(Enum):
     ANSWERED = auto()  # Whole, whatever its status.
@@ -32,7 +34,6 @@ class Relay:
         "_loop",
         "_observe_gap",
         "_outbound",
-        "_protocol",
         "_recorder",
         "_ticket",
         "ended",
@@ -55,7 +56,6 @@ class Relay:
         self.status = 0  # Until the head arrives.
         self.watch: EventWatch | WholeWatch = WholeWatch()
         self._call = call
-        self._protocol = call.request.protocol
         self._outbound = outbound
         self._ticket = outbound.ticket
         self._connection = connection
@@ -91,7 +91,7 @@ class Relay:
             self.stop(End.BROKEN)
             return
         whole = last and (isinstance(watch, WholeWatch) or watch.finished or watch.failed)
-        self._call.send(data, whole)
+        unread_bytes = self._call.send(data, whole)
         self.heard_at = now = self._loop.time()
         if tokens:
             ticket = self._ticket
@@ -103,7 +103,7 @@ class Relay:
                 self._observe_gap(gap_s)
         if last:
             self._end(End.ANSWERED if whole else End.BROKEN)
-        elif self._protocol.writing_paused and not self._draining:
+        elif unread_bytes > _MAX_UNREAD_BYTES and not self._draining:
             self._connection.transport.pause_reading()
             self._draining = self._loop.create_task(self._resume_when_drained())
 

@@ -1,15 +1,10 @@
-"""A small HTTP/1.1 client for the replicas: pooled connections that report by callback."""
+"""A small HTTP/1.1 client for the replicas: connections that report by callback."""
 
 import asyncio
-from collections import defaultdict
 from collections.abc import Iterator
 from typing import Protocol, cast
 
 from httptools import HttpParserError, HttpParserUpgrade, HttpResponseParser
-
-from gateway.replicas.probing import Endpoint
-
-IDLE_S = 3.0  # The engines close an idle connection after five.
 
 _MAX_HEAD_BYTES = 256 * 1024
 
@@ -147,45 +142,3 @@ class Connection(asyncio.Protocol):
         if self._status:
             self._ended = True
             self.reusable = self._parser.should_keep_alive() and self._unsent is None
-
-
-class Pool:
-    def __init__(self, connect_timeout_s: float) -> None:
-        self._connect_timeout_s = connect_timeout_s
-        self._idle: defaultdict[str, list[Connection]] = defaultdict(list)
-
-    def take(self, replica: str) -> Connection | None:
-        idle = self._idle[replica]
-        while idle:
-            connection = idle.pop()
-            if not connection.transport.is_closing():
-                return connection
-        return None
-
-    async def connect(self, endpoint: Endpoint) -> Connection:
-        """Raises OSError, which covers timeouts and TLS."""
-        async with asyncio.timeout(self._connect_timeout_s):
-            _, connection = await asyncio.get_running_loop().create_connection(
-                Connection,
-                endpoint.host,
-                endpoint.port,
-                ssl=endpoint.tls,
-                server_hostname=endpoint.server_hostname,
-            )
-        return connection
-
-    def give_back(self, replica: str, connection: Connection, now: float) -> None:
-        if connection.reusable:
-            connection.idle_since = now
-            self._idle[replica].append(connection)
-        else:
-            connection.close()
-
-    def sweep(self, now: float) -> None:
-        for replica, idle in list(self._idle.items()):
-            stale = [each for each in idle if now - each.idle_since >= IDLE_S]
-            for connection in stale:
-                connection.close()
-            del idle[: len(stale)]  # The oldest are first.
-            if not idle:
-                del self._idle[replica]

@@ -1,11 +1,10 @@
-from pathlib import Path
-
 from gateway.proxy.editing import STEERING_FIELDS
 from gateway.proxy.errors import Fault
 from gateway.proxy.routes import ROUTES
 from policies.refusal import Reason
+from tests.support.docs import page
 
-API = (Path(__file__).parents[2] / "docs/api.md").read_text()
+API = page("api.md")
 
 
 def test_the_manual_gives_every_reason_with_its_status():
