@@ -124,7 +124,7 @@ class Gate:
 
     def _decide(self) -> None:
         lobby = self.admission.lobby
-        if not (lobby.busy or lobby.decided):
+        if not (lobby.waiting_models or lobby.decided):
             return
         for ticket in lobby.decide(self._loop.time()):
             self._tell(ticket)

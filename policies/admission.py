@@ -49,8 +49,10 @@ class Admission:
 
     def requeue(self, ticket: Ticket, now: float, elsewhere: bool) -> None:
         """Give a seated ticket its old place back: another gateway or a failure took the seat."""
-        if elsewhere and ticket.replica:
-            ticket.tried += (ticket.replica,)
+        if ticket.replica:
+            ticket.replica.shadow.take_back(ticket)
+            if elsewhere:
+                ticket.tried += (ticket.replica,)
         self._unseat(ticket, None, now)
         ticket.admitted_at = None
         if elsewhere and not eligible(ticket, self.fleet.models[ticket.model].serving):
@@ -123,6 +125,5 @@ class Admission:
 
     def _unseat(self, ticket: Ticket, output_tokens: int | None, now: float) -> None:
         unseat(ticket, output_tokens, self._counters, now)
-        if self.lobby.size:
-            for hold in budgets.running_holds(ticket):
-                self.lobby.resume(hold.counter)
+        for hold in budgets.running_holds(ticket):
+            self.lobby.resume(hold.counter)

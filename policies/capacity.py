@@ -3,13 +3,13 @@
 import math
 
 from policies.pace import Pace
-from policies.replica import Facts
+from policies.replica import Replica
 
 Size = tuple[float, float, float]
 """A request's prompt, cached and output tokens."""
 
 
-def share_of(size: Size, pace: Pace, facts: Facts) -> tuple[float, float]:
+def share_of(size: Size, pace: Pace, replica: Replica) -> tuple[float, float]:
     """Return the seconds of the whole replica that a request takes, and how many run at once.
 
     It costs its own work, and its part of the fixed cost of the steps that it is in.
@@ -25,7 +25,7 @@ def share_of(size: Size, pace: Pace, facts: Facts) -> tuple[float, float]:
         return math.inf, 0
     steps = max(
         own_s / (pace.aimed_tpot_s - fixed_s),
-        output_tokens * (held_tokens - cached_tokens) / (facts.kv_tokens or math.inf),
-        output_tokens / (facts.knee or math.inf),
+        output_tokens * (held_tokens - cached_tokens) / (replica.facts.kv_tokens or math.inf),
+        output_tokens / (replica.slots or math.inf),
     )
-    return own_s + steps * fixed_s, max(1, output_tokens / steps) if steps else math.inf
+    return own_s + steps * fixed_s, max(1, max(1, output_tokens) / steps) if steps else math.inf

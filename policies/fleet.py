@@ -26,7 +26,7 @@ class Fleet:
             replica = self.replicas[name] = Replica(
                 name, self._rules, self._counters, now if ease_in else None
             )
-            self.by_counter |= dict.fromkeys(replica.counters, replica)
+            self.by_counter |= dict.fromkeys(replica.counter_names, replica)
         before = replica.facts
         replica.update(facts, now)
         if facts != before:
@@ -35,7 +35,7 @@ class Fleet:
     def remove(self, name: str, now: float) -> None:
         """Forget a replica. What still runs on it ends as usual."""
         if replica := self.replicas.pop(name, None):
-            for counter in replica.counters:
+            for counter in replica.counter_names:
                 del self.by_counter[counter]
             self._regroup(set(replica.facts.models))
             replica.update(replace(replica.facts, draining=True), now)

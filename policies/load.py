@@ -7,6 +7,7 @@ from policies.principal import Principal
 
 _LONG_MEMORY = 10  # In first-token targets.
 _SHORT_MEMORY = 2
+_NEARLY_FULL = 0.85  # The capacity is a model's, and may be this far too high.
 
 
 @dataclass(slots=True)
@@ -19,8 +20,9 @@ class Load:
     """Work is in seconds of one replica, so a rate of work is a number of replicas."""
 
     def __init__(self, time_scale_s: float, longest_backlog_s: float) -> None:
-        self.replicas = 0.0
+        self.busy_replicas = 0.0
         self.backlog_s = 0.0  # The wait in a first-come queue that refused nobody.
+        self.nearly_full = False
         self.past_share: set[str] = set()  # Empty unless the model is overloaded.
         self.modest_share = 0.0  # What the other principals ask for, of the capacity.
         self._long_s = _LONG_MEMORY * time_scale_s
@@ -42,14 +44,15 @@ class Load:
         elapsed_s, self._at = now - self._at, now
         new_work_s, self._new_work_s = self._new_work_s, 0.0
         fade = math.exp(-elapsed_s / self._long_s)
-        self.replicas = self.replicas * fade + new_work_s / self._long_s
+        self.busy_replicas = self.busy_replicas * fade + new_work_s / self._long_s
         self._recent_replicas *= math.exp(-elapsed_s / self._short_s)
         self._recent_replicas += new_work_s / self._short_s
         backlog_s = max(0.0, self.backlog_s - elapsed_s) + new_work_s / capacity
         self.backlog_s = min(backlog_s, self._longest_backlog_s)
 
         # A burst that has only begun is no overload, and neither is one that has passed.
-        overloaded = min(self.replicas, self._recent_replicas) > capacity
+        asked = min(self.busy_replicas, self._recent_replicas)
+        overloaded, self.nearly_full = asked > capacity, asked > _NEARLY_FULL * capacity
         self.past_share = self._share_out(capacity * self._long_s) if overloaded else set()
         modest_s = sum(
             ask.work_s for name, ask in self._asks.items() if name not in self.past_share

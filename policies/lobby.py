@@ -6,6 +6,7 @@ from policies import budgets
 from policies.claims import Counters
 from policies.fleet import Fleet
 from policies.model import Model
+from policies.placement import eligible
 from policies.queue import Lane
 from policies.refusal import Reason, Refused
 from policies.replica import Replica
@@ -23,13 +24,13 @@ class Lobby:
         self._rules = rules
         self._models = fleet.models
         self._counters = counters
-        self.busy: dict[Model, None] = {}  # Those that have had waiters since the last `fill`.
+        self.waiting_models: dict[Model, None] = {}  # Pruned by `fill`.
         self._held_lanes: dict[str, dict[Lane, Model]] = {}
 
     def enter(self, ticket: Ticket) -> None:
         model = self._models[ticket.model]
         model.queue.add(ticket)
-        self.busy[model] = None
+        self.waiting_models[model] = None
         ticket.waiting = True
         self.size += 1
         self.body_bytes += ticket.demand.body_bytes
@@ -52,9 +53,9 @@ class Lobby:
         while newcomer.waiting and (
             len(queue) > self._rules.queue_size or self.body_bytes > self._rules.queue_max_bytes
         ):
-            self.refuse(
-                queue.last_of_longest_lane(newcomer), Reason.QUEUE_FULL, "The queue is full."
-            )
+            too_many = len(queue) > self._rules.queue_size
+            leaver = queue.last_of_longest_lane(newcomer) if too_many else queue.largest()
+            self.refuse(leaver, Reason.QUEUE_FULL, "The queue is full.")
 
     def review(self, ticket: Ticket, now: float) -> None:
         """Refuse a request whose time is up, or that will clearly not get in."""
@@ -83,23 +84,39 @@ class Lobby:
     def fill(self, now: float) -> None:
         """Seat waiting requests until none fits. Models that share a replica take turns by age."""
         self.wake_at = math.inf
-        models = list(self.busy)
+        models = list(self.waiting_models)
         kept: set[Replica] = set()  # For an earlier request of another model.
-        while heads := [(head, model) for model in models if (head := self._head(model, now))]:
-            ticket, model = min(heads, key=lambda pair: rank(pair[0], self._counters))
+        passed: list[tuple[Model, Lane]] = []
+        heads = self._heads(models, now)
+        while heads:
+            ticket, model = heads.pop()
             if seat(ticket, model, self._counters, now, kept):
                 model.queue.count_admission(ticket)
                 self.leave(ticket)
                 self.decided.append(ticket)
+                heads = self._heads(models, now)
+                continue
+            if ticket.is_confined and (lane := model.queue.next_lane()):
+                model.queue.hold(lane)  # Those behind it may use the other replicas.
+                passed.append((model, lane))
+                self._wake_soon(now)
+                heads = self._heads(models, now)
             else:
                 models.remove(model)
                 self._wait_at_head(ticket, model, now)
-                if models and ticket.tier is Tier.FIRST:
-                    kept.update(model.serving)
+            if heads and ticket.tier is Tier.FIRST:
+                kept.update(eligible(ticket, model.serving))
+        for model, lane in passed:
+            model.queue.resume(lane)
         for model in models:
             self._counters.post(model.turn_counter, None)
             if not model.queue:
-                del self.busy[model]
+                del self.waiting_models[model]
+
+    def _heads(self, models: list[Model], now: float) -> list[tuple[Ticket, Model]]:
+        """Return each model's next request, the earliest last."""
+        heads = [(head, model) for model in models if (head := self._head(model, now))]
+        return sorted(heads, key=lambda pair: rank(pair[0], self._counters))[::-1]
 
     def _head(self, model: Model, now: float) -> Ticket | None:
         while lane := model.queue.next_lane():
@@ -117,6 +134,9 @@ class Lobby:
         # Other gateways stand back only for a request that nothing may overtake.
         first = ticket.tier is Tier.FIRST and model.serving
         self._counters.post(model.turn_counter, rank(ticket, self._counters) if first else None)
+        self._wake_soon(now)
+
+    def _wake_soon(self, now: float) -> None:
         if self._rules.learning:  # Streams bank slack with every step.
             self.wake_at = now + self._rules.time_scale_s / 40
 

@@ -25,7 +25,7 @@ class Model:
         self.turn_counter = f"queue:{name}"
         self.replicas: list[Replica] = []
         self.serving: list[Replica] = []
-        self._longest_prompt = 0.0
+        self._longest_tokens = self._longest_tokens_for_all = 0.0
         self._rules = rules
         self._prompts = PromptEstimator()
         self._mean_run_s = 0.0
@@ -43,25 +43,32 @@ class Model:
             replica.queues[self.name] = self.queue
         self.replicas = replicas
         self.serving = self.placement.serving = [each for each in replicas if each.serving]
-        self._longest_prompt = max((replica.longest_prompt for replica in replicas), default=0)
+        self._longest_tokens = max((replica.longest_tokens for replica in replicas), default=0)
+        self._longest_tokens_for_all = min((each.longest_tokens for each in replicas), default=0)
 
     def size(self, ticket: Ticket) -> None:
         """Fill in the ticket's forecast, or refuse a prompt that no replica could ever hold."""
         demand, ticket.model = ticket.demand, self.name
-        if demand.exact_longest_prompt > self._longest_prompt:
+        if demand.exact_longest_prompt > self._longest_tokens:
             raise Refused(
                 Reason.NEVER_FITS,
                 f"The prompt has {demand.exact_longest_prompt} tokens, and the largest replica "
-                f"holds {self._longest_prompt:.0f}.",
+                f"holds {self._longest_tokens:.0f}.",
             )
         ticket.sequences = demand.prompts * demand.choices
-        ticket.prompt_tokens = self._prompts.estimate(demand)
+        # An engine refuses or cuts a prompt past its context, so no more is ever held.
+        most_tokens = demand.prompts * self._longest_tokens
+        ticket.prompt_tokens = int(min(self._prompts.estimate(demand), most_tokens))
         limit = self._rules.max_new_tokens_clip
         if demand.max_new_tokens is not None and demand.max_new_tokens < limit:
             limit = demand.max_new_tokens
-        if limit > (context_left := self._longest_prompt - ticket.prompt_tokens // demand.prompts):
+        if limit > (context_left := self._longest_tokens - ticket.prompt_tokens // demand.prompts):
             limit = min(limit, max(1, int(context_left)))
         ticket.limit_tokens = limit
+        tokens: float = ticket.prompt_tokens // demand.prompts + (demand.max_new_tokens or 0)
+        if tokens > self._longest_tokens_for_all and not ticket.only_replica:
+            tokens = min(tokens, max(each.longest_tokens for each in self.serving))
+            ticket.context_tokens = tokens if tokens > self._longest_tokens_for_all else 0
         self.forecast(ticket)
 
     def forecast(self, ticket: Ticket) -> None:

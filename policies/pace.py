@@ -28,8 +28,9 @@ class Pace:
         self, name: str, rules: Rules, counters: Counters, running: dict[Ticket, AnswerLengths]
     ) -> None:
         self.meter = Meter(shortest_sample_s=rules.time_scale_s / 10)
-        self.counter = f"prefilled:{name}"
+        self.counter = f"prefilled:{name}"  # Held as a running total, and posted as a ceiling.
         self.tpot_s = rules.target_tpot_s or math.inf
+        self.has_knee = False
         self._rules = rules
         self._counters = counters
         self._running = running
@@ -52,7 +53,7 @@ class Pace:
         if not meter.sequences:
             return Limit.NONE
         if not meter.costs.samples:
-            return Limit.NONE if meter.sequences < _COLD_SEQUENCES else Limit.FIRST_TOKEN
+            return Limit.NONE if self._has_cold_room(now) else Limit.FIRST_TOKEN
         prefill_s = meter.costs.prefill_s(ticket.prompt_tokens - cached_tokens, cached_tokens)
         if rules.target_itl_s and not ticket.is_aged(now):
             unread_s = meter.unread_s(now)
@@ -92,6 +93,15 @@ class Pace:
         if now - self._surveyed_at > self._rules.time_scale_s / 10:
             self._survey(now)
 
+    def overlook_silent(self, now: float) -> None:
+        """With no queue in the engine, a stream that shows nothing is hiding its output."""
+        meter, since = self.meter, now - self._rules.time_scale_s
+        for ticket, passage in list(meter.prefilling.items()):
+            if passage.first_token_due < since:
+                meter.first_token(ticket, now)
+        if meter.witness and meter.witness.last_token_at < since:
+            meter.witness = None
+
     def note_others(self, sequences: int, held_tokens: int, now: float) -> None:
         """Take in what other gateways run on the replica, and the prompts that they have sent."""
         meter = self.meter
@@ -107,6 +117,12 @@ class Pace:
             meter.unseen_prefill(tokens, 0, prefill_s, now)
             self._slack_s -= prefill_s
         self._others_prefill_tokens = total
+
+    def _has_cold_room(self, now: float) -> bool:
+        """Unstreamed answers teach nothing until one ends, so the first few grow with time."""
+        oldest = next(iter(self.meter.passages.values()), None)
+        ages = (now - oldest.start.at) / self._rules.time_scale_s if oldest else 0
+        return self.has_knee or self.meter.sequences < _COLD_SEQUENCES * (1 + ages / 2)
 
     def _keeps_first_tokens(self, ticket: Ticket, prefill_s: float, now: float) -> bool:
         meter, ttft_s = self.meter, self._rules.time_scale_s
@@ -155,7 +171,8 @@ class Pace:
             sequences += ticket.sequences
             held_tokens += ticket.prompt_tokens + generated * ticket.sequences
             banked_s = began_at + generated * tpot_s - next_token_at
-            if banked_s < least_s and ticket.limit_tokens > 1:
+            paused = ticket.first_token_at and now - ticket.last_token_at > self._rules.time_scale_s
+            if banked_s < least_s and ticket.limit_tokens > 1 and not paused:
                 slack_s = banked_s + self._borrowed_s(ticket, int(generated))
                 if slack_s < least_s and (
                     slack_s > 0 or self._can_recover(ticket, banked_s, int(generated))

@@ -16,11 +16,13 @@ _score = itemgetter(0)
 
 def eligible(ticket: Ticket, replicas: list[Replica]) -> list[Replica]:
     """Return the replicas that could serve a request, now or later."""
-    if ticket.tried or ticket.only_replica:
+    if ticket.is_confined:
         replicas = [
             replica
             for replica in replicas
-            if replica not in ticket.tried and ticket.only_replica in (None, replica.name)
+            if replica not in ticket.tried
+            and ticket.only_replica in (None, replica.name)
+            and replica.longest_tokens >= ticket.context_tokens
         ]
     return replicas
 

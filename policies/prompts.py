@@ -4,6 +4,7 @@ from policies.ticket import Demand
 
 _TOKENS_PER_MESSAGE = 5
 _MEMORY = 0.95
+_USUAL_TEMPLATE_TOKENS = 64
 
 
 class PromptEstimator:
@@ -28,13 +29,16 @@ class PromptEstimator:
             self._tokens_per_media_item += (1 - _MEMORY) * (each - self._tokens_per_media_item)
         elif demand.text_bytes:
             if demand.messages:  # A short chat says most about the template.
-                error = reported_tokens - self._text_tokens(demand)
+                most = max(_USUAL_TEMPLATE_TOKENS, self._template_tokens)
+                error = min(most, reported_tokens - self._text_tokens(demand))
                 weight = 0.3 / (1 + (demand.text_bytes / 256) ** 2)
                 self._template_tokens = max(0.0, self._template_tokens + weight * error)
             text_tokens = max(0.0, reported_tokens - self._framing_tokens(demand))
             # No text has more tokens than bytes, whatever a replica reports.
-            self._tokens = _MEMORY * self._tokens + min(text_tokens, demand.text_bytes)
-            self._bytes = _MEMORY * self._bytes + demand.text_bytes
+            text_tokens = min(text_tokens, demand.text_bytes)
+            share = min(1.0, self._bytes / 2 / demand.text_bytes)  # No one prompt outweighs all.
+            self._tokens = _MEMORY * self._tokens + share * text_tokens
+            self._bytes = _MEMORY * self._bytes + share * demand.text_bytes
 
     def _text_tokens(self, demand: Demand) -> float:
         return self._framing_tokens(demand) + demand.text_bytes * self._tokens / self._bytes

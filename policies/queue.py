@@ -24,7 +24,7 @@ class Queue:
     """By tier, then class, then (if `fair`) weighted tokens served, then cost and arrival."""
 
     def __init__(self, fair: bool) -> None:
-        self.lanes: dict[tuple[str, ServiceClass], Lane] = {}
+        self.lanes: dict[tuple[str, ServiceClass, object], Lane] = {}
         self._fair = fair
         self._size = 0
         self._turns: list[tuple[Rank, int, Lane]] = []  # A heap; stale entries are skipped.
@@ -36,7 +36,7 @@ class Queue:
         return self._size
 
     def add(self, ticket: Ticket) -> None:
-        lane = self.lanes.setdefault((ticket.principal.name, ticket.service_class), Lane())
+        lane = self.lanes.setdefault(_lane_key(ticket), Lane())
         insort(lane.tickets, ticket, key=_standing)
         self._size += 1
         if len(lane.tickets) >= len(self._longest.tickets):
@@ -45,7 +45,7 @@ class Queue:
             self._rank(lane)
 
     def remove(self, ticket: Ticket) -> None:
-        key = (ticket.principal.name, ticket.service_class)
+        key = _lane_key(ticket)
         lane = self.lanes[key]
         del lane.tickets[bisect_left(lane.tickets, _standing(ticket), key=_standing)]
         self._size -= 1
@@ -59,7 +59,7 @@ class Queue:
             self._served.clear()
 
     def move(self, ticket: Ticket, tier: Tier, cost: int) -> None:
-        lane = self.lanes[ticket.principal.name, ticket.service_class]
+        lane = self.lanes[_lane_key(ticket)]
         del lane.tickets[bisect_left(lane.tickets, _standing(ticket), key=_standing)]
         ticket.tier, ticket.cost = tier, cost
         insort(lane.tickets, ticket, key=_standing)
@@ -83,8 +83,12 @@ class Queue:
 
     def last_of_longest_lane(self, newcomer: Ticket) -> Ticket:
         """Return who leaves a full queue, so that one principal cannot fill it for all."""
-        own = self.lanes[newcomer.principal.name, newcomer.service_class].tickets
+        own = self.lanes[_lane_key(newcomer)].tickets
         return max(own, self._longest.tickets, key=len)[-1]
+
+    def largest(self) -> Ticket:
+        tickets = (ticket for lane in self.lanes.values() for ticket in lane.tickets)
+        return max(tickets, key=attrgetter("demand.body_bytes", "number"))
 
     def count_admission(self, ticket: Ticket) -> None:
         """Count the forecast as served, before the ticket is removed."""
@@ -103,7 +107,7 @@ class Queue:
         cost = prompt_tokens + _OUTPUT_TOKEN_COST * output_tokens
         self._served[name] += cost / ticket.principal.weight
         for service_class in ServiceClass:
-            if (lane := self.lanes.get((name, service_class))) and lane.rank:
+            if (lane := self.lanes.get((name, service_class, None))) and lane.rank:
                 self._rank(lane)
 
     def _served_by(self, name: str) -> float:
@@ -127,5 +131,10 @@ class Queue:
     def _forget(self) -> None:
         self._turns = [turn for turn in self._turns if turn[2].rank is turn[0]]
         heapify(self._turns)
-        waiting = {name for name, _ in self.lanes}
+        waiting = {name for name, _, _ in self.lanes}
         self._served = {name: served for name, served in self._served.items() if name in waiting}
+
+
+def _lane_key(ticket: Ticket) -> tuple[str, ServiceClass, object]:
+    bounds = (ticket.only_replica, ticket.tried) if ticket.is_confined else None
+    return ticket.principal.name, ticket.service_class, bounds

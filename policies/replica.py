@@ -11,10 +11,12 @@ from policies.pool import Pool
 from policies.queue import Queue
 from policies.rules import Rules
 from policies.shadow import Shadow
+from policies.slots import Slots
 from policies.ticket import Ticket
 
 _EASE_IN_S = 10.0
 _FEWEST_EVENTS = 8
+_FULL_POOL_SHARE = 0.8
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,13 +71,18 @@ class Replica:
         self._eased_from = eased_from
         self._ease = 1.0
         self._has_slot = False
+        self._slots = Slots()
         self._knee: int | None = None
         self._totals: dict[str, int] = {}
         self._tokens_per_event = 1.0
 
     @property
-    def counters(self) -> list[str]:
+    def counter_names(self) -> list[str]:
         return [self.slot_counter, self.pool.counter, *([self.pace.counter] if self.pace else [])]
+
+    @property
+    def slots(self) -> int | None:
+        return min(filter(None, (self.facts.knee, self._slots.count)), default=None)
 
     @property
     def serving(self) -> bool:
@@ -87,7 +94,7 @@ class Replica:
         return self._counters.held(self.pool.counter)
 
     @property
-    def longest_prompt(self) -> float:
+    def longest_tokens(self) -> float:
         return min(self.facts.context_tokens or math.inf, self.facts.kv_tokens or math.inf)
 
     @property
@@ -104,16 +111,19 @@ class Replica:
     @property
     def fullness(self) -> float:
         kv_share = self.forecast_tokens / (self.pool.tokens or math.inf)
-        return max(kv_share, self.in_flight / (self.learned_knee or 1))
+        knee = math.inf if self.learned_knee is None else max(1, self.learned_knee)
+        return max(kv_share, self.in_flight / knee)
 
     def update(self, facts: Facts, now: float) -> None:
         self.facts = facts
         plannable = 1 - facts.kv_spare_share
         self.pool.tokens = facts.kv_tokens and math.ceil(facts.kv_tokens * plannable)
         self.pool.block_tokens = facts.block_tokens
+        if self.pace:
+            self.pace.has_knee = facts.knee is not None
         if self._eased_from is not None and not facts.healthy:
             self._eased_from = now
-        self._ease_in(now)
+        self._set_knee(now)
         self._take_stock()
 
     def observe(self, reading: Reading, now: float) -> None:
@@ -125,8 +135,12 @@ class Replica:
             self.shadow.check(hit_tokens)
             self.pool.shares_prefixes = self.shadow.believed and self._totals["hits"] > 0
         if self.pace:
+            if not reading.waiting:
+                self.pace.overlook_silent(now)
             self.pace.tick(now)
-        self._ease_in(now)
+            has_kv_room = (reading.kv_used_share or 0) < _FULL_POOL_SHARE
+            self._slots.observe(reading.running, reading.waiting if has_kv_room else 0, now)
+        self._set_knee(now)
         self.pool.reforecast(now, always=True)
         self._take_stock()
 
@@ -178,12 +192,12 @@ class Replica:
         before, self._totals[name] = self._totals.get(name, total), total
         return total - before if total >= before else total
 
-    def _ease_in(self, now: float) -> None:
+    def _set_knee(self, now: float) -> None:
         if self._eased_from is not None:
             self._ease = min(1.0, 0.1 + (now - self._eased_from) / _EASE_IN_S)
             if self._ease == 1:
                 self._eased_from = None
-        self._knee = self.facts.knee and math.ceil(self.facts.knee * self._ease)
+        self._knee = self.slots and math.ceil(self.slots * self._ease)
 
     def _count_events(self, ticket: Ticket, output_tokens: int) -> None:
         """Learn how many tokens an event carries: with speculation it is more than one."""

@@ -38,6 +38,12 @@ class Shadow:
         if 4 * (self._added_tokens - ticket.shadow_mark) > self._tokens:
             self._touch(ticket, pool_tokens)
 
+    def take_back(self, ticket: Ticket) -> None:
+        """Forget what a prompt added, since it never reached the replica."""
+        for end, block in zip(BLOCK_ENDS, ticket.demand.prefix, strict=False):
+            if end * tokens_per_byte(ticket) > ticket.cached_tokens + 1:
+                self._tokens -= self._blocks.pop(block, 0.0)
+
     def check(self, hit_tokens: int) -> None:
         """Compare with the hits reported since the last reading: the cache may be turned off."""
         self._reported_hits = _MEMORY * self._reported_hits + hit_tokens

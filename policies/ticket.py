@@ -75,6 +75,7 @@ class Ticket:
     limit_tokens: int = 0  # The most that one sequence is taken to generate.
     output_tokens: int = 0  # The forecast for one sequence.
     kv_tokens: int = 0  # The forecast for the whole request.
+    context_tokens: float = 0  # What its replica must hold, if some cannot.
     arrived_at: float = 0.0
     deadline: float = 0.0
     review_at: float = 0.0  # When to look at it again, if it still waits.
@@ -95,6 +96,11 @@ class Ticket:
     generated_tokens: float = 0  # Seen so far, over all sequences.
     charged: Usage | None = None  # What it cost in the end.
     outcome: Outcome | None = None
+
+    @property
+    def is_confined(self) -> bool:
+        """Whether some of its model's replicas are of no use to it."""
+        return bool(self.tried or self.only_replica or self.context_tokens)
 
     def is_aged(self, now: float) -> bool:
         """Whether it has used up half of the time that it may wait."""

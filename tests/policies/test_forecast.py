@@ -133,3 +133,18 @@ def test_prompt_estimates_learn_the_template_and_the_script():
     assert [estimator.estimate(chat(size)) for size in (10, 10_000)] == pytest.approx(
         [40, 5035], rel=0.05
     )
+
+
+@pytest.mark.parametrize(("text_bytes", "tokens"), [(20, 30_000), (10**6, 8000)])
+def test_one_odd_prompt_does_not_spoil_the_estimate(text_bytes, tokens):
+    estimator, usual = PromptEstimator(), Demand("m", 1, True, text_bytes=4000, messages=1)
+    for _ in range(100):
+        estimator.learn(usual, 1005)
+    estimator.learn(Demand("m", 1, True, text_bytes=text_bytes, messages=1), tokens)
+    assert estimator.estimate(usual) == pytest.approx(1005, rel=0.35)
+
+
+def test_a_prompt_far_past_the_context_does_not_wait_for_an_empty_replica():
+    desk = Desk(kv_tokens=24_000, context_tokens=8192)
+    desk.send()
+    assert desk.send(prompt=500_000).replica

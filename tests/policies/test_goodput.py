@@ -13,6 +13,7 @@ from gateway.loadtest.workloads import Lengths, Traffic, closed_loop, generate, 
 from gateway.simulator.profile import PROFILES
 from policies.costs import Costs, Work
 from policies.principal import Principal, ServiceClass
+from policies.replica import Reading
 from policies.rules import Order, Rules
 from tests.support.desk import Desk
 
@@ -152,3 +153,54 @@ def test_events_that_carry_several_tokens_are_counted_as_such():
         desk.stream(ticket, 100 * ticket.tokens_per_event)
         desk.finish(ticket)
     assert desk.send().tokens_per_event == 3
+
+
+def test_a_mild_lasting_overload_does_not_collapse():
+    records = replay(chats(20, 100), [PROFILES["a100-qwen3-8b"]] * 2, LEARNING).records
+    assert on_target(records, from_s=70) > 0.8
+
+
+def test_an_engines_own_limit_on_sequences_is_learned():
+    records = replay(chats(3, 200), [replace(L4, max_sequences=4)] * 2, LEARNING).records
+    assert on_target(records, from_s=80) > 0.8
+
+
+def taught(rules=RULES, **facts):
+    desk = Desk(rules, **facts)
+    ticket = desk.send(prompt=10, limit=10)
+    desk.now = 0.2
+    desk.finish(ticket)
+    return desk
+
+
+@pytest.mark.parametrize("tokens_before", [0, 5])
+def test_a_stream_that_falls_silent_does_not_close_its_replica(tokens_before):
+    desk = taught()
+    silent = desk.send(limit=4096)
+    if tokens_before:
+        desk.stream(silent, tokens_before)
+    desk.now = 10
+    desk.observe("a", Reading(running=1, waiting=0))
+    assert desk.send(prompt=10).replica
+
+
+def test_batch_embeddings_fill_an_idle_replica():
+    desk, embedding = taught(), {"prompt": 10, "limit": 0, "streamed": False}
+    desk.now = 1
+    desk.finish(desk.send(**embedding))
+    desk.now = 2
+    desk.observe("a", Reading())
+    for _ in range(20):
+        desk.send(Principal("b", service_class=ServiceClass.BATCH), **embedding)
+    assert len(desk.running) == 20
+
+
+@pytest.mark.parametrize(("knee", "running"), [(None, [8, 12]), (16, [16, 16])])
+def test_a_cold_replica_starts_at_its_knee_or_else_grows_with_time(knee, running):
+    desk, seen = Desk(RULES, knee=knee), []
+    for _ in range(20):
+        desk.send(streamed=False)
+    for desk.now in (0, 2):
+        desk.decide()
+        seen.append(len(desk.running))
+    assert seen == running

@@ -69,3 +69,25 @@ def test_a_new_replica_is_eased_in():
         desk.observe("a", Reading())
         running.append(len(desk.running))
     assert running == [2, 10, 20]
+
+
+@pytest.mark.parametrize("small", [{"context_tokens": 4096}, {"kv_tokens": 8192}])
+def test_a_long_request_waits_for_a_replica_that_can_hold_it_and_blocks_no_short_one(small):
+    desk = Desk(**small)
+    desk.update("large", knee=1, context_tokens=2**17)
+    first, second, short = desk.send(prompt=20_000), desk.send(prompt=20_000), desk.send()
+    assert (first.replica.name, second.waiting, short.replica.name) == ("large", True, "a")
+
+
+def test_a_request_bound_to_a_full_replica_blocks_nobody_else():
+    desk = Desk(replicas="ab", knee=1)
+    _, bound = (desk.send(only_replica="a") for _ in range(2))
+    assert (bound.waiting, desk.send().replica.name) == (True, "b")
+
+
+def test_a_prompt_that_was_never_sent_is_not_taken_for_cached():
+    desk = Desk()
+    ticket = desk.send(**conversation(0, 2048))
+    desk.admission.requeue(ticket, desk.now, elsewhere=False)
+    desk.decide()
+    assert (ticket.replica.name, ticket.cached_tokens) == ("a", 0)

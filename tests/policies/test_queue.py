@@ -129,3 +129,10 @@ def test_any_history_keeps_the_limits_and_ends_with_nothing_held(order, seed):
         desk.finish(ticket, outcome=Outcome.CANCELLED)
     counters = [*desk.admission.fleet.by_counter, "running:capped", "waiting:capped"]
     assert [desk.ledger.held(counter) for counter in counters] == [0] * len(counters)
+
+
+def test_past_the_bound_on_bytes_the_largest_body_leaves():
+    desk = Desk(Rules(queue_max_bytes=10_000), knee=1)
+    small = [desk.send(A, body_bytes=100) for _ in range(50)]
+    large = [desk.send(B, body_bytes=4000) for _ in range(2)]
+    assert [ticket for ticket in small + large if ticket.refusal] == large[1:]

@@ -32,8 +32,9 @@ class Desk:
         self.admission.fleet.update(name, Facts(models, healthy, **facts), self.now, ease_in)
         self.decide()
 
-    def send(self, principal=ANONYMOUS, **size):
-        ticket = Ticket(str(next(self._ids)), principal, demand(**size), principal.service_class)
+    def send(self, principal=ANONYMOUS, only_replica=None, **size):
+        number, service_class = str(next(self._ids)), principal.service_class
+        ticket = Ticket(number, principal, demand(**size), service_class, only_replica)
         try:
             self.admission.arrive(ticket, self.now)
         except Refused as refusal:
