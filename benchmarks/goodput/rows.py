@@ -140,13 +140,23 @@ def slowdown(data: Path, seed: int) -> Iterator[Figure]:
     yield Figure("on target from 30 s later", fmean(r.is_good(TARGETS) for r in after), 0.9)
 
 
-def mooncake(profile: Profile, data: Path, seed: int) -> Iterator[Figure]:
-    requests = workloads.mooncake(data, seed)
-    profiles = [replace(profile, pool_tokens=2**18, context_tokens=2**17)] * 8
+def mooncake_fleet(profile: Profile) -> list[Profile]:
+    return [replace(profile, pool_tokens=2**18, context_tokens=2**17)] * 8
+
+
+def mooncake(data: Path, seed: int) -> Iterator[Figure]:
+    requests, profiles = workloads.mooncake(data, seed), mooncake_fleet(L4)
     ours = count_good(replay(requests, profiles, KNEEGATE))
     yield Figure("goodput ÷ baseline's", ours / count_good(tune(requests, profiles).run), 1.5)
     affinity = tune(requests, profiles, PrefixAffinity).run
     yield Figure("goodput ÷ tuned prefix affinity's", ours / count_good(affinity))
+
+
+def mooncake_below_capacity(data: Path, seed: int) -> Iterator[Figure]:
+    requests, profiles = workloads.mooncake(data, seed), mooncake_fleet(A100)
+    ours = count_good(replay(requests, profiles, KNEEGATE))
+    yield Figure("goodput ÷ baseline's", ours / count_good(tune(requests, profiles).run))
+    yield Figure("share of all requests on target", ours / len(requests))
 
 
 def three_gateways(data: Path, seed: int) -> Iterator[Figure]:
@@ -182,8 +192,8 @@ ROWS: dict[str, Row] = {
     "Ask 4,096, use 200": loose_limits,
     "One principal floods": flood,
     "One replica slows 3×": slowdown,
-    "Mooncake, eight L4": partial(mooncake, L4),
-    "Mooncake, eight A100": partial(mooncake, A100),
+    "Mooncake, eight L4": mooncake,
+    "Mooncake, eight A100": mooncake_below_capacity,
     "Three gateways on Redis": three_gateways,
     **_overloads(", SGLang", replace(L4, scheduler="sglang"), [0.95] * 4),
     **_overloads(", A100", A100, [0.95] * 4, scale=8, duration_s=60),
