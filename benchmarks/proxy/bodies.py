@@ -81,6 +81,7 @@ async def _measure(port: int, path: str, document: object) -> tuple[float, float
             turned_at = time.thread_time()
         cost_s = (time.process_time() - before_s) / answered(load)
     processes.keep_off_the_proxys_core()
+    await asyncio.sleep(0.3)  # Its last request may still be under way.
     return cost_s, longest_s
 
 

@@ -1,12 +1,12 @@
 """A small HTTP/1.1 client for the replicas: connections that report by callback."""
 
 import asyncio
-from collections.abc import Iterator
 from typing import Protocol, cast
 
 from httptools import HttpParserError, HttpParserUpgrade, HttpResponseParser
 
 _MAX_HEAD_BYTES = 256 * 1024
+_PIECES_PER_TURN = 128  # Half a megabyte of a folded body.
 
 
 class Receiver(Protocol):
@@ -41,7 +41,7 @@ class Connection(asyncio.Protocol):
         self.reusable = False
         self.idle_since = 0.0
         self._receiver: Receiver | None = None
-        self._unsent: Iterator[bytes] | None = None
+        self._unsent: list[bytes] = []
         self._writable = True
         self._chunks: list[bytes] = []
         self._headers: list[tuple[bytes, bytes]] = []
@@ -59,12 +59,12 @@ class Connection(asyncio.Protocol):
         self._receiver = receiver
         self._head_bytes = self._status = 0
         self.reusable = self._in_body = self._ended = False
-        self._unsent = iter(pieces)
-        self.resume_writing()
+        self._unsent = pieces
+        self._write_some()
 
     def close(self) -> None:
         """Hang up. The receiver hears nothing more."""
-        self._receiver = self._unsent = None
+        self._receiver, self._unsent = None, []
         self.reusable = False
         self.transport.abort()
 
@@ -76,13 +76,16 @@ class Connection(asyncio.Protocol):
 
     def resume_writing(self) -> None:
         self._writable = True
-        for piece in self._unsent or ():
-            if self.transport.is_closing():
-                break
-            self.transport.write(piece)
-            if not self._writable:
-                return
-        self._unsent = None
+        self._write_some()
+
+    def _write_some(self) -> None:
+        """A replica that reads as fast as we write must not keep the loop to itself."""
+        if not self._unsent or not self._writable or self.transport.is_closing():
+            return
+        pieces, self._unsent = self._unsent[:_PIECES_PER_TURN], self._unsent[_PIECES_PER_TURN:]
+        self.transport.writelines(pieces)
+        if self._unsent:
+            asyncio.get_running_loop().call_soon(self._write_some)
 
     def data_received(self, data: bytes) -> None:
         receiver = self._receiver
@@ -118,7 +121,7 @@ class Connection(asyncio.Protocol):
         self.transport.abort()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        receiver, self._receiver, self._unsent = self._receiver, None, None
+        receiver, self._receiver, self._unsent = self._receiver, None, []
         self.reusable = False
         del self._parser  # It refers back to this object.
         if receiver:
@@ -141,4 +144,4 @@ class Connection(asyncio.Protocol):
     def on_message_complete(self) -> None:
         if self._status:
             self._ended = True
-            self.reusable = self._parser.should_keep_alive() and self._unsent is None
+            self.reusable = self._parser.should_keep_alive() and not self._unsent and self._writable

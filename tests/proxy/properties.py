@@ -69,7 +69,7 @@ class _Wire:
         self.body = b""
         self.ends = []
 
-    def write(self, data):
+    def writelines(self, pieces):
         pass
 
     def is_closing(self):
