@@ -78,6 +78,7 @@ def keep_off_the_proxys_core() -> None:
     os.sched_setaffinity(0, _OTHER_CORES or [PROXY_CORE])
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Else they would outlive it.
 
 
 def free_ports(count: int) -> list[int]:
