@@ -37,7 +37,7 @@ class Pace:
         self._aim = _HIGHEST_AIM
         self._borrowed_steps = _BORROWED_STEPS
         self._slack_s = math.inf
-        self._surveyed_at = -math.inf
+        self._surveyed_at = self._started_at = -math.inf
         self._others_sequences = self._others_held_tokens = 0
         self._own_prefill_tokens = self._others_prefill_tokens = 0
 
@@ -67,6 +67,7 @@ class Pace:
 
     def start(self, ticket: Ticket, now: float) -> None:
         passage = self.meter.start(ticket, now)
+        self._started_at = now
         self._slack_s -= self._stall_s(ticket, passage.prefill_s)
         if ticket.limit_tokens > 1:
             self._slack_s = min(self._slack_s, self._borrowed_s(ticket, 0))
@@ -147,6 +148,9 @@ class Pace:
         if ticket.tier is Tier.FIRST and ticket.is_aged(now):
             return True  # No stream may ever bank enough for a very long prompt.
         stall_s = self._stall_s(ticket, prefill_s)
+        if ticket.tier is Tier.EXCESS and now > self._started_at:
+            # Wait until two can go in together: SGLang spends a whole step on each group.
+            stall_s += min(stall_s, _LONGEST_BACKLOG * self._rules.time_scale_s)
         if self._slack_s < stall_s and now - self._surveyed_at > meter.step_s / 2:
             self._survey(now)
         self.tick(now)
