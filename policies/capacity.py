@@ -21,10 +21,10 @@ def share_of(size: Size, pace: Pace, replica: Replica) -> tuple[float, float]:
     fixed_s = costs.each_s.steps
     own_s = costs.prefill_s(prompt_tokens - cached_tokens, cached_tokens)
     own_s += output_tokens * costs.own_step_s(1, held_tokens)
-    if pace.aimed_tpot_s <= fixed_s:
+    if pace.tpot.aimed_s <= fixed_s:
         return math.inf, 0
     steps = max(
-        own_s / (pace.aimed_tpot_s - fixed_s),
+        own_s / (pace.tpot.aimed_s - fixed_s),
         output_tokens * (held_tokens - cached_tokens) / (replica.facts.kv_tokens or math.inf),
         output_tokens / (replica.slots or math.inf),
     )

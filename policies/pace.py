@@ -6,6 +6,7 @@ stream while it is read, so it goes in only when the stream with the least slack
 
 import math
 
+from policies.aim import FIRST_TOKEN, TIME_PER_TOKEN, Aim
 from policies.claims import Counters, hold_alone
 from policies.lengths import AnswerLengths
 from policies.limit import Limit
@@ -19,8 +20,6 @@ _SHORT_ANSWER_QUANTILE = 0.05
 # waves, between which cheap requests go late.
 _BORROWED_STEPS, _BORROWED_STEPS_IN_OVERLOAD = 60, 20
 _LONGEST_BACKLOG = 0.1  # Of the first-token target.
-_LOWEST_AIM, _HIGHEST_AIM = 0.75, 0.98
-_AIM_AFTER_HIT, _AIM_AFTER_MISS = 0.0003, -0.005
 
 
 class Pace:
@@ -29,21 +28,17 @@ class Pace:
     ) -> None:
         self.meter = Meter(shortest_sample_s=rules.time_scale_s / 10)
         self.counter = f"prefilled:{name}"  # Held as a running total, and posted as a ceiling.
-        self.tpot_s = rules.target_tpot_s or math.inf
+        self.ttft = Aim(rules.time_scale_s, FIRST_TOKEN)
+        self.tpot = Aim(rules.target_tpot_s or math.inf, TIME_PER_TOKEN)
         self.has_knee = False
         self._rules = rules
         self._counters = counters
         self._running = running
-        self._aim = _HIGHEST_AIM
         self._borrowed_steps = _BORROWED_STEPS
         self._slack_s = math.inf
         self._surveyed_at = self._started_at = -math.inf
         self._others_sequences = self._others_held_tokens = 0
         self._own_prefill_tokens = self._others_prefill_tokens = 0
-
-    @property
-    def aimed_tpot_s(self) -> float:
-        return self.tpot_s * self._aim
 
     def set_overloaded(self, overloaded: bool) -> None:
         self._borrowed_steps = _BORROWED_STEPS_IN_OVERLOAD if overloaded else _BORROWED_STEPS
@@ -75,6 +70,11 @@ class Pace:
         hold_alone(self._counters, self.counter, self._own_prefill_tokens, now)
         self._post_slack()
 
+    def first_token(self, ticket: Ticket, now: float) -> None:
+        self.meter.first_token(ticket, now)
+        if ticket.is_timely:
+            self.ttft.correct(now - ticket.arrived_at)
+
     def token(self, ticket: Ticket, now: float) -> None:
         if self.meter.token(ticket, now):
             self._survey(now)
@@ -83,7 +83,7 @@ class Pace:
         self.meter.end(ticket, output_tokens, now)
         if output_tokens and output_tokens > ticket.sequences and ticket.first_token_at:
             later_tokens = output_tokens / ticket.sequences - 1
-            self._correct_aim((ticket.last_token_at - ticket.first_token_at) / later_tokens)
+            self.tpot.correct((ticket.last_token_at - ticket.first_token_at) / later_tokens)
         if not self._running:
             self._own_prefill_tokens = 0
             self._counters.release(self.counter)
@@ -131,8 +131,7 @@ class Pace:
         if (backlog_s := meter.backlog_s(now)) > _LONGEST_BACKLOG * ttft_s:
             return False
         due = now + meter.first_token_s(backlog_s + prefill_s)
-        timely = ticket.tier in (Tier.TIMELY, Tier.EXCESS)
-        if timely and due > ticket.arrived_at + self._rules.aimed_ttft_s:
+        if ticket.is_timely and due > ticket.arrived_at + self.ttft.aimed_s:
             return False
         # A prompt that is still unread may come to share its last step with this one.
         for earlier, passage in meter.prefilling.items():
@@ -143,7 +142,7 @@ class Pace:
     def _keeps_streams(self, ticket: Ticket, prefill_s: float, now: float) -> bool:
         meter = self.meter
         sequences, held = meter.sequences + ticket.sequences, meter.held_tokens
-        if meter.costs.step_s(sequences, held + ticket.prompt_tokens) > self.aimed_tpot_s:
+        if meter.costs.step_s(sequences, held + ticket.prompt_tokens) > self.tpot.aimed_s:
             return False
         if ticket.tier is Tier.FIRST and ticket.is_aged(now):
             return True  # No stream may ever bank enough for a very long prompt.
@@ -166,7 +165,7 @@ class Pace:
         """Go through the running requests for the tokens that they hold and their least slack."""
         meter = self.meter
         meter.advance(now)
-        step_s, tpot_s = meter.step_s, self.aimed_tpot_s
+        step_s, tpot_s = meter.step_s, self.tpot.aimed_s
         next_token_at = now + meter.backlog_s(now) + step_s
         sequences, held_tokens = self._others_sequences, float(self._others_held_tokens)
         least_s = math.inf
@@ -200,14 +199,14 @@ class Pace:
         """Return the slack that a stream will bank soon, unless it ends very early."""
         length = self._running[ticket].expect(ticket, _SHORT_ANSWER_QUANTILE, generated)
         steps = max(1, min(length - generated, self._borrowed_steps))
-        return steps * max(0, self.aimed_tpot_s - self.meter.step_s)
+        return steps * max(0, self.tpot.aimed_s - self.meter.step_s)
 
     def _can_recover(self, ticket: Ticket, banked_s: float, generated: int) -> bool:
         """A stream that will miss whatever happens is no reason to hold others back."""
         step_s = self.meter.step_s
         remaining = self._running[ticket].expect(ticket, 0.5, generated) - generated
-        margin_s = (self.tpot_s - self.aimed_tpot_s) * generated + step_s
-        return banked_s + margin_s + remaining * (self.tpot_s - step_s) > 0
+        margin_s = (self.tpot.target_s - self.tpot.aimed_s) * generated + step_s
+        return banked_s + margin_s + remaining * (self.tpot.target_s - step_s) > 0
 
     def _post_slack(self) -> None:
         """Show other gateways the count of prefill tokens at which a stream here would miss."""
@@ -216,9 +215,3 @@ class Pace:
         if self._others_sequences and token_s and self._slack_s < math.inf:
             ceiling = self._counters.held(self.counter) + self._slack_s / token_s
         self._counters.post(self.counter, ceiling)
-
-    def _correct_aim(self, tpot_s: float) -> None:
-        if tpot_s <= self.tpot_s:
-            self._aim = min(_HIGHEST_AIM, self._aim + _AIM_AFTER_HIT)
-        elif tpot_s < 1.25 * self.tpot_s:  # A wide miss has causes that no margin would cure.
-            self._aim = max(_LOWEST_AIM, self._aim + _AIM_AFTER_MISS)

@@ -158,7 +158,7 @@ class Replica:
 
     def first_token(self, ticket: Ticket, now: float, awaited: bool) -> None:
         if self.pace:
-            self.pace.meter.first_token(ticket, now)
+            self.pace.first_token(ticket, now)
         if awaited:  # Its progress counts from here on, which may make room.
             self.pool.reforecast(now)
             self._take_stock()

@@ -34,10 +34,6 @@ class Rules:
         """Return the first-token target, or a stand-in. Every learning period is a multiple."""
         return self.target_ttft_s or 20 * (self.target_tpot_s or 0.1)
 
-    @property
-    def aimed_ttft_s(self) -> float:
-        return 0.97 * self.time_scale_s
-
     def max_age_s(self, service_class: ServiceClass) -> float:
         batch = service_class is ServiceClass.BATCH
         return self.batch_max_age_s if batch else self.queue_max_age_s

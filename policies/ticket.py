@@ -102,6 +102,10 @@ class Ticket:
         """Whether some of its model's replicas are of no use to it."""
         return bool(self.tried or self.only_replica or self.context_tokens)
 
+    @property
+    def is_timely(self) -> bool:
+        return self.tier is Tier.TIMELY or self.tier is Tier.EXCESS
+
     def is_aged(self, now: float) -> bool:
         """Whether it has used up half of the time that it may wait."""
         return now - self.arrived_at >= self.deadline - now

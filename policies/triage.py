@@ -69,10 +69,11 @@ class Triage:
         if now > ticket.arrived_at:
             ticket.cached_tokens = self._placement.best_cached_tokens(ticket)
         new_tokens = ticket.prompt_tokens - ticket.cached_tokens
-        late_at = ticket.arrived_at + rules.aimed_ttft_s
+        late_at = ticket.arrived_at + rules.time_scale_s
         if self._fastest:
-            meter = self._fastest[1].meter
-            late_at -= meter.first_token_s(meter.costs.prefill_s(new_tokens, ticket.cached_tokens))
+            pace = self._fastest[1]
+            prefill_s = pace.meter.costs.prefill_s(new_tokens, ticket.cached_tokens)
+            late_at = ticket.arrived_at + pace.ttft.aimed_s - pace.meter.first_token_s(prefill_s)
         excess, cost = self._is_past_share(ticket), new_tokens + ticket.decode_cost
         if now >= late_at:
             return Tier.SPARE if excess else Tier.LATE, cost
@@ -133,7 +134,7 @@ class Triage:
             idle_s = min(pace.meter.costs.step_s(1, prompt_tokens) for pace in paces)
             reachable = idle_s < 0.95 * target_s or not all_known
             for pace in paces:
-                pace.tpot_s = target_s if reachable else 2 * idle_s
+                pace.tpot.retarget(target_s if reachable else 2 * idle_s)
 
     def _is_past_share(self, ticket: Ticket) -> bool:
         if ticket.service_class is ServiceClass.BATCH:

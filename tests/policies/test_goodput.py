@@ -160,6 +160,13 @@ def test_a_mild_lasting_overload_does_not_collapse():
     assert on_target(records, from_s=70) > 0.8
 
 
+def test_missed_first_tokens_lower_the_aim():
+    requests = chats(64, 20, [Traffic(Lengths(512), Lengths(128))])
+    records = replay(requests, [PROFILES["a100-qwen3-8b"]] * 2, LEARNING).records
+    during = [r for r in records if r.first_output_s and 10 < r.first_output_s < 20]
+    assert on_target(during) > 0.9
+
+
 def test_an_engines_own_limit_on_sequences_is_learned():
     records = replay(chats(3, 200), [replace(L4, max_sequences=4)] * 2, LEARNING).records
     assert on_target(records, from_s=80) > 0.8
