@@ -3,8 +3,8 @@
 import argparse
 import sys
 from importlib import import_module
-from importlib.metadata import version
 
+from gateway import __version__
 from gateway.errors import UsageError
 
 COMMANDS = {
@@ -30,7 +30,7 @@ def main() -> int:
         epilog=f"commands:\n{listing}\n\n`kneegate COMMAND --help` lists a command's options.",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("--version", action="version", version=f"kneegate {version('kneegate')}")
+    parser.add_argument("--version", action="version", version=f"kneegate {__version__}")
     parser.add_argument("command", choices=COMMANDS, metavar="COMMAND")
     command = parser.parse_args(sys.argv[1:2] or ["--help"]).command
     try:

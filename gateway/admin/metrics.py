@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from importlib.metadata import version
 from itertools import accumulate
 
 from prometheus_client import ProcessCollector
@@ -13,6 +12,7 @@ from prometheus_client.core import (
     Metric,
 )
 
+from gateway import __version__
 from gateway.admin.histogram import Histogram
 from gateway.admin.parts import (
     Parts,
@@ -54,7 +54,6 @@ _OF_A_REPLICA: dict[str, tuple[str, Callable[[Replica], float | None]]] = {
 class FleetCollector:
     def __init__(self, parts: Parts) -> None:
         self._parts = parts
-        self._version = version("kneegate")
         self._process = ProcessCollector(registry=None)
 
     def collect(self) -> Iterator[Metric]:
@@ -163,7 +162,7 @@ class FleetCollector:
     def _gateway(self) -> Iterator[Metric]:
         parts = self._parts
         settings, ledger, principals = parts.settings, parts.gate.ledger, parts.principals
-        yield _family("build_info", "The running version.", ["version"], [([self._version], 1)])
+        yield _family("build_info", "The running version.", ["version"], [([__version__], 1)])
         yield _family(
             "target_seconds",
             "The latency targets that are set.",

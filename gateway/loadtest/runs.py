@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import orjson
 from pydantic import TypeAdapter, ValidationError
 
+from gateway import __version__
 from gateway.errors import UsageError
 from gateway.loadtest.records import EngineSample, Record, Targets
 from gateway.loadtest.summary import Summary, summarize
@@ -37,7 +38,7 @@ class About:
     started_at: str = field(default_factory=lambda: f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}")
     versions: dict[str, str] = field(
         default_factory=lambda: {
-            "kneegate": version("kneegate"),
+            "kneegate": __version__,
             "aiohttp": version("aiohttp"),
             "python": platform.python_version(),
             "platform": platform.platform(),
