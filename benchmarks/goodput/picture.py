@@ -25,12 +25,13 @@ def plot(schedules: list, ages_s: list[float], ours: list[Run]) -> str:
 
     learned = fmean(run.summary.total.goodput_per_s for run in ours)
     return line_chart(
-        "Requests a second served on target: two simulated L4s, Azure lengths, 4 offered",
+        "Requests a second on target (simulated: two L4s, Azure lengths)",
         {
-            "kneegate, told only the targets": [(CAPS[0], learned), (CAPS[-1], learned)],
-            "least connections with a fixed cap": [(cap, capped(cap)) for cap in CAPS],
+            "kneegate, given the targets": [(CAPS[0], learned), (CAPS[-1], learned)],
+            "a fixed cap": [(cap, capped(cap)) for cap in CAPS],
         },
         "cap for each replica",
+        y_marks={"offered": 4},
     )
 
 
