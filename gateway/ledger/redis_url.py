@@ -4,7 +4,7 @@ import os
 import re
 from dataclasses import dataclass
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 from redis.asyncio.connection import parse_url
 
@@ -37,7 +37,8 @@ def parse_redis_url(url: str) -> RedisUrl:
 
 
 def _parse(url: str) -> RedisUrl:
-    parts = urlsplit(url)
+    # Newer Pythons refuse brackets anywhere but around a lone host, so they are hidden here.
+    parts = urlsplit(url.replace("[", "%5B").replace("]", "%5D"))
     scheme = parts.scheme.removesuffix("+sentinel")
     credentials, at, hosts = parts.netloc.rpartition("@")
     if parts.fragment or "@" in parts.query or (scheme != "unix" and not hosts):
@@ -48,7 +49,7 @@ def _parse(url: str) -> RedisUrl:
         return RedisUrl(_connection(url, scheme, set()))
 
     path = re.fullmatch(r"/([^/@]+)(/\d*)?", parts.path)
-    addresses = [urlsplit(f"//{host.strip()}") for host in hosts.split(",")]
+    addresses = [urlsplit(f"//{unquote(host).strip()}") for host in hosts.split(",")]
     if path is None or scheme == "unix" or not all(each.hostname for each in addresses):
         raise ValueError
     primary = f"{scheme}://{credentials}{at}primary{path[2] or ''}?{parts.query}"
