@@ -80,12 +80,13 @@ class Admission:
         ticket.outcome = outcome
         if ticket.waiting:
             self.lobby.leave(ticket)
-        used = None
+        used = output_tokens = None
         if ticket.admitted_at is not None:
             model = self.fleet.models[ticket.model]
             used = ticket.charged = model.account(ticket, usage, now - ticket.admitted_at)
-        completed = used is not None and outcome is Outcome.COMPLETED
-        self._unseat(ticket, used.output_tokens if used and completed else None, now)
+            if outcome is Outcome.COMPLETED:
+                output_tokens = used.output_tokens
+        self._unseat(ticket, output_tokens, now)
         if ticket.principal.has_budget:
             lease = budgets.budget_lease(ticket)
             self._counters.resize(
