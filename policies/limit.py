@@ -10,3 +10,7 @@ class Limit(StrEnum):
     TIME_PER_TOKEN = "time_per_token"
     FIRST_TOKEN = "first_token"
     PACING = "pacing"
+    FAIR_SHARE = "fair_share"  # The room is kept for principals that ask for less.
+    OTHER_TRAFFIC = "other_traffic"  # The engine is full of requests that no gateway counts.
+    PRINCIPAL = "principal"  # Its principal's own limits.
+    NO_REPLICA = "no_replica"

@@ -43,6 +43,9 @@ class Reading:
     retractions_total: int | None = None
     prefix_hit_tokens_total: int | None = None
     prefix_query_tokens_total: int | None = None
+    steps_total: int | None = None  # This and the next two move whatever the streams show.
+    prompt_tokens_total: int | None = None
+    generated_tokens_total: int | None = None
 
 
 class Replica:

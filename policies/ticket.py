@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from enum import IntEnum, StrEnum
 from typing import TYPE_CHECKING
 
+from policies.limit import Limit
 from policies.principal import Principal, ServiceClass
 from policies.refusal import Refused
 
@@ -84,6 +85,7 @@ class Ticket:
     decode_cost: int = 0  # Its answer, in prompt tokens that would take as long.
     has_pass: bool = False  # Picked to go first, whatever it costs.
     waiting: bool = False
+    held_by: Limit = Limit.NONE  # What last kept it waiting.
     refusal: Refused | None = None
     replica: "Replica | None" = None
     tried: tuple["Replica", ...] = ()
