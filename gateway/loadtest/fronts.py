@@ -126,6 +126,9 @@ def _watch(gate: Gate, replicas: Mapping[str, Driver]) -> None:
             retractions_total=stats.preemptions,
             prefix_hit_tokens_total=stats.prefix_hits,
             prefix_query_tokens_total=stats.prefix_queries,
+            steps_total=stats.steps,
+            prompt_tokens_total=stats.prompt_tokens,
+            generated_tokens_total=stats.generated_tokens,
         )
         gate.observe(name, reading)
     asyncio.get_running_loop().call_later(_READING_EVERY_S, _watch, gate, replicas)
@@ -147,7 +150,7 @@ class _Relay:
         try:
             record.replica = (await gate.admit(ticket)).name
         except Refused as refusal:
-            record.reason = refusal.reason.value
+            record.reason, record.retry_after_s = refusal.reason.value, refusal.retry_after_s
             return outcome_of_error(refusal.reason.status)
 
         loop_time, note, progress = asyncio.get_running_loop().time, record.output, gate.progress

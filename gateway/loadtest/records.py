@@ -31,6 +31,7 @@ class Record:
 
     `planned_s` is unknown for a turn whose previous turn never completed. `ended_s` is when the
     answer, refusal, failure or timeout came. `gaps_ms` counts gaps by their length in whole ms.
+    `retry_after_s` is the wait that the latest refusal asked for.
     """
 
     id: str
@@ -49,6 +50,8 @@ class Record:
     cached_tokens: int | None = None
     replica: str | None = None
     gaps_ms: dict[int, int] = field(default_factory=lambda: defaultdict(int))
+    tries: int = 1
+    retry_after_s: float | None = None
 
     def output(self, now_s: float) -> None:
         """Note one piece of content."""

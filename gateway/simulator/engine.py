@@ -25,6 +25,9 @@ class Stats:
     preemptions: int
     prefix_queries: int
     prefix_hits: int
+    steps: int
+    prompt_tokens: int
+    """Of the prompts that have had their first token, cached parts included, as in vLLM."""
     generated_tokens: int
     busy_s: float
 
@@ -37,7 +40,7 @@ class Engine:
         self._random = Random(seed)
         self._step = Step()
         self._jobs = 0
-        self._generated_tokens = 0
+        self._steps = self._prompt_tokens = self._generated_tokens = 0
         self._busy_s = 0.0
 
     @property
@@ -87,6 +90,8 @@ class Engine:
             if not job.uncomputed:
                 job.decoding = True
                 sampled.append(job)
+                self._prompt_tokens += 0 if job.generated else job.prompt_tokens
+        self._steps += 1
         self._generated_tokens += len(sampled)
         for job in sampled:
             if job.done:
@@ -114,6 +119,8 @@ class Engine:
             preemptions=batch.preemptions,
             prefix_queries=batch.prefix_queries,
             prefix_hits=batch.prefix_hits,
+            steps=self._steps,
+            prompt_tokens=self._prompt_tokens,
             generated_tokens=self._generated_tokens,
             busy_s=self._busy_s,
         )
