@@ -5,7 +5,7 @@
 
 import asyncio
 import math
-from collections.abc import Collection, Coroutine
+from collections.abc import Callable, Collection, Coroutine
 
 from gateway.ledger import Ledger
 from policies.admission import Admission
@@ -21,6 +21,8 @@ class Gate:
         self.admission = Admission(rules, ledger)
         self.fleet = self.admission.fleet
         self.ledger = ledger
+        self.before_deciding: Callable[[], None] = lambda: None
+        """Lets a simulation report progress only when it may be read."""
         ledger.on_change = self._counters_changed
         self._loop = asyncio.get_running_loop()
         self._alarm: asyncio.TimerHandle | None = None
@@ -42,6 +44,8 @@ class Gate:
         ticket.generated_tokens += events * ticket.tokens_per_event
         ticket.last_token_at = now
         if ticket.first_token_at is None:
+            ticket.first_token_at = now
+            self.before_deciding()
             self.admission.first_token(ticket, now)
             self._decide()
         pace = ticket.replica and ticket.replica.pace
@@ -50,21 +54,23 @@ class Gate:
 
     def finish(self, ticket: Ticket, outcome: Outcome, usage: Usage | None = None) -> None:
         """Free the seat and settle the budget. It never waits, and only the first call counts."""
-        self.admission.finish(ticket, outcome, usage, self._loop.time())
+        self.admission.finish(ticket, outcome, usage, self._now())
         self._decide()
 
     def update(self, name: str, facts: Facts, ease_in: bool = False) -> None:
         """Add a replica, or say what has changed about it."""
-        self.fleet.update(name, facts, self._loop.time(), ease_in)
+        self.fleet.update(name, facts, self._now(), ease_in)
+        self.admission.lobby.recall_unplaced()
         self._decide()
 
     def observe(self, name: str, reading: Reading) -> None:
         """Call this about once a second for every replica, with an empty reading if need be."""
-        self.admission.observe(name, reading, self._loop.time())
+        self.admission.observe(name, reading, self._now())
         self._decide()
 
     def remove(self, name: str) -> None:
-        self.fleet.remove(name, self._loop.time())
+        self.fleet.remove(name, self._now())
+        self.admission.lobby.recall_unplaced()
         self._decide()
 
     def drain(self) -> None:
@@ -72,28 +78,28 @@ class Gate:
         self.admission.draining = True
 
     def refuse_waiting(self) -> None:
-        self.admission.refuse_all()
+        self.admission.refuse_all(self._now())
         self._decide()
 
     async def _wait_for_seat(self, ticket: Ticket, first_try: bool) -> Replica:
         try:
             if first_try:
-                self.admission.arrive(ticket, self._loop.time())
+                await self._arrive(ticket)
             else:
-                self.admission.requeue(ticket, self._loop.time(), elsewhere=True)
-            self._decide()
-            for lease in arrival_leases(ticket):
-                if denial := await self.ledger.confirm(lease):
-                    raise self.admission.budget_refusal(ticket, denial)
+                self.admission.requeue(ticket, self._now(), elsewhere=True)
+                self._decide()
             while True:
                 while ticket.waiting:
                     await self._wait(ticket)
                 if ticket.refusal:
                     raise ticket.refusal
-                if await self.ledger.confirm(ticket.id) is None:
+                if not ticket.model:
+                    await self._arrive(ticket)
+                elif await self.ledger.confirm(ticket.id) is None:
                     break
-                self.admission.requeue(ticket, self._loop.time(), elsewhere=False)
-                self._decide()
+                else:
+                    self.admission.requeue(ticket, self._now(), elsewhere=False)
+                    self._decide()
         except BaseException as error:
             self.finish(
                 ticket, Outcome.REFUSED if isinstance(error, Refused) else Outcome.CANCELLED
@@ -102,6 +108,13 @@ class Gate:
         assert ticket.replica is not None
         ticket.admitted_at = self._loop.time()
         return ticket.replica
+
+    async def _arrive(self, ticket: Ticket) -> None:
+        self.admission.arrive(ticket, self._now())
+        self._decide()
+        for lease in arrival_leases(ticket):
+            if denial := await self.ledger.confirm(lease):
+                raise self.admission.budget_refusal(ticket, denial, self._now())
 
     async def _wait(self, ticket: Ticket) -> None:
         waiter = self._waiters[ticket] = self._loop.create_future()
@@ -114,12 +127,12 @@ class Gate:
 
     def _review(self, ticket: Ticket, due: float) -> None:
         if ticket.waiting:
-            self.admission.lobby.review(ticket, max(due, self._loop.time()))
+            self.admission.lobby.review(ticket, max(due, self._now()))
         self._tell(ticket)
         self._decide()
 
     def _counters_changed(self, counters: Collection[str] | None) -> None:
-        self.admission.counters_changed(counters, self._loop.time())
+        self.admission.counters_changed(counters, self._now())
         self._decide()
 
     def _decide(self) -> None:
@@ -133,7 +146,12 @@ class Gate:
 
     def _wake(self) -> None:
         self._alarm = None
+        self.before_deciding()
         self._decide()
+
+    def _now(self) -> float:
+        self.before_deciding()
+        return self._loop.time()
 
     def _tell(self, ticket: Ticket) -> None:
         if (waiter := self._waiters.get(ticket)) and not waiter.done():

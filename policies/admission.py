@@ -7,7 +7,7 @@ from collections.abc import Collection
 from itertools import count
 
 from policies import budgets
-from policies.claims import Counters, Denial
+from policies.claims import Counters, Denial, Spend
 from policies.fleet import NO_REPLICA_RETRY_S, Fleet
 from policies.lobby import Lobby
 from policies.placement import eligible
@@ -30,20 +30,21 @@ class Admission:
         self._numbers = count()
 
     def arrive(self, ticket: Ticket, now: float) -> None:
-        """Charge a new request and seat it or queue it. Raises `Refused`."""
-        ticket.number = next(self._numbers)
-        ticket.arrived_at = now
-        ticket.review_at = ticket.deadline = now + self.rules.max_age_s(ticket.service_class)
+        """Charge a new request and seat it or queue it. Raises `Refused`.
+
+        One for a model that a loading replica may yet list waits uncharged, and arrives again.
+        """
+        if not ticket.deadline:
+            ticket.number = next(self._numbers)
+            ticket.arrived_at = now
+            ticket.review_at = ticket.deadline = now + self.rules.max_age_s(ticket.service_class)
         if self.draining:
             raise Refused(Reason.DRAINING, _SHUTTING_DOWN, 1.0)
         model = self.fleet.model_for(ticket.demand.model, ticket.principal)
-        model.size(ticket)
-        budgets.refuse_if_never_within(ticket)
-        if ticket.principal.has_budget:
-            lease, spends = budgets.budget_lease(ticket), budgets.reservation(ticket)
-            if denial := self._counters.take(lease, spends, now):
-                raise self.budget_refusal(ticket, denial)
-        model.arrive(ticket, now)
+        if model is not self.fleet.unknown_model:
+            model.size(ticket)
+            self._charge(ticket, now)
+            model.arrive(ticket, now)
         if self.lobby.size or not seat(ticket, model, self._counters, now):
             self._queue(ticket, now)
 
@@ -55,18 +56,22 @@ class Admission:
                 ticket.tried += (ticket.replica,)
         self._unseat(ticket, None, now)
         ticket.admitted_at = None
-        if elsewhere and not eligible(ticket, self.fleet.models[ticket.model].serving):
+        serving = self.fleet.models[ticket.model].serving
+        if not serving:
+            ticket.tried = ()  # It waits for whichever comes back.
+        elif elsewhere and not eligible(ticket, serving):
             raise Refused(Reason.NO_REPLICA, "No replica could be reached.", NO_REPLICA_RETRY_S)
         self.lobby.enter(ticket)
 
-    def refuse_all(self) -> None:
-        for model in self.fleet.models.values():
-            for lane in list(model.queue.lanes.values()):
-                for ticket in lane.tickets[::-1]:
-                    self.lobby.refuse(ticket, Reason.DRAINING, _SHUTTING_DOWN)
+    def refuse_all(self, now: float) -> None:
+        for model in self.lobby.waiting_models:
+            for ticket in list(model.queue)[::-1]:
+                self.lobby.refuse(ticket, Reason.DRAINING, _SHUTTING_DOWN, now)
 
-    def budget_refusal(self, ticket: Ticket, denial: Denial) -> Refused:
-        return budgets.refusal(denial, self.fleet.models[ticket.model].retry_after_s(ticket))
+    def budget_refusal(self, ticket: Ticket, denial: Denial, now: float) -> Refused:
+        is_spend = isinstance(denial.claim, Spend)
+        drain_s = 0 if is_spend else self.fleet.model_of(ticket).retry_after_s(ticket, now)
+        return budgets.refusal(denial, drain_s)
 
     def first_token(self, ticket: Ticket, now: float) -> None:
         ticket.first_token_at = now
@@ -110,6 +115,14 @@ class Admission:
         for counter in [None] if counters is None else counters:
             self.lobby.resume(counter)
 
+    def _charge(self, ticket: Ticket, now: float) -> None:
+        budgets.refuse_if_never_within(ticket)
+        if ticket.principal.has_budget:
+            ticket.reserved_tokens = budgets.tokens_to_reserve(ticket)
+            lease, spends = budgets.budget_lease(ticket), budgets.reservation(ticket)
+            if denial := self._counters.take(lease, spends, now):
+                raise self.budget_refusal(ticket, denial, now)
+
     def _queue(self, ticket: Ticket, now: float) -> None:
         lobby = self.lobby
         lobby.enter(ticket)
@@ -121,10 +134,11 @@ class Admission:
             and (holds := budgets.waiting_holds(ticket.principal))
             and (denial := self._counters.take(budgets.place_lease(ticket), holds, now))
         ):
-            raise self.budget_refusal(ticket, denial)
-        lobby.keep_bounds(ticket)
+            raise self.budget_refusal(ticket, denial, now)
+        lobby.keep_bounds(ticket, now)
 
     def _unseat(self, ticket: Ticket, output_tokens: int | None, now: float) -> None:
         unseat(ticket, output_tokens, self._counters, now)
-        for hold in budgets.running_holds(ticket):
-            self.lobby.resume(hold.counter)
+        if self.lobby.size:
+            for counter in budgets.running_counters(ticket.principal):
+                self.lobby.resume(counter)

@@ -1,6 +1,10 @@
-"""A principal's limits, as claims on the shared counters."""
+"""A principal's limits, as claims on the shared counters.
 
-from policies.claims import Claim, Denial, Hold, Spend
+A request reserves its forecast on arrival. While it runs, it also commits the rest of what it
+could spend, and what is spent and committed together stays within twice the budget.
+"""
+
+from policies.claims import Claim, Counters, Denial, Hold, Spend
 from policies.principal import Principal
 from policies.refusal import Reason, Refused
 from policies.ticket import Ticket, Usage
@@ -47,22 +51,21 @@ def charge(principal: Principal, used: Usage) -> list[Spend]:
     return spends
 
 
+def tokens_to_reserve(ticket: Ticket) -> int:
+    """Return the forecast, where the caller's limit says anything and a budget could hold it."""
+    if (budget := ticket.principal.token_budget) is None:
+        return 0
+    tokens = ticket.prompt_tokens + ticket.sequences * ticket.output_tokens
+    if tokens > budget or ticket.demand.max_new_tokens != ticket.limit_tokens:
+        tokens = ticket.prompt_tokens
+    return min(tokens, budget)
+
+
 def reservation(ticket: Ticket) -> list[Spend]:
-    """Return what to set aside on arrival: the forecast, where a budget could ever hold it."""
-    spends = token_spends(ticket.principal)
-    for spend in spends:
-        output_tokens = ticket.sequences * ticket.output_tokens
-        unlimited = ticket.demand.max_new_tokens is None
-        if unlimited or ticket.prompt_tokens + output_tokens > spend.capacity:
-            # Such a limit says little, and reserving it would shut out the caller's other work.
-            output_tokens = min(output_tokens, spend.capacity // 4)
-        spend.amount = min(ticket.prompt_tokens + output_tokens, spend.capacity)
-    if request := request_spend(ticket.principal):
-        spends.append(request)
-    return spends
+    return charge(ticket.principal, Usage(ticket.reserved_tokens, 0))
 
 
-def running_holds(ticket: Ticket) -> list[Hold]:
+def running_holds(ticket: Ticket, counters: Counters, now: float) -> list[Hold]:
     """Return what a request holds of its principal's limits while it runs."""
     principal = ticket.principal
     holds = []
@@ -70,7 +73,28 @@ def running_holds(ticket: Ticket) -> list[Hold]:
         holds.append(Hold(f"running:{principal.name}", 1, limit))
     if limit := principal.max_kv_tokens:
         holds.append(Hold(f"running-kv:{principal.name}", min(ticket.kv_tokens, limit), limit))
+    if tokens := _tokens_to_commit(ticket):
+        room = min(each.capacity + counters.left(each, now) for each in token_spends(principal))
+        holds.append(Hold(_committed(principal), tokens, max(0, int(room))))
     return holds
+
+
+def running_counters(principal: Principal) -> list[str]:
+    return [f"running:{principal.name}", f"running-kv:{principal.name}", _committed(principal)]
+
+
+def overdraft(ticket: Ticket, counters: Counters, now: float) -> Refused | None:
+    """Refuse a request that its budget cannot cover, with no other left to settle."""
+    tokens = _tokens_to_commit(ticket)
+    if not tokens or counters.held(_committed(ticket.principal)):
+        return None
+    denials = []
+    for spend in token_spends(ticket.principal):
+        left = counters.left(spend, now)
+        if tokens > int(spend.capacity + left):
+            lacking = max(tokens - spend.capacity, 0) - left
+            denials.append(Denial(spend, lacking * spend.period_s / spend.capacity))
+    return refusal(max(denials, key=lambda each: each.retry_after_s), 0) if denials else None
 
 
 def waiting_holds(principal: Principal) -> list[Claim]:
@@ -94,11 +118,45 @@ def refusal(denial: Denial, drain_s: float) -> Refused:
 
 
 def refuse_if_never_within(ticket: Ticket) -> None:
-    """Refuse a prompt that, by an exact count, a full budget could not hold."""
-    tokens, principal = ticket.demand.counted_tokens, ticket.principal
-    if not tokens or ticket.demand.hidden_context:
-        return
-    for budget in (principal.tokens_per_minute, principal.tokens_per_day, principal.max_kv_tokens):
-        if budget and tokens > budget:
-            message = f"The prompt has {tokens} tokens, and your whole budget is {budget}."
+    """Refuse a request that alone would pass a limit, since no wait would help."""
+    principal, demand = ticket.principal, ticket.demand
+    exact_tokens = 0 if demand.hidden_context else demand.counted_tokens
+    if budget := principal.token_budget:
+        if exact_tokens > budget:
+            message = f"The prompt has {exact_tokens} tokens, and your whole budget is {budget}."
             raise Refused(Reason.NEVER_FITS, message)
+        if (tokens := _most_spent(ticket, budget)) > 2 * budget:
+            raise _too_large(f"could spend {tokens} tokens, over twice your budget of {budget}")
+    if limit := principal.max_kv_tokens:
+        tokens = ticket.prompt_tokens * demand.choices + _most_output(ticket, open_tokens=0)
+        if tokens > limit:
+            raise _too_large(f"could hold {tokens} KV tokens, and your max_kv_tokens is {limit}")
+
+
+def _too_large(why: str) -> Refused:
+    fix = "shorten the prompt, or ask for fewer choices or a lower max_tokens"
+    return Refused(Reason.NEVER_FITS, f"The request {why}: {fix}.")
+
+
+def _committed(principal: Principal) -> str:
+    return f"committed:{principal.name}"
+
+
+def _tokens_to_commit(ticket: Ticket) -> int:
+    """It is at least one, so that even a request that has reserved it all waits for room."""
+    budget = ticket.principal.token_budget
+    return max(1, _most_spent(ticket, budget) - ticket.reserved_tokens) if budget else 0
+
+
+def _most_spent(ticket: Ticket, budget: int) -> int:
+    return ticket.prompt_tokens + _most_output(ticket, open_tokens=budget)
+
+
+def _most_output(ticket: Ticket, open_tokens: int) -> int:
+    """One answer that may stop early counts as `open_tokens` at most.
+
+    Most clients set no limit or a huge one, and must still be served under a small budget.
+    """
+    limit = ticket.limit_tokens
+    last = limit if ticket.demand.forced else min(limit, open_tokens)
+    return (ticket.sequences - 1) * limit + last

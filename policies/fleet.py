@@ -3,19 +3,20 @@
 from dataclasses import replace
 
 from policies.claims import Counters
+from policies.model import NO_REPLICA_RETRY_S as NO_REPLICA_RETRY_S
 from policies.model import Model
 from policies.principal import Principal
 from policies.refusal import Reason, Refused
 from policies.replica import Facts, Replica
 from policies.rules import Rules
-
-NO_REPLICA_RETRY_S = 2.0
+from policies.ticket import Ticket
 
 
 class Fleet:
     def __init__(self, rules: Rules, counters: Counters) -> None:
         self.replicas: dict[str, Replica] = {}
         self.models: dict[str, Model] = {}
+        self.unknown_model = Model("", rules, counters)  # One that a loading replica may serve.
         self.by_counter: dict[str, Replica] = {}
         self._rules = rules
         self._counters = counters
@@ -40,21 +41,25 @@ class Fleet:
             self._regroup(set(replica.facts.models))
             replica.update(replace(replica.facts, draining=True), now)
 
+    def model_of(self, ticket: Ticket) -> Model:
+        return self.models[ticket.model] if ticket.model else self.unknown_model
+
     def model_for(self, name: str | None, principal: Principal) -> Model:
         model = self.models.get(name) if name else self._only_model()
-        if model is None and not any(replica.facts.models for replica in self.replicas.values()):
-            raise Refused(Reason.NO_REPLICA, "No replica has answered yet.", NO_REPLICA_RETRY_S)
-        if model is None and not name:
+        name = model.name if model else name
+        if not name and self.models:
             raise Refused(Reason.MODEL_REQUIRED, "Several models are served here: name one.")
-        if model is None or (principal.models is not None and model.name not in principal.models):
-            raise Refused(Reason.UNKNOWN_MODEL, "No such model is served to you: see /v1/models.")
-        if not model.serving:
-            raise Refused(Reason.NO_REPLICA, "No replica of this model is up.", NO_REPLICA_RETRY_S)
-        return model
+        if not name or principal.models is None or name in principal.models:
+            if model:
+                return model
+            if not self.models or not all(each.facts.models for each in self.replicas.values()):
+                return self.unknown_model
+        raise Refused(Reason.UNKNOWN_MODEL, "No such model is served to you: see /v1/models.")
 
     def _only_model(self) -> Model | None:
         """An engine lists its base model first, and takes that where a request names none."""
         names = {each.facts.models[0] for each in self.replicas.values() if each.facts.models}
+        names = names or set(self.models)
         return self.models[names.pop()] if len(names) == 1 else None
 
     def _regroup(self, names: set[str]) -> None:

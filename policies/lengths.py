@@ -1,47 +1,27 @@
 """How long answers turn out, as a share of the limit that their callers set."""
 
 import math
-from bisect import bisect_right, insort
-from collections import defaultdict, deque
+from bisect import bisect_right
+from statistics import fmean
 
+from policies.habits import Habits
 from policies.ticket import Ticket
 
-_REMEMBERED = 128
-_COLD_ANSWERS = 8
 _COMMON_ANSWER_TOKENS = 128
 
 
-class _Shares:
-    """The latest shares, in order of arrival and of size.
-
-    It starts as answers that ran to their limit, and real ones push those out. So the ratio is 1
-    at a cold start, and the first to finish, which are the shortest, cannot mislead it.
-    """
-
-    def __init__(self) -> None:
-        self.ranked = [1.0] * _COLD_ANSWERS
-        self._latest = deque(self.ranked)
-        self.seen = 0
-        self.mean = 0.0  # Of real answers alone.
-
-    def add(self, share: float) -> None:
-        self.seen += 1
-        self.mean += (share - self.mean) / min(self.seen, _REMEMBERED)
-        displaces_cold = self.seen <= 2 * _COLD_ANSWERS and self.seen % 2 == 0
-        if displaces_cold or len(self._latest) == _REMEMBERED:
-            del self.ranked[bisect_right(self.ranked, self._latest.popleft()) - 1]
-        self._latest.append(share)
-        insort(self.ranked, share)
-
-
 class AnswerLengths:
-    """One model's answers, kept apart by the size of their limit.
+    """The lengths that one request's answers may have, going by its principal's latest.
 
-    Callers who ask for 4,096 tokens and use 200 thus say nothing of those who ask for 128.
+    Those are kept apart by the size of their limit: asking for 4,096 tokens and using 200 says
+    nothing of a request for 128. They start as answers that ran to their limit, so the first to
+    finish, which are the shortest, cannot mislead.
     """
 
-    def __init__(self) -> None:
-        self._by_limit: defaultdict[int, _Shares] = defaultdict(_Shares)
+    __slots__ = ("_shares",)
+
+    def __init__(self, ticket: Ticket, habits: Habits) -> None:
+        self._shares = habits.of(ticket.limit_tokens.bit_length(), 1.0)
 
     def expect(self, ticket: Ticket, quantile: float, generated: int = 0) -> int:
         """Return a quantile of one sequence's whole length, given what it has generated."""
@@ -52,7 +32,7 @@ class AnswerLengths:
             return _past_every_precedent(ticket, generated, quantile)
         if ticket.demand.forced:
             return limit
-        ranked = self._by_limit[limit.bit_length()].ranked
+        ranked = self._shares.ranked
         outlived = bisect_right(ranked, generated / limit) if generated else 0
         if outlived == len(ranked):
             return _past_every_precedent(ticket, generated, quantile)
@@ -60,16 +40,16 @@ class AnswerLengths:
 
     def mean(self, ticket: Ticket) -> float:
         """Return one sequence's mean length. Unlike a forecast, it has no caution in it."""
-        limit = ticket.limit_tokens
+        limit, shares = ticket.limit_tokens, self._shares
         if ticket.demand.forced:
             return limit
-        shares = self._by_limit[limit.bit_length()]
-        return limit * shares.mean if shares.seen else min(limit, _COMMON_ANSWER_TOKENS)
+        if not shares.seen:
+            return min(limit, _COMMON_ANSWER_TOKENS)
+        return limit * fmean(shares.ranked[: shares.seen])
 
     def learn(self, ticket: Ticket, output_tokens: int) -> None:
         if ticket.limit_tokens and not ticket.demand.forced:
-            share = output_tokens / (ticket.sequences * ticket.limit_tokens)
-            self._by_limit[ticket.limit_tokens.bit_length()].add(min(1.0, share))
+            self._shares.add(min(1.0, output_tokens / (ticket.sequences * ticket.limit_tokens)))
 
 
 def _past_every_precedent(ticket: Ticket, generated: int, quantile: float) -> int:

@@ -1,10 +1,14 @@
 """Everyone who waits: the bounds on them, and who is seated next."""
 
 import math
+from collections import Counter
+from contextlib import suppress
+from operator import attrgetter
 
 from policies import budgets
-from policies.claims import Counters
+from policies.claims import Counters, Hold
 from policies.fleet import Fleet
+from policies.limit import Limit
 from policies.model import Model
 from policies.placement import eligible
 from policies.queue import Lane
@@ -14,6 +18,12 @@ from policies.rules import Rules
 from policies.seating import rank, seat
 from policies.ticket import Ticket, Tier
 
+_TIMEOUT = Reason.QUEUE_TIMEOUT, "No replica had room in time."
+_EXPIRIES = {
+    Limit.PRINCIPAL: (Reason.CONCURRENCY_BUDGET, "Your other requests are still running."),
+    Limit.NO_REPLICA: (Reason.NO_REPLICA, "No replica that is up serves this model."),
+}
+
 
 class Lobby:
     def __init__(self, rules: Rules, fleet: Fleet, counters: Counters) -> None:
@@ -22,13 +32,13 @@ class Lobby:
         self.decided: list[Ticket] = []  # Seated or refused, and not yet told.
         self.wake_at = math.inf  # When time alone may have made room.
         self._rules = rules
-        self._models = fleet.models
+        self._fleet = fleet
         self._counters = counters
         self.waiting_models: dict[Model, None] = {}  # Pruned by `fill`.
         self._held_lanes: dict[str, dict[Lane, Model]] = {}
 
     def enter(self, ticket: Ticket) -> None:
-        model = self._models[ticket.model]
+        model = self._fleet.model_of(ticket)
         model.queue.add(ticket)
         self.waiting_models[model] = None
         ticket.waiting = True
@@ -36,38 +46,51 @@ class Lobby:
         self.body_bytes += ticket.demand.body_bytes
 
     def leave(self, ticket: Ticket) -> None:
-        self._models[ticket.model].queue.remove(ticket)
+        self._fleet.model_of(ticket).queue.remove(ticket)
         ticket.waiting = False
         self.size -= 1
         self.body_bytes -= ticket.demand.body_bytes
         if ticket.principal.max_queued is not None:
             self._counters.release(budgets.place_lease(ticket))
 
-    def refuse(self, ticket: Ticket, reason: Reason, message: str) -> None:
+    def refuse(self, ticket: Ticket, reason: Reason, message: str, now: float) -> None:
         self.leave(ticket)
-        ticket.refusal = Refused(reason, message, self._models[ticket.model].retry_after_s(ticket))
+        retry_after_s = self._fleet.model_of(ticket).retry_after_s(ticket, now)
+        ticket.refusal = Refused(reason, message, retry_after_s)
         self.decided.append(ticket)
 
-    def keep_bounds(self, newcomer: Ticket) -> None:
-        queue = self._models[newcomer.model].queue
+    def keep_bounds(self, newcomer: Ticket, now: float) -> None:
+        queue = self._fleet.model_of(newcomer).queue
         while newcomer.waiting and (
             len(queue) > self._rules.queue_size or self.body_bytes > self._rules.queue_max_bytes
         ):
             too_many = len(queue) > self._rules.queue_size
-            leaver = queue.last_of_longest_lane(newcomer) if too_many else queue.largest()
-            self.refuse(leaver, Reason.QUEUE_FULL, "The queue is full.")
+            leaver = queue.last_of_whoever_has_most(newcomer) if too_many else self._bulkiest()
+            self.refuse(leaver, Reason.QUEUE_FULL, "The queue is full.", now)
 
     def review(self, ticket: Ticket, now: float) -> None:
         """Refuse a request whose time is up, or that will clearly not get in."""
-        model = self._models[ticket.model]
-        if now < ticket.deadline:
-            model.reorder(ticket, now)
-            if model.triage and model.triage.is_hopeless(ticket):
-                self.refuse(ticket, Reason.OVERLOADED, "The replicas are overloaded.")
-        elif self._own_limit(ticket):
-            self.refuse(ticket, Reason.CONCURRENCY_BUDGET, "Your other requests are still running.")
+        model = self._fleet.model_of(ticket)
+        if self._own_limit(ticket, now):
+            ticket.held_by = Limit.PRINCIPAL
         else:
-            self.refuse(ticket, Reason.QUEUE_TIMEOUT, "No replica had room in time.")
+            ticket.held_by = model.held_by if model.serving else Limit.NO_REPLICA
+        if now >= ticket.deadline:
+            self.refuse(ticket, *_EXPIRIES.get(ticket.held_by, _TIMEOUT), now)
+            return
+        model.reorder(ticket, now)
+        if model.triage and model.triage.is_hopeless(ticket):
+            self.refuse(ticket, Reason.OVERLOADED, "The replicas are overloaded.", now)
+
+    def recall_unplaced(self) -> None:
+        """Hand back the requests for an unknown model that a replica's word now settles."""
+        unknown = self._fleet.unknown_model
+        for ticket in sorted(unknown.queue, key=attrgetter("number")):
+            with suppress(Refused):
+                if self._fleet.model_for(ticket.demand.model, ticket.principal) is unknown:
+                    continue
+            self.leave(ticket)
+            self.decided.append(ticket)
 
     def resume(self, counter: str | None) -> None:
         """Give their turns back to the lanes that this counter held, or that any did."""
@@ -96,6 +119,7 @@ class Lobby:
                 self.decided.append(ticket)
                 heads = self._heads(models, now)
                 continue
+            ticket.held_by = model.held_by = _limit_on(ticket, model)
             if ticket.is_confined and (lane := model.queue.next_lane()):
                 model.queue.hold(lane)  # Those behind it may use the other replicas.
                 passed.append((model, lane))
@@ -124,10 +148,16 @@ class Lobby:
             model.forecast(ticket)
             if model.reorder(ticket, now):
                 continue
-            if (counter := self._own_limit(ticket)) is None:
+            if (hold := self._own_limit(ticket, now)) is None:
                 return ticket
+            ticket.held_by = Limit.PRINCIPAL
+            if refusal := budgets.overdraft(ticket, self._counters, now):
+                self.leave(ticket)
+                ticket.refusal = refusal
+                self.decided.append(ticket)
+                continue
             model.queue.hold(lane)
-            self._held_lanes.setdefault(counter, {})[lane] = model
+            self._held_lanes.setdefault(hold.counter, {})[lane] = model
         return None
 
     def _wait_at_head(self, ticket: Ticket, model: Model, now: float) -> None:
@@ -140,8 +170,28 @@ class Lobby:
         if self._rules.learning:  # Streams bank slack with every step.
             self.wake_at = now + self._rules.time_scale_s / 40
 
-    def _own_limit(self, ticket: Ticket) -> str | None:
-        for hold in budgets.running_holds(ticket):
-            if hold.limit and hold.amount > self._counters.room(hold.counter, hold.limit):
-                return hold.counter
+    def _own_limit(self, ticket: Ticket, now: float) -> Hold | None:
+        for hold in budgets.running_holds(ticket, self._counters, now):
+            if hold.amount > self._counters.room(hold.counter, hold.limit or 0):
+                return hold
         return None
+
+    def _bulkiest(self) -> Ticket:
+        """Return the largest body of the principal with the most bytes waiting, for any model."""
+        waiting = [ticket for model in self.waiting_models for ticket in model.queue]
+        sizes = Counter[str]()
+        for ticket in waiting:
+            sizes[ticket.principal.name] += ticket.demand.body_bytes
+        return max(
+            waiting,
+            key=lambda each: (sizes[each.principal.name], each.demand.body_bytes, each.number),
+        )
+
+
+def _limit_on(ticket: Ticket, model: Model) -> Limit:
+    """Return the limit that most of a few replicas have against a request."""
+    limits = [replica.limit_on(ticket) for replica in eligible(ticket, model.serving)[:8]]
+    if not limits:
+        return Limit.NO_REPLICA
+    # With room on every replica, it stood back for an earlier request, which waits for a slot.
+    return max(filter(Limit.NONE.__ne__, limits), key=limits.count, default=Limit.KNEE)

@@ -1,35 +1,43 @@
 """One served model: its replicas, its queue, and what its traffic has taught."""
 
+import math
+
 from policies.claims import Counters
+from policies.habits import HabitsByPrincipal
 from policies.lengths import AnswerLengths
+from policies.limit import Limit
 from policies.placement import Placement
-from policies.prompts import PromptEstimator
+from policies.prompts import estimate_prompt, learn_prompt
 from policies.queue import Queue
 from policies.refusal import Reason, Refused
 from policies.replica import Replica
+from policies.retry import Departures
 from policies.rules import Order, Rules
 from policies.ticket import Outcome, Ticket, Usage
 from policies.triage import Triage
 
-_LONGEST_RETRY_S = 60.0  # The official clients ignore a longer hint, or give up.
-_GOLDEN_RATIO = 0.6180339887
+NO_REPLICA_RETRY_S = 2.0
+
+_FEWEST_EVENTS = 8
+_PER_EVENT = "tokens per event", 1.0
+_PER_SECOND = "tokens per second", 50.0
 
 
 class Model:
     def __init__(self, name: str, rules: Rules, counters: Counters) -> None:
         self.name = name
         self.queue = Queue(fair=rules.order is not Order.FCFS)
-        self.lengths = AnswerLengths()
+        self.held_by = Limit.NONE  # What last kept its next request waiting.
         self.placement = Placement()
         self.triage = Triage(name, rules, counters, self.placement) if rules.learning else None
         self.turn_counter = f"queue:{name}"
         self.replicas: list[Replica] = []
         self.serving: list[Replica] = []
-        self._longest_tokens = self._longest_tokens_for_all = 0.0
+        self._longest_tokens = self._longest_tokens_for_all = math.inf
         self._rules = rules
-        self._prompts = PromptEstimator()
+        self._habits = HabitsByPrincipal()
         self._mean_run_s = 0.0
-        self._mean_output_tokens = 0.0
+        self._departures: Departures | None = None
 
     @property
     def replicas_needed(self) -> float:
@@ -43,8 +51,11 @@ class Model:
             replica.queues[self.name] = self.queue
         self.replicas = replicas
         self.serving = self.placement.serving = [each for each in replicas if each.serving]
-        self._longest_tokens = max((replica.longest_tokens for replica in replicas), default=0)
-        self._longest_tokens_for_all = min((each.longest_tokens for each in replicas), default=0)
+        longest = [replica.longest_tokens for replica in replicas] or [math.inf]
+        self._longest_tokens, self._longest_tokens_for_all = max(longest), min(longest)
+
+    def lengths(self, ticket: Ticket) -> AnswerLengths:
+        return AnswerLengths(ticket, self._habits[ticket.principal.name])
 
     def size(self, ticket: Ticket) -> None:
         """Fill in the ticket's forecast, or refuse a prompt that no replica could ever hold."""
@@ -58,7 +69,9 @@ class Model:
         ticket.sequences = demand.prompts * demand.choices
         # An engine refuses or cuts a prompt past its context, so no more is ever held.
         most_tokens = demand.prompts * self._longest_tokens
-        ticket.prompt_tokens = int(min(self._prompts.estimate(demand), most_tokens))
+        habits = self._habits[ticket.principal.name]
+        ticket.prompt_tokens = int(min(estimate_prompt(demand, habits), most_tokens))
+        ticket.tokens_per_event = habits.of(*_PER_EVENT).quantile(0.5)
         limit = self._rules.max_new_tokens_clip
         if demand.max_new_tokens is not None and demand.max_new_tokens < limit:
             limit = demand.max_new_tokens
@@ -67,19 +80,19 @@ class Model:
         ticket.limit_tokens = limit
         tokens: float = ticket.prompt_tokens // demand.prompts + (demand.max_new_tokens or 0)
         if tokens > self._longest_tokens_for_all and not ticket.only_replica:
-            tokens = min(tokens, max(each.longest_tokens for each in self.serving))
+            tokens = min(tokens, max(each.longest_tokens for each in self.serving or self.replicas))
             ticket.context_tokens = tokens if tokens > self._longest_tokens_for_all else 0
         self.forecast(ticket)
 
     def forecast(self, ticket: Ticket) -> None:
-        ticket.output_tokens = self.lengths.expect(ticket, 0.5)
+        ticket.output_tokens = self.lengths(ticket).expect(ticket, 0.5)
         ticket.kv_tokens = (
             ticket.prompt_tokens * ticket.demand.choices + ticket.output_tokens * ticket.sequences
         )
 
     def arrive(self, ticket: Ticket, now: float) -> None:
         if self.triage:
-            self.triage.arrive(ticket, self.lengths.mean(ticket) * ticket.sequences, now)
+            self.triage.arrive(ticket, self.lengths(ticket).mean(ticket) * ticket.sequences, now)
             if self._rules.order is Order.GOODPUT:
                 ticket.tier, ticket.cost = self.triage.standing(ticket, now)
 
@@ -101,32 +114,56 @@ class Model:
                 used.prompt_tokens - ticket.prompt_tokens,
                 used.output_tokens - ticket.output_tokens * ticket.sequences,
             )
-        if reported:
-            self._prompts.learn(ticket.demand, reported.prompt_tokens)
         if ticket.outcome is Outcome.COMPLETED:
-            self.lengths.learn(ticket, used.output_tokens)
-            weight = 0.1 if self._mean_run_s else 1.0
-            self._mean_run_s += weight * (run_s - self._mean_run_s)
-            self._mean_output_tokens += weight * (used.output_tokens - self._mean_output_tokens)
+            self._learn(ticket, used, reported is not None, run_s)
+        elif reported and ticket.outcome is Outcome.CANCELLED:
+            learn_prompt(ticket.demand, self._habits[ticket.principal.name], used.prompt_tokens)
         return used
 
-    def retry_after_s(self, ticket: Ticket) -> float:
-        """Return the time that the present queue takes to drain, by Little's law.
-
-        Clients obey the hint to the millisecond, so it is spread out lest they return as one.
-        """
+    def retry_after_s(self, ticket: Ticket, now: float) -> float:
+        """Return the time until the present queue has drained and one more slot is free."""
+        if not self.serving:
+            return NO_REPLICA_RETRY_S
+        own = sum(len(replica.running) for replica in self.serving)
         in_flight = sum(replica.in_flight for replica in self.serving)
-        drain_s = (len(self.queue) + 1) * (self._mean_run_s or 1.0) / max(1, in_flight)
-        spread = 1 + 0.25 * (ticket.number * _GOLDEN_RATIO % 1)
-        return min(drain_s, _LONGEST_RETRY_S / 1.25) * spread
+        usual_s = self._mean_run_s or 1.0
+        if ticket.held_by is Limit.PRINCIPAL:
+            name = ticket.principal.name
+            running = {
+                each: lengths
+                for replica in self.replicas
+                for each, lengths in replica.running.items()
+                if each.principal.name == name
+            }
+            ahead = self.queue.waiting_by_principal[name]
+            return Departures(running, usual_s, now).retry_after_s(ticket, ahead, now)
+        if self._departures is None or now - self._departures.at > 0.25:  # Refusals may be many.
+            running = {k: v for replica in self.serving for k, v in replica.running.items()}
+            self._departures = Departures(running, usual_s, now)
+        own_share = max(1, own) / max(1, in_flight)
+        return self._departures.retry_after_s(ticket, len(self.queue) * own_share, now)
+
+    def _learn(self, ticket: Ticket, used: Usage, is_reported: bool, run_s: float) -> None:
+        habits = self._habits[ticket.principal.name]
+        self.lengths(ticket).learn(ticket, used.output_tokens)
+        self._mean_run_s += (0.1 if self._mean_run_s else 1.0) * (run_s - self._mean_run_s)
+        if not is_reported:
+            return
+        learn_prompt(ticket.demand, habits, used.prompt_tokens)
+        if run_s and not ticket.demand.streamed:
+            habits.of(*_PER_SECOND).add(used.output_tokens / ticket.sequences / run_s)
+        # With speculation, or an engine that sends in batches, an event has several tokens.
+        if (events := ticket.generated_tokens / ticket.tokens_per_event) >= _FEWEST_EVENTS:
+            per_event = (used.output_tokens - ticket.sequences) / events
+            habits.of(*_PER_EVENT).add(max(1.0, round(per_event, 1)))
 
     def _guess_usage(self, ticket: Ticket, run_s: float) -> Usage:
         if ticket.generated_tokens:
-            return Usage(ticket.prompt_tokens, round(ticket.generated_tokens))
+            return Usage(ticket.prompt_tokens, ticket.shown_tokens)
         if ticket.outcome is Outcome.FAILED:
             return Usage(0, 0)
         if ticket.demand.streamed:
             return Usage(ticket.prompt_tokens, 0)
-        tokens_per_s = self._mean_output_tokens / self._mean_run_s if self._mean_run_s else 50
+        tokens_per_s = self._habits[ticket.principal.name].of(*_PER_SECOND).quantile(0.5)
         each = min(ticket.limit_tokens, round(run_s * tokens_per_s))
         return Usage(ticket.prompt_tokens, each * ticket.sequences)

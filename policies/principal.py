@@ -27,5 +27,11 @@ class Principal:
     def has_budget(self) -> bool:
         return bool(self.requests_per_minute or self.tokens_per_minute or self.tokens_per_day)
 
+    @property
+    def token_budget(self) -> int | None:
+        """Return the smallest of its token budgets."""
+        minute, day = self.tokens_per_minute, self.tokens_per_day
+        return min(minute, day) if minute and day else minute or day
+
 
 ANONYMOUS = Principal("anonymous")

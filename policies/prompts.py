@@ -1,48 +1,48 @@
 """Estimating a prompt's tokens from its bytes, corrected by the usage that engines report."""
 
+from policies.habits import Habits
 from policies.ticket import Demand
 
 _TOKENS_PER_MESSAGE = 5
-_MEMORY = 0.95
-_USUAL_TEMPLATE_TOKENS = 64
+_SHORT_CHAT_BYTES = 1024  # Below this, a chat says more of its template than of its text.
+_FEWEST_TOKENS_PER_BYTE = 1 / 8  # Only white space and the like go lower, and teach nothing.
+_CAUTIOUS = 0.75  # Too low an estimate hurts others, so it rises fast and falls slowly.
+
+# Each with its first guess.
+_PER_BYTE = "tokens per byte", 0.25
+_PER_MEDIA_ITEM = "tokens per media item", 512.0
+_TEMPLATE = "template tokens", 0.0
 
 
-class PromptEstimator:
-    """One model's tokens per byte of text, and per image or sound."""
+def estimate_prompt(demand: Demand, habits: Habits) -> int:
+    tokens = demand.counted_tokens + _framing_tokens(demand, habits) + _text_tokens(demand, habits)
+    if demand.media_items:
+        tokens += demand.media_items * habits.of(*_PER_MEDIA_ITEM).quantile(_CAUTIOUS)
+    return max(1, round(tokens))
 
-    def __init__(self) -> None:
-        # Decaying sums, so that long prompts, whose errors cost most, weigh most.
-        self._tokens = 256.0
-        self._bytes = 1024.0
-        self._tokens_per_media_item = 512.0
-        self._template_tokens = 0.0  # What a chat gains, such as a default system prompt.
 
-    def estimate(self, demand: Demand) -> int:
-        media_tokens = demand.media_items * self._tokens_per_media_item
-        return max(1, round(self._text_tokens(demand) + media_tokens))
+def learn_prompt(demand: Demand, habits: Habits, reported_tokens: int) -> None:
+    """Put the error down to the part of the prompt that is least known."""
+    if demand.hidden_context or not reported_tokens:
+        return
+    tokens = reported_tokens - demand.counted_tokens
+    if demand.media_items:
+        tokens -= round(_framing_tokens(demand, habits) + _text_tokens(demand, habits))
+        habits.of(*_PER_MEDIA_ITEM).add(max(0, tokens) / demand.media_items)
+    elif demand.messages and demand.text_bytes < _SHORT_CHAT_BYTES:
+        tokens -= demand.messages * _TOKENS_PER_MESSAGE
+        habits.of(*_TEMPLATE).add(max(0, tokens - _text_tokens(demand, habits)))
+    elif demand.text_bytes:
+        per_byte = (tokens - _framing_tokens(demand, habits)) / demand.text_bytes
+        if per_byte >= _FEWEST_TOKENS_PER_BYTE:
+            habits.of(*_PER_BYTE).add(min(1.0, per_byte))
 
-    def learn(self, demand: Demand, reported_tokens: int) -> None:
-        if demand.hidden_context or not reported_tokens:
-            return
-        if demand.media_items:
-            each = max(0.0, reported_tokens - self._text_tokens(demand)) / demand.media_items
-            self._tokens_per_media_item += (1 - _MEMORY) * (each - self._tokens_per_media_item)
-        elif demand.text_bytes:
-            if demand.messages:  # A short chat says most about the template.
-                most = max(_USUAL_TEMPLATE_TOKENS, self._template_tokens)
-                error = min(most, reported_tokens - self._text_tokens(demand))
-                weight = 0.3 / (1 + (demand.text_bytes / 256) ** 2)
-                self._template_tokens = max(0.0, self._template_tokens + weight * error)
-            text_tokens = max(0.0, reported_tokens - self._framing_tokens(demand))
-            # No text has more tokens than bytes, whatever a replica reports.
-            text_tokens = min(text_tokens, demand.text_bytes)
-            share = min(1.0, self._bytes / 2 / demand.text_bytes)  # No one prompt outweighs all.
-            self._tokens = _MEMORY * self._tokens + share * text_tokens
-            self._bytes = _MEMORY * self._bytes + share * demand.text_bytes
 
-    def _text_tokens(self, demand: Demand) -> float:
-        return self._framing_tokens(demand) + demand.text_bytes * self._tokens / self._bytes
+def _text_tokens(demand: Demand, habits: Habits) -> float:
+    return demand.text_bytes * habits.of(*_PER_BYTE).quantile(_CAUTIOUS)
 
-    def _framing_tokens(self, demand: Demand) -> float:
-        template = demand.messages and self._template_tokens + demand.messages * _TOKENS_PER_MESSAGE
-        return demand.counted_tokens + template
+
+def _framing_tokens(demand: Demand, habits: Habits) -> float:
+    if not demand.messages:
+        return 0
+    return habits.of(*_TEMPLATE).quantile(0.5) + demand.messages * _TOKENS_PER_MESSAGE

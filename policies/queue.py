@@ -1,6 +1,8 @@
 """One model's waiting requests: a lane for each principal and class, and whose turn it is."""
 
 from bisect import bisect_left, insort
+from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from heapq import heapify, heappop, heappush
 from operator import attrgetter
@@ -25,22 +27,24 @@ class Queue:
 
     def __init__(self, fair: bool) -> None:
         self.lanes: dict[tuple[str, ServiceClass, object], Lane] = {}
+        self.waiting_by_principal = Counter[str]()
         self._fair = fair
         self._size = 0
         self._turns: list[tuple[Rank, int, Lane]] = []  # A heap; stale entries are skipped.
         self._served: dict[str, float] = {}
         self._served_floor = 0.0
-        self._longest = Lane()
 
     def __len__(self) -> int:
         return self._size
+
+    def __iter__(self) -> Iterator[Ticket]:
+        return (ticket for lane in self.lanes.values() for ticket in lane.tickets)
 
     def add(self, ticket: Ticket) -> None:
         lane = self.lanes.setdefault(_lane_key(ticket), Lane())
         insort(lane.tickets, ticket, key=_standing)
         self._size += 1
-        if len(lane.tickets) >= len(self._longest.tickets):
-            self._longest = lane
+        self.waiting_by_principal[ticket.principal.name] += 1
         if lane.tickets[0] is ticket:
             self._rank(lane)
 
@@ -49,6 +53,9 @@ class Queue:
         lane = self.lanes[key]
         del lane.tickets[bisect_left(lane.tickets, _standing(ticket), key=_standing)]
         self._size -= 1
+        self.waiting_by_principal[key[0]] -= 1
+        if not self.waiting_by_principal[key[0]]:
+            del self.waiting_by_principal[key[0]]
         if lane.tickets:
             self._rank(lane)
         else:
@@ -81,14 +88,12 @@ class Queue:
         if lane.tickets and lane.rank is None:
             self._rank(lane)
 
-    def last_of_longest_lane(self, newcomer: Ticket) -> Ticket:
+    def last_of_whoever_has_most(self, newcomer: Ticket) -> Ticket:
         """Return who leaves a full queue, so that one principal cannot fill it for all."""
-        own = self.lanes[_lane_key(newcomer)].tickets
-        return max(own, self._longest.tickets, key=len)[-1]
-
-    def largest(self) -> Ticket:
-        tickets = (ticket for lane in self.lanes.values() for ticket in lane.tickets)
-        return max(tickets, key=attrgetter("demand.body_bytes", "number"))
+        waiting = self.waiting_by_principal
+        name = max([newcomer.principal.name, *waiting], key=waiting.__getitem__)
+        lasts = [lane.tickets[-1] for key, lane in self.lanes.items() if key[0] == name]
+        return max(lasts, key=lambda last: (last.service_class is ServiceClass.BATCH, last.number))
 
     def count_admission(self, ticket: Ticket) -> None:
         """Count the forecast as served, before the ticket is removed."""

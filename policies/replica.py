@@ -2,10 +2,12 @@
 
 import math
 from dataclasses import dataclass
+from operator import attrgetter
 
 from policies.claims import Claim, Counters, Hold
 from policies.lengths import AnswerLengths
 from policies.limit import Limit
+from policies.other_traffic import OtherTraffic
 from policies.pace import Pace
 from policies.pool import Pool
 from policies.queue import Queue
@@ -15,7 +17,6 @@ from policies.slots import Slots
 from policies.ticket import Ticket
 
 _EASE_IN_S = 10.0
-_FEWEST_EVENTS = 8
 _FULL_POOL_SHARE = 0.8
 
 
@@ -77,7 +78,8 @@ class Replica:
         self._slots = Slots()
         self._knee: int | None = None
         self._totals: dict[str, int] = {}
-        self._tokens_per_event = 1.0
+        self._other_traffic = OtherTraffic()
+        self._choices_counter = f"choices:{name}"  # Sequences past each request's first.
 
     @property
     def counter_names(self) -> list[str]:
@@ -104,18 +106,19 @@ class Replica:
     def limit(self) -> Limit:
         """Return what keeps the next waiting request off this replica."""
         heads = [lane.tickets[0] for queue in self.queues.values() if (lane := queue.next_lane())]
-        if not heads:
-            return Limit.NONE
-        if not self._has_slot:
-            return Limit.KNEE
-        too_large = any(head.kv_tokens > self.pool.room_tokens for head in heads)
-        return Limit.KV_POOL if too_large else self.obstacle
+        return self.limit_on(max(heads, key=attrgetter("kv_tokens"))) if heads else Limit.NONE
 
     @property
     def fullness(self) -> float:
         kv_share = self.forecast_tokens / (self.pool.tokens or math.inf)
         knee = math.inf if self.learned_knee is None else max(1, self.learned_knee)
         return max(kv_share, self.in_flight / knee)
+
+    def limit_on(self, ticket: Ticket) -> Limit:
+        if not self._has_slot:
+            full = self._knee and self._counters.room(self.slot_counter, self._knee) <= 0
+            return Limit.KNEE if full else Limit.OTHER_TRAFFIC
+        return Limit.KV_POOL if ticket.kv_tokens > self.pool.room_tokens else self.obstacle
 
     def update(self, facts: Facts, now: float) -> None:
         self.facts = facts
@@ -131,6 +134,8 @@ class Replica:
 
     def observe(self, reading: Reading, now: float) -> None:
         self.reading = reading
+        gauges = reading.running, reading.waiting, reading.kv_used_share
+        self._other_traffic.observe(gauges, self._known_sequences)
         retractions = self._increase("retractions", reading.retractions_total) or 0
         self.retractions += retractions
         self.pool.note_retractions(retractions, now)
@@ -148,11 +153,13 @@ class Replica:
         self._take_stock()
 
     def claims(self, ticket: Ticket) -> list[Claim]:
-        return [Hold(self.slot_counter, 1, self._knee), self.pool.claim(ticket)]
+        claims: list[Claim] = [Hold(self.slot_counter, 1, self._knee), self.pool.claim(ticket)]
+        if ticket.sequences > 1:
+            claims.append(Hold(self._choices_counter, ticket.sequences - 1))
+        return claims
 
     def seat(self, ticket: Ticket, lengths: AnswerLengths, now: float) -> None:
         self.running[ticket] = lengths
-        ticket.tokens_per_event = round(self._tokens_per_event, 1)
         self.pool.add(ticket)
         self.shadow.send(ticket, self.facts.kv_tokens)
         if self.pace:
@@ -172,7 +179,6 @@ class Replica:
         if self.pace:
             self.pace.end(ticket, output_tokens, now)
         if output_tokens is not None:
-            self._count_events(ticket, output_tokens)
             self.shadow.release(ticket, self.facts.kv_tokens)
         self._take_stock()
 
@@ -182,10 +188,18 @@ class Replica:
             held_tokens = self.forecast_tokens - self.pool.own_tokens
             self.pace.note_others(self.in_flight - len(self.running), held_tokens, now)
 
+    @property
+    def _known_sequences(self) -> int:
+        return self.in_flight + self._counters.held(self._choices_counter)
+
     def _take_stock(self) -> None:
         self.in_flight = self._counters.held(self.slot_counter)
-        self.crowding = (self.in_flight + 1) / (self._knee or self._ease)
-        self._has_slot = not self._knee or self._counters.room(self.slot_counter, self._knee) > 0
+        self._other_traffic.note_known(self._known_sequences)
+        knee, others = self._knee, self._other_traffic.sequences
+        self.crowding = (self.in_flight + 1) / (knee or self._ease)
+        self._has_slot = not knee or (
+            self._counters.room(self.slot_counter, knee) > 0 and self.in_flight + others < knee
+        )
         self.room_tokens = self.pool.room_tokens if self._has_slot and self.serving else 0
 
     def _increase(self, name: str, total: int | None) -> int | None:
@@ -201,9 +215,3 @@ class Replica:
             if self._ease == 1:
                 self._eased_from = None
         self._knee = self.slots and math.ceil(self.slots * self._ease)
-
-    def _count_events(self, ticket: Ticket, output_tokens: int) -> None:
-        """Learn how many tokens an event carries: with speculation it is more than one."""
-        if (events := ticket.generated_tokens / ticket.tokens_per_event) >= _FEWEST_EVENTS:
-            seen = min((output_tokens - ticket.sequences) / events, 2 * self._tokens_per_event)
-            self._tokens_per_event = max(1.0, 0.9 * self._tokens_per_event + 0.1 * seen)

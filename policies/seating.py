@@ -24,19 +24,19 @@ def seat(
 ) -> bool:
     """Seat a request on the best replica that can take it now, other than those `kept`."""
     shared: list[Claim] = [Turn(model.turn_counter, rank(ticket, counters))]
-    shared += budgets.running_holds(ticket)
+    shared += budgets.running_holds(ticket, counters, now)
     for _, replica, cached_tokens in model.placement.offers(ticket):
         if replica in kept:
             continue
         if replica.pace:
             replica.obstacle = replica.pace.obstacle(ticket, cached_tokens, now)
             if model.triage and model.triage.yields(ticket, replica):
-                replica.obstacle = Limit.TIME_PER_TOKEN
+                replica.obstacle = Limit.FAIR_SHARE
             if replica.obstacle is not Limit.NONE:
                 continue
         if counters.take(ticket.id, replica.claims(ticket) + shared, now) is None:
             ticket.replica, ticket.cached_tokens = replica, cached_tokens
-            replica.seat(ticket, model.lengths, now)
+            replica.seat(ticket, model.lengths(ticket), now)
             model.placement.note(ticket, replica)
             if model.triage:
                 model.triage.count_admission()

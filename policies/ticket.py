@@ -76,6 +76,7 @@ class Ticket:
     limit_tokens: int = 0  # The most that one sequence is taken to generate.
     output_tokens: int = 0  # The forecast for one sequence.
     kv_tokens: int = 0  # The forecast for the whole request.
+    reserved_tokens: int = 0  # Of its principal's token budgets.
     context_tokens: float = 0  # What its replica must hold, if some cannot.
     arrived_at: float = 0.0
     deadline: float = 0.0
@@ -103,6 +104,13 @@ class Ticket:
     def is_confined(self) -> bool:
         """Whether some of its model's replicas are of no use to it."""
         return bool(self.tried or self.only_replica or self.context_tokens)
+
+    @property
+    def shown_tokens(self) -> int:
+        """Return the output that its events stand for, and no more than it could have had."""
+        tokens, limit = round(self.generated_tokens), self.demand.max_new_tokens
+        events = round(self.generated_tokens / self.tokens_per_event)
+        return min(tokens, max(events, limit * self.sequences)) if limit else tokens
 
     @property
     def is_timely(self) -> bool:

@@ -3,7 +3,8 @@ from random import Random
 import pytest
 
 from policies.forecast import Footprint, peak_kv_tokens
-from policies.prompts import PromptEstimator
+from policies.habits import Habits
+from policies.prompts import estimate_prompt, learn_prompt
 from policies.refusal import Reason
 from policies.replica import Reading
 from policies.ticket import Demand
@@ -122,26 +123,26 @@ def test_a_long_shared_prefix_counts_once_where_the_engine_reports_hits(hit_toke
 
 
 def test_prompt_estimates_learn_the_template_and_the_script():
-    estimator, random = PromptEstimator(), Random(0)
+    habits, random = Habits({}), Random(0)
 
     def chat(text_bytes):
         return Demand("m", 1, True, text_bytes=text_bytes, messages=1)
 
     for _ in range(200):
         text_bytes = random.choice([20, 200, 4000])
-        estimator.learn(chat(text_bytes), 35 + text_bytes // 2)
-    assert [estimator.estimate(chat(size)) for size in (10, 10_000)] == pytest.approx(
+        learn_prompt(chat(text_bytes), habits, 35 + text_bytes // 2)
+    assert [estimate_prompt(chat(size), habits) for size in (10, 10_000)] == pytest.approx(
         [40, 5035], rel=0.05
     )
 
 
 @pytest.mark.parametrize(("text_bytes", "tokens"), [(20, 30_000), (10**6, 8000)])
 def test_one_odd_prompt_does_not_spoil_the_estimate(text_bytes, tokens):
-    estimator, usual = PromptEstimator(), Demand("m", 1, True, text_bytes=4000, messages=1)
+    habits, usual = Habits({}), Demand("m", 1, True, text_bytes=4000, messages=1)
     for _ in range(100):
-        estimator.learn(usual, 1005)
-    estimator.learn(Demand("m", 1, True, text_bytes=text_bytes, messages=1), tokens)
-    assert estimator.estimate(usual) == pytest.approx(1005, rel=0.35)
+        learn_prompt(usual, habits, 1005)
+    learn_prompt(Demand("m", 1, True, text_bytes=text_bytes, messages=1), habits, tokens)
+    assert estimate_prompt(usual, habits) == pytest.approx(1005, rel=0.01)
 
 
 def test_a_prompt_far_past_the_context_does_not_wait_for_an_empty_replica():

@@ -77,6 +77,67 @@ def test_retry_after_is_the_time_to_drain_the_queue():
     assert 20 <= refused.refusal.retry_after_s <= 25  # Ten requests of 4 s, two at a time.
 
 
+@pytest.mark.parametrize(("tokens_seen", "least_s"), [(101, 24), (0, 6)])
+def test_retry_after_goes_by_what_is_running_before_anything_has_ended(tokens_seen, least_s):
+    desk = Desk(Rules(queue_size=0), knee=1)
+    running = desk.send(limit=501)
+    if tokens_seen:
+        desk.stream(running, 1)
+    desk.now = 6.0
+    if tokens_seen:
+        desk.stream(running, tokens_seen - 1)
+    assert least_s <= desk.send().refusal.retry_after_s <= 1.25 * least_s
+
+
+def test_a_wait_names_the_limit_that_held_it():
+    desk = Desk(knee=2, kv_tokens=1000)
+    capped = Principal("capped", max_concurrent=1)
+    tickets = [desk.send(capped), desk.send(capped), desk.send(prompt=800), desk.send()]
+    held_by = [Limit.NONE, Limit.PRINCIPAL, Limit.KV_POOL, Limit.KV_POOL]
+    assert [ticket.held_by for ticket in tickets] == held_by
+
+
+def test_requests_wait_for_a_model_whose_replicas_are_all_down():
+    desk = Desk(healthy=False)
+    early = desk.send()
+    desk.now = 20
+    late = desk.send()
+    desk.expire(early)
+    desk.update("a")
+    assert (early.refusal.reason, late.replica.name) == (Reason.NO_REPLICA, "a")
+
+
+def test_an_unknown_model_waits_while_a_replica_is_loading_and_is_404_after():
+    desk = Desk()
+    desk.update("b", models=(), healthy=False)
+    expired = desk.send(model="slow")
+    desk.now = 20
+    loading, misspelt = desk.send(model="slow"), desk.send(model="solw")
+    desk.expire(expired)
+    desk.update("b", models=("slow",))
+    assert (loading.replica.name, loading.arrived_at) == ("b", 20)
+    assert [each.refusal.reason.status for each in (expired, misspelt)] == [503, 404]
+
+
+def test_requests_that_only_the_engine_counts_take_slots_too():
+    desk = Desk(knee=6)
+    desk.observe("a", Reading(running=3, waiting=1))
+    tickets = queue(desk, (A, 6))
+    assert (len(desk.running), tickets[-1].held_by) == (2, Limit.OTHER_TRAFFIC)
+    desk.observe("a", Reading(running=3, waiting=0))
+    assert len(desk.running) == 5
+
+
+def test_a_stale_gauge_or_many_choices_are_not_other_traffic():
+    desk = Desk(knee=2)
+    for ticket in [desk.send(choices=8), desk.send()]:
+        desk.finish(ticket)
+    for _ in range(5):
+        desk.observe("a", Reading(running=9, waiting=0))
+    queue(desk, (A, 2))
+    assert len(desk.running) == 2
+
+
 def test_a_large_request_is_not_overtaken_by_small_ones_even_of_another_model():
     desk = Desk(models=("m", "adapter"), kv_tokens=1000)
     small, large = desk.send(), desk.send(prompt=800)

@@ -30,27 +30,38 @@ class Desk:
 
     def update(self, name, ease_in=False, models=("m",), healthy=True, **facts):
         self.admission.fleet.update(name, Facts(models, healthy, **facts), self.now, ease_in)
+        self.admission.lobby.recall_unplaced()
         self.decide()
 
     def send(self, principal=ANONYMOUS, only_replica=None, **size):
         number, service_class = str(next(self._ids)), principal.service_class
         ticket = Ticket(number, principal, demand(**size), service_class, only_replica)
+        self._arrive(ticket)
+        return ticket
+
+    def _arrive(self, ticket):
         try:
             self.admission.arrive(ticket, self.now)
         except Refused as refusal:
             ticket.refusal = refusal
         self.decide(ticket)
-        return ticket
+
+    def expire(self, ticket):
+        self.now = ticket.deadline
+        self.admission.lobby.review(ticket, self.now)
+        self.decide()
 
     def stream(self, ticket, tokens):
         ticket.generated_tokens += tokens
+        ticket.last_token_at = self.now
         if ticket.first_token_at is None:
             self.admission.first_token(ticket, self.now)
         self.decide()
 
-    def finish(self, ticket, output=None, outcome=Outcome.COMPLETED):
+    def finish(self, ticket, output=None, outcome=Outcome.COMPLETED, prompt=None):
         output = ticket.demand.max_new_tokens if output is None else output
-        usage = Usage(ticket.prompt_tokens, output) if outcome is Outcome.COMPLETED else None
+        prompt = prompt or ticket.prompt_tokens
+        usage = Usage(prompt, output) if outcome is Outcome.COMPLETED else None
         self.admission.finish(ticket, outcome, usage, self.now)
         self.decide()
 
@@ -74,6 +85,8 @@ class Desk:
         for ticket in [*self.admission.lobby.decide(self.now), *arrived]:
             if ticket.refusal:
                 self.admission.finish(ticket, Outcome.REFUSED, None, self.now)
+            elif not ticket.model and not ticket.waiting:
+                self._arrive(ticket)
             elif ticket.replica and ticket.admitted_at is None:
                 ticket.admitted_at = self.now
                 self.seated.append(ticket)
