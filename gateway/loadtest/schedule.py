@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 import orjson
 
@@ -13,6 +14,9 @@ MAX_TOKENS = 10_000_000
 MAX_REQUESTS = 5_000_000
 
 Prefix = tuple[tuple[str, int], ...]
+Stop = Literal["user", "tool"]
+
+_PLAIN_ANSWER = {"stop": "user", "hidden_tokens": 0, "held_tokens": 0, "event_tokens": 1}
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,6 +26,10 @@ class Request:
     A request that names another in `after` is due `think_s` after that one completes, and no
     earlier than `offset_s`. The prompt opens with the runs in `prefix`, each the first so many
     tokens of a named text. The rest of it is shared with no other request.
+
+    Of `output_tokens`, the first `hidden_tokens` are reasoning that is never shown, and the last
+    `held_tokens` are a tool call that is shown only as it ends. `stop` says whom the answer
+    leaves to act next.
     """
 
     id: str
@@ -34,6 +42,12 @@ class Request:
     after: str | None = None
     think_s: float = 0.0
     prefix: Prefix = ()
+    session: str | None = None
+    stop: Stop = "user"
+    hidden_tokens: int = 0
+    held_tokens: int = 0
+    event_tokens: int = 1
+    streamed: bool = True
 
     @property
     def token_limit(self) -> int:
@@ -49,6 +63,15 @@ class Request:
     def is_batch(self) -> bool:
         """Whether it asks the gateway for the batch class. Other classes are only labels."""
         return self.class_name.lower() == "batch"
+
+    @property
+    def answer_form(self) -> dict[str, object]:
+        """The fields in which its answer differs from plain text, shown token by token."""
+        return {
+            name: value
+            for name, plain in _PLAIN_ANSWER.items()
+            if (value := getattr(self, name)) != plain
+        }
 
     @property
     def prompt_runs(self) -> Prefix:
@@ -76,7 +99,11 @@ def schedule_lines(requests: Sequence[Request]) -> Iterator[bytes]:
             fields |= {"after": request.after, "think_s": float(request.think_s)}
         if request.prefix:
             fields["prefix"] = request.prefix
-        yield orjson.dumps(fields, option=orjson.OPT_APPEND_NEWLINE)
+        if request.session is not None:
+            fields["session"] = request.session
+        if not request.streamed:
+            fields["streamed"] = False
+        yield orjson.dumps(fields | request.answer_form, option=orjson.OPT_APPEND_NEWLINE)
 
 
 def write_schedule(requests: Sequence[Request], path: Path) -> None:
