@@ -61,9 +61,11 @@ class Principals:
             before, seen = seen, _stamp(self._path)
             # Half of a file may be valid, so wait until whoever writes it has stopped.
             if seen == before != self._stamp:
-                await self._reload(seen)
+                await self.reload()
 
-    async def _reload(self, stamp: tuple[int, ...] | None) -> None:
+    async def reload(self) -> None:
+        """Read the file now. A mistake in it is logged, and the last good one stays in use."""
+        stamp = _stamp(self._path)
         try:
             roster = await reread_roster(self._path)
         except (UsageError, OSError) as error:

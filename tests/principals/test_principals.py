@@ -138,3 +138,13 @@ async def test_a_bad_reload_keeps_the_last_good_file_and_a_good_one_replaces_it(
 async def test_a_large_file_is_reread_whole(path):
     path.write_text("".join(f'[principals.p{n}]\nkeys = ["a{n}", "b{n}"]\n' for n in range(1050)))
     assert await reread_roster(path) == read_roster(path)
+
+
+async def test_reload_takes_up_the_file_at_once_and_survives_a_mistake(path):
+    principals = principals_of(path, SEARCH)
+    path.write_text(SEARCH + "weight = 0")
+    await principals.reload()
+    assert principals.fault and principals.listed["search"].weight == 1
+    path.write_text(SEARCH + "weight = 2")
+    await principals.reload()
+    assert not principals.fault and principals.listed["search"].weight == 2
