@@ -103,10 +103,9 @@ class AdminPort:
         return web.Response(text="ok\n")
 
     async def _readiness(self, _: web.Request) -> web.Response:
+        """Replicas play no part: when all are down, callers should get a 503 that says so."""
         if not self.ready or self._parts.gate.admission.draining:
             return web.Response(status=503, text="shutting down\n")
-        if not any(model.serving for model in self._parts.models):
-            return web.Response(status=503, text="no replica is serving\n")
         return web.Response(text="ready\n")
 
     async def _metrics(self, request: web.Request) -> web.StreamResponse:

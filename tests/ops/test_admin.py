@@ -43,7 +43,7 @@ async def test_before_any_replica_answers_figures_are_unknown_and_never_zero(dea
         assert status["finding"]["cause"] == "no_replica"
         assert status["replicas"][0]["retractions_last_minute"] is None
         assert (await bench.ask("/healthz"))[0] == 200
-        assert (await bench.ask("/readyz"))[0] == 503
+        assert (await bench.ask("/readyz"))[0] == 200
 
 
 async def test_readiness_fails_on_shutdown_while_health_holds():
