@@ -76,7 +76,41 @@ sglang:token_usage{dp_rank="0",tp_rank="1"} 0.0
 sglang:prompt_tokens_total{is_streaming="true"} 30
 sglang:prompt_tokens_total{is_streaming="false"} 10
 """
-    assert read_metrics(page) == Reading(6, None, 0.5, 0, 0, 40)
+    assert read_metrics(page) == Reading(6, None, 0.5, 0, 0, 40, None, 40, 0)
+
+
+@pytest.mark.parametrize(
+    "page",
+    [
+        """\
+vllm:prompt_tokens_total{engine="0"} 500.0
+vllm:generation_tokens_total{engine="0"} 70.0
+vllm:iteration_tokens_total_bucket{engine="0",le="1.0"} 4.0
+vllm:iteration_tokens_total_count{engine="0"} 33.0
+""",
+        """\
+sglang:num_running_reqs{tp_rank="0"} 1
+sglang:generation_tokens_total{is_streaming="true"} 9
+sglang:cuda_graph_passes_total{mode="decode_cuda_graph",tp_rank="0"} 30
+sglang:cuda_graph_passes_total{mode="decode_cuda_graph",tp_rank="1"} 30
+sglang:cuda_graph_passes_total{mode="prefill_none",tp_rank="0"} 3
+sglang:realtime_tokens_total{dp_rank="0",mode="decode"} 60
+sglang:realtime_tokens_total{dp_rank="1",mode="decode"} 10
+sglang:realtime_tokens_total{dp_rank="0",mode="prefill_compute"} 400
+sglang:realtime_tokens_total{dp_rank="0",mode="prefill_cache"} 100
+""",
+        """\
+llamacpp:prompt_tokens_total 500
+llamacpp:tokens_predicted_total 70
+llamacpp:n_decode_total 33
+""",
+    ],
+    ids=["vllm", "sglang", "llamacpp"],
+)
+def test_each_engine_counts_its_steps_and_tokens(page):
+    reading = read_metrics(page.encode())
+    assert reading.steps_total == 33
+    assert (reading.prompt_tokens_total, reading.generated_tokens_total) == (500, 70)
 
 
 @pytest.mark.parametrize(("slots", "kv_tokens"), [(1, 512), (2, 1024), (4, 512), (8, 4096)])
@@ -97,7 +131,7 @@ async def test_a_simulated_replica_is_read_as_the_engine_it_plays(scheduler, nam
     profile = replace(PROFILES["l4-qwen3-8b"], scheduler=scheduler)
     async with SimulatedReplica(profile) as replica:
         found = await discover_at(replica.url)
-    assert (found.engine.name, found.reading) == (name, Reading(0, 0, 0.0, 0, 0, 0))
+    assert (found.engine.name, astuple(found.reading)[:6]) == (name, (0, 0, 0.0, 0, 0, 0))
     assert 0 <= profile.pool_tokens - found.size.kv_tokens <= profile.block_tokens
 
 

@@ -44,4 +44,8 @@ class LlamaCpp(Engine):
         return Reading(
             running=page.total(b"llamacpp:requests_processing"),
             waiting=page.total(b"llamacpp:requests_deferred"),
+            steps_total=page.total(b"llamacpp:n_decode_total"),
+            # These move as a prompt or an answer ends, and leave out cached and cancelled ones.
+            prompt_tokens_total=page.total(b"llamacpp:prompt_tokens_total"),
+            generated_tokens_total=page.total(b"llamacpp:tokens_predicted_total"),
         )

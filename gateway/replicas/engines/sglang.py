@@ -1,5 +1,7 @@
 """SGLang. Its `/health` generates a token and takes a second or more, so it is never asked."""
 
+from collections import Counter
+
 from gateway.replicas.engines.base import (
     Card,
     Engine,
@@ -46,6 +48,12 @@ class Sglang(Engine):
         # A counter is absent until it first moves.
         absent = None if running is None else 0
         queried = page.total(b"sglang:prompt_tokens_total")
+        steps = _by_mode(page, b"sglang:cuda_graph_passes_total")
+        if tokens := _by_mode(page, b"sglang:realtime_tokens_total"):
+            generated: int | None = tokens.pop(b"decode", 0)
+            prompted: int | None = sum(tokens.values())
+        else:  # These move only as a request ends.
+            generated, prompted = page.total(b"sglang:generation_tokens_total"), queried
         return Reading(
             running=running,
             waiting=_total(page, b"sglang:num_queue_reqs"),
@@ -53,6 +61,9 @@ class Sglang(Engine):
             retractions_total=_total(page, b"sglang:num_retracted_requests_total") or absent,
             prefix_hit_tokens_total=page.total(b"sglang:cached_tokens_total") or absent,
             prefix_query_tokens_total=queried or absent,
+            steps_total=sum(steps.values()) if steps else None,
+            prompt_tokens_total=prompted or absent,
+            generated_tokens_total=generated or absent,
         )
 
 
@@ -63,6 +74,19 @@ def _by_rank(page: MetricsPage, name: bytes) -> list[float]:
         rank = sample.labels.get(b"dp_rank")
         ranks[rank] = max(sample.value, ranks.get(rank, 0.0))
     return list(ranks.values())
+
+
+def _by_mode(page: MetricsPage, name: bytes) -> Counter[bytes | None]:
+    """Return a counter's total for each kind of step, counting each data-parallel rank once."""
+    largest: dict[tuple[bytes | None, bytes | None], float] = {}
+    for sample in page.samples(name):
+        labels = sample.labels
+        series = labels.get(b"mode"), labels.get(b"dp_rank")
+        largest[series] = max(sample.value, largest.get(series, 0.0))
+    totals: Counter[bytes | None] = Counter()
+    for (mode, _), value in largest.items():
+        totals[mode] += round(value)
+    return totals
 
 
 def _total(page: MetricsPage, name: bytes) -> int | None:

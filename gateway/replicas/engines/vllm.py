@@ -47,4 +47,8 @@ class Vllm(Engine):
             prefix_query_tokens_total=page.total(
                 b"vllm:prefix_cache_queries_total", b"vllm:gpu_prefix_cache_queries_total"
             ),
+            # These move only in steps with output. A prefill that runs alone shows in KV use.
+            steps_total=page.total(b"vllm:iteration_tokens_total_count"),
+            prompt_tokens_total=page.total(b"vllm:prompt_tokens_total"),
+            generated_tokens_total=page.total(b"vllm:generation_tokens_total"),
         )
