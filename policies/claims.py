@@ -67,6 +67,9 @@ class Counters(Protocol):
     def room(self, counter: str, limit: int) -> int:
         """Return how much more of a counter this gateway may hold."""
 
+    def note_use(self, counter: str, amount: int, now: float) -> None:
+        """Pass on how much of a counter is in use, by the account of the thing that it counts."""
+
     def left(self, spend: Spend, now: float) -> float:
         """Return what remains of a budget. It is negative after an overdraft."""
 

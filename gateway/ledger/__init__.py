@@ -1,6 +1,6 @@
 """Shared counters. Policies decide at once on what is known here; `confirm` asks the fleet."""
 
-from collections.abc import Callable, Collection, Set
+from collections.abc import Callable, Collection, Sequence, Set
 from typing import Protocol
 
 from policies.claims import Counters, Denial
@@ -15,6 +15,9 @@ class Ledger(Counters, Protocol):
 
     gateways: int
     """How many share the counters, as last known."""
+
+    differences: Sequence[str]
+    """A line for each setting in which another gateway differs from this one."""
 
     round_trips: int
     outages: int

@@ -21,6 +21,7 @@ class MemoryLedger:
     gateways = 1
     round_trips = 0
     outages = 0
+    differences: Sequence[str] = ()
 
     def __init__(self) -> None:
         self.on_change: Callable[[Collection[str] | None], None] = lambda counters: None
@@ -92,6 +93,9 @@ class MemoryLedger:
 
     def room(self, counter: str, limit: int) -> int:
         return limit - self._held.get(counter, 0)
+
+    def note_use(self, counter: str, amount: int, now: float) -> None:
+        """There is no other gateway whose work could show in it."""
 
     def left(self, spend: Spend, now: float) -> float:
         debt = self._debts.get(spend.counter)
