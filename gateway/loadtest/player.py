@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence
 
 from gateway.loadtest.records import Outcome, Record
+from gateway.loadtest.retries import Retries
 from gateway.loadtest.schedule import Request
 
 Clock = Callable[[], float]
@@ -24,6 +25,7 @@ class Player:
         *,
         timeout_s: float | None = None,
         max_open: float = math.inf,
+        retries: Retries | None = None,
         on_change: Callable[[Record], None] = lambda record: None,
     ) -> None:
         self.records = [Record(r.id, r.principal, r.class_name, r.prompt_tokens) for r in requests]
@@ -31,9 +33,11 @@ class Player:
         self._send = send
         self._timeout_s = timeout_s
         self._max_open = max_open
+        self._retries = retries or Retries()
         self._on_change = on_change
         self._due: list[tuple[float, int]] = []
         self._followers: dict[str, list[int]] = defaultdict(list)
+        self._awaiting: dict[int, int] = {}
         self._open: set[asyncio.Task[None]] = set()
         self._loop = asyncio.get_running_loop()
         self._over: asyncio.Future[None] = self._loop.create_future()
@@ -42,7 +46,9 @@ class Player:
             if request.after is None:
                 self._plan(index, request.offset_s)
             else:
-                self._followers[request.after].append(index)
+                self._awaiting[index] = len(awaited := request.awaited)
+                for earlier in awaited:
+                    self._followers[earlier].append(index)
                 self.records[index].reason = "earlier_turn_unanswered"
         self._start = self._loop.time()
 
@@ -100,17 +106,40 @@ class Player:
     async def _follow(self, request: Request, record: Record) -> None:
         record.outcome, record.reason, record.dispatched_s = Outcome.IN_FLIGHT, None, self.now_s()
         self._on_change(record)
+        send = self._send if self._timeout_s is None else self._send_in_time
+        while (outcome := await send(request, record, self.now_s)) is not Outcome.COMPLETED:
+            if (wait_s := self._retries.wait_s(outcome, record)) is None:
+                break
+            record.reason = record.retry_after_s = None
+            await asyncio.sleep(wait_s)
+            record.tries += 1
+        record.outcome, record.ended_s = outcome, self.now_s()
+        self._on_change(record)
+        self._release(request.id, outcome is Outcome.COMPLETED, record.ended_s)
+
+    async def _send_in_time(self, request: Request, record: Record, clock: Clock) -> Outcome:
         try:
             async with asyncio.timeout(self._timeout_s):
-                record.outcome = await self._send(request, record, self.now_s)
+                return await self._send(request, record, clock)
         except TimeoutError:
-            record.outcome = Outcome.TIMED_OUT
-        record.ended_s = self.now_s()
-        self._on_change(record)
-        if record.outcome is Outcome.COMPLETED:
-            for index in self._followers.pop(request.id, ()):
+            return Outcome.TIMED_OUT
+
+    def _release(self, ended_id: str, answered: bool, now_s: float) -> None:
+        """Plan what waited for a request. A turn that is given up passes that on to its own."""
+        ended = [(ended_id, answered)]
+        while ended:
+            ended_id, answered = ended.pop()
+            for index in self._followers.pop(ended_id, ()):
+                if index not in self._awaiting:
+                    continue
                 follower = self._requests[index]
-                self._plan(index, max(follower.offset_s, record.ended_s + follower.think_s))
+                if not (answered or follower.regardless):
+                    del self._awaiting[index]
+                    ended.append((follower.id, False))
+                elif self._awaiting[index] > 1:
+                    self._awaiting[index] -= 1
+                else:
+                    self._plan(index, max(follower.offset_s, now_s + follower.think_s))
 
     def _closed(self, task: asyncio.Task[None]) -> None:
         self._open.remove(task)

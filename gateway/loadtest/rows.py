@@ -13,10 +13,12 @@ from typing import Any
 import orjson
 
 from gateway.errors import UsageError
+from gateway.loadtest.schedule import MAX_TOKENS
 
 _SEPARATORS = ",;\t|"
 _COMMENTS = ("#", "//", "```")
 _HEADER_WITHIN_LINES = 50
+_FLAGS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 _GROUPED = re.compile(r"[1-9]\d{0,2}(?:([,. '’\u00a0\u202f_])\d{3})(?:\1\d{3})*")  # noqa: RUF001
 _SPACING = re.compile(r"[ '’\u00a0\u202f]")  # noqa: RUF001
 
@@ -26,9 +28,10 @@ class Row:
     path: Path
     line: int
     cells: dict[str, Any]
+    counted_in: str = "line"
 
     def error(self, cause: str) -> UsageError:
-        return UsageError(f"{self.path}, line {self.line}: {cause}")
+        return UsageError(f"{self.path}, {self.counted_in} {self.line}: {cause}")
 
     def text(self, name: str) -> str | None:
         value = self.cells.get(name)
@@ -39,6 +42,27 @@ class Row:
         # Spreadsheets and data frames turn the name 7 into 7.0.
         whole = str(value).removesuffix(".0")
         return whole if whole.isdigit() else str(value)
+
+    def flag(self, name: str, default: bool) -> bool:
+        if name not in self.cells:
+            return default
+        if (flag := _FLAGS.get((self.text(name) or "").lower())) is None:
+            raise self.error(f"{name} must be true or false, not {self.cells[name]!r:.40}")
+        return flag
+
+    def items(self, name: str) -> list[object]:
+        value = self.cells.get(name, [])
+        try:
+            value = orjson.loads(value) if isinstance(value, str) else value
+        except orjson.JSONDecodeError:
+            value = None
+        if not isinstance(value, list):
+            raise self.error(f"{name} must be a JSON list")
+        return value
+
+    def tokens(self, name: str, most: int = MAX_TOKENS) -> int:
+        """Read a count that is zero when left out."""
+        return self.count(name, most) if name in self.cells else 0
 
     def count(self, name: str, most: int) -> int:
         value = self.cells.get(name)
@@ -91,11 +115,11 @@ def numbers(rows: list[Row], name: str) -> list[float]:
     return [row.number(name, decimal_comma) for row in rows]
 
 
-def read_rows(path: Path, columns: Mapping[str, str], required: Collection[str]) -> Iterator[Row]:
-    """Yield each row's filled cells under the names that `columns` gives their headings.
+def columns_of(rows: list[Row]) -> set[str]:
+    return set().union(*(row.cells for row in rows))
 
-    A heading is looked up in lower case, with its letters and digits only.
-    """
+
+def read_text(path: Path) -> str:
     try:
         text = path.read_text(encoding="utf-8-sig")
     except OSError as error:
@@ -104,8 +128,18 @@ def read_rows(path: Path, columns: Mapping[str, str], required: Collection[str])
         raise UsageError(f"{path}: not UTF-8 text; save it as CSV UTF-8 or JSON Lines") from None
     if not text.strip():
         raise UsageError(f"{path}: the file is empty")
+    return text
+
+
+def parse_rows(
+    path: Path, text: str, columns: Mapping[str, str], required: Collection[str]
+) -> Iterator[Row]:
+    """Yield each row's filled cells under the names that `columns` gives their headings.
+
+    A heading is looked up in lower case, with its letters and digits only.
+    """
     if re.match(r"(\s*(#|//|```).*\n)*+\s*\{", text):
-        return _json_rows(path, text, columns)
+        return _json_rows(path, text, columns, required)
     if re.match(r"\s*\[\s*\{", text):
         raise UsageError(f"{path}: this is a JSON array; write one object a line (jq -c '.[]')")
     return _csv_rows(path, text, columns, required)
@@ -126,7 +160,9 @@ def _filled(names: list[str | None], values: Iterable[Any]) -> dict[str, Any]:
     return cells
 
 
-def _json_rows(path: Path, text: str, columns: Mapping[str, str]) -> Iterator[Row]:
+def _json_rows(
+    path: Path, text: str, columns: Mapping[str, str], required: Collection[str]
+) -> Iterator[Row]:
     for number, line in enumerate(text.split("\n"), start=1):
         line = line.strip()
         if not line or line.startswith(_COMMENTS):
@@ -138,7 +174,13 @@ def _json_rows(path: Path, text: str, columns: Mapping[str, str]) -> Iterator[Ro
             raise row.error(f"not one JSON object: {error.msg} at column {error.colno}") from None
         if not isinstance(fields, dict):
             raise row.error("not a JSON object")
-        row.cells = _filled([columns.get(_plain(key)) for key in fields], fields.values())
+        names = [columns.get(_plain(key)) for key in fields]
+        row.cells = _filled(names, fields.values())
+        for name in required:
+            if names.count(name) > 1:
+                values = (v for n, v in zip(names, fields.values(), strict=True) if n == name)
+                if any(value not in (None, row.cells.get(name)) for value in values):
+                    raise row.error(f"two fields give {name}, and they differ; remove one")
         yield row
 
 

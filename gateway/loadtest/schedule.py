@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -23,9 +23,10 @@ _PLAIN_ANSWER = {"stop": "user", "hidden_tokens": 0, "held_tokens": 0, "event_to
 class Request:
     """One planned request.
 
-    A request that names another in `after` is due `think_s` after that one completes, and no
-    earlier than `offset_s`. The prompt opens with the runs in `prefix`, each the first so many
-    tokens of a named text. The rest of it is shared with no other request.
+    A request that names others in `after` and `also_after` is due `think_s` after the last of them
+    completes, and no earlier than `offset_s`. If one goes unanswered it is never sent, unless it
+    goes `regardless`. The prompt opens with the runs in `prefix`, each the first so many tokens of
+    a named text. The rest of it is shared with no other request.
 
     Of `output_tokens`, the first `hidden_tokens` are reasoning that is never shown, and the last
     `held_tokens` are a tool call that is shown only as it ends. `stop` says whom the answer
@@ -48,6 +49,12 @@ class Request:
     held_tokens: int = 0
     event_tokens: int = 1
     streamed: bool = True
+    also_after: tuple[str, ...] = ()
+    regardless: bool = False
+
+    @property
+    def awaited(self) -> tuple[str, ...]:
+        return () if self.after is None else (self.after, *self.also_after)
 
     @property
     def token_limit(self) -> int:
@@ -97,7 +104,12 @@ def schedule_lines(requests: Sequence[Request]) -> Iterator[bytes]:
             fields["max_tokens"] = request.max_tokens
         if request.after is not None:
             fields |= {"after": request.after, "think_s": float(request.think_s)}
-        if request.prefix:
+        if request.also_after:
+            fields["also_after"] = request.also_after
+        if request.regardless:
+            fields["regardless"] = True
+        # A session's turn that has no prefix at all is read as building on the turn before.
+        if request.prefix or request.session is not None:
             fields["prefix"] = request.prefix
         if request.session is not None:
             fields["session"] = request.session
@@ -113,7 +125,11 @@ def write_schedule(requests: Sequence[Request], path: Path) -> None:
 
 
 def schedule_hash(requests: Sequence[Request]) -> str:
-    """Return a SHA-256 of what is planned, however the file was spelled or ordered."""
+    """Return a SHA-256 of what is planned, however the file was spelled or ordered.
+
+    Sessions' names are left out: runs were stored without them, of files that have them.
+    """
+    unnamed = [r if r.session is None else replace(r, session=None) for r in requests]
     # As text, since each of orjson's lines keeps a buffer of several kilobytes.
-    lines = sorted(line.decode() for line in schedule_lines(requests))
+    lines = sorted(line.decode() for line in schedule_lines(unnamed))
     return hashlib.sha256("".join(lines).encode()).hexdigest()

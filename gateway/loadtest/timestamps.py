@@ -28,20 +28,20 @@ def offsets_s(rows: list[Row], name: str, unit: str | None) -> list[float]:
         return _date_offsets_s(rows, name)
     values = numbers(rows, name)
     first = min(values)
-    unit = unit or next(
-        (
-            unit
-            for unit in ("s", "ms", "us", "ns")
-            if int(first * TIME_UNITS_S[unit]) in _UNIX_TIMES_S
-        ),
-        None,
-    )
-    if unit is None:
+    if unit and (shown := unix_unit(first)) and shown != unit and unit in ("s", "days"):
+        raise rows[0].error(f"{name} holds Unix times in {shown}, not in {unit}")
+    if (unit := unit or unix_unit(first)) is None:
         raise rows[0].error(
             f"the unit of {name} is unknown: name the column offset_s or offset_ms, "
             "or convert the file with `kneegate schedule import --time-unit`"
         )
     return [round((value - first) * TIME_UNITS_S[unit], 6) for value in values]
+
+
+def unix_unit(value: float) -> str | None:
+    """Return the unit in which the value is a Unix time of this era, if there is one."""
+    units = ("s", "ms", "us", "ns")
+    return next((unit for unit in units if int(value * TIME_UNITS_S[unit]) in _UNIX_TIMES_S), None)
 
 
 def _date_offsets_s(rows: list[Row], name: str) -> list[float]:

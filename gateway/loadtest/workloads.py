@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from random import Random
 
+from gateway.loadtest.answers import with_length
+from gateway.loadtest.prefixes import SYSTEM_TEXT, cut
 from gateway.loadtest.schedule import DEFAULT_CLASS, DEFAULT_PRINCIPAL, Prefix, Request
 
 _LONGEST_SIGMAS = 3.0
@@ -29,10 +31,11 @@ class Traffic:
 
     A later turn's prompt is the previous prompt and answer, plus a `follow_up` message.
     The first `shared_tokens` of every prompt are common to the principal, like a system prompt.
+    With a `trace`, lengths are those of its requests, drawn at random, in place of the two laws.
     """
 
-    prompt: Lengths
-    output: Lengths
+    prompt: Lengths = Lengths(512)
+    output: Lengths = Lengths(128)
     principal: str = DEFAULT_PRINCIPAL
     class_name: str = DEFAULT_CLASS
     share: float = 1.0
@@ -41,6 +44,7 @@ class Traffic:
     turns: int = 1
     follow_up: Lengths = Lengths(100)
     think_s: float = 0.0
+    trace: Sequence[Request] = field(default=(), repr=False)
 
 
 def poisson(rate: float, duration_s: float, seed: int = 0) -> list[float]:
@@ -77,13 +81,18 @@ def generate(
 
 def _conversation(name: str, offset_s: float, traffic: Traffic, random: Random) -> list[Request]:
     turns: list[Request] = []
-    prompt_tokens = traffic.prompt.draw(random)
+    model = random.choice(traffic.trace) if traffic.trace else None
+    prompt_tokens = model.prompt_tokens if model else traffic.prompt.draw(random)
     shared_tokens = min(traffic.shared_tokens, prompt_tokens)
     for turn in range(1, traffic.turns + 1):
-        prefix: Prefix = ((f"system {traffic.principal}", shared_tokens),) if shared_tokens else ()
+        prefix: Prefix = (
+            ((SYSTEM_TEXT + traffic.principal, shared_tokens),) if shared_tokens else ()
+        )
         if traffic.turns > 1 and prompt_tokens > shared_tokens:
             prefix += ((name, prompt_tokens - shared_tokens),)
-        output_tokens = traffic.output.draw(random)
+        if model and turns:
+            model = random.choice(traffic.trace)
+        output_tokens = model.output_tokens if model else traffic.output.draw(random)
         turns.append(
             Request(
                 id=f"{name}.{turn}" if traffic.turns > 1 else name,
@@ -96,6 +105,7 @@ def _conversation(name: str, offset_s: float, traffic: Traffic, random: Random) 
                 after=turns[-1].id if turns else None,
                 think_s=round(random.expovariate(1) * traffic.think_s, 6) if turns else 0.0,
                 prefix=prefix,
+                session=name if traffic.turns > 1 else None,
             )
         )
         prompt_tokens += turns[-1].output_tokens + traffic.follow_up.draw(random)
@@ -105,9 +115,13 @@ def _conversation(name: str, offset_s: float, traffic: Traffic, random: Random) 
 def closed_loop(requests: Sequence[Request], users: int, think_s: float = 0.0) -> list[Request]:
     """Deal the requests to users, who all start at once and each wait for their last answer."""
     return [
-        replace(request, offset_s=0.0, after=None, think_s=0.0)
-        if index < users
-        else replace(request, offset_s=0.0, after=requests[index - users].id, think_s=think_s)
+        replace(
+            request,
+            offset_s=0.0,
+            after=requests[index - users].id if index >= users else None,
+            also_after=(),
+            think_s=think_s if index >= users else 0.0,
+        )
         for index, request in enumerate(requests)
     ]
 
@@ -126,6 +140,10 @@ def until(requests: Sequence[Request], duration_s: float) -> list[Request]:
     return [request for request in requests if request.offset_s < duration_s]
 
 
+def with_pauses_up_to(requests: Sequence[Request], longest_s: float) -> list[Request]:
+    return [replace(r, think_s=longest_s) if r.think_s > longest_s else r for r in requests]
+
+
 def resized(
     requests: Sequence[Request],
     prompt_scale: float = 1.0,
@@ -136,17 +154,9 @@ def resized(
 
     def resize(request: Request) -> Request:
         prompt_tokens = max(1, round(min(request.prompt_tokens * prompt_scale, longest_prompt)))
-        output_tokens = max(1, round(request.output_tokens * output_scale))
-        prefix, room = [], prompt_tokens
-        for text, tokens in request.prefix:
-            if kept := min(room, round(tokens * prompt_scale)):
-                prefix.append((text, kept))
-                room -= kept
-        return replace(
-            request,
-            prompt_tokens=prompt_tokens,
-            output_tokens=min(output_tokens, request.max_tokens or output_tokens),
-            prefix=tuple(prefix),
-        )
+        scaled = ((text, round(tokens * prompt_scale)) for text, tokens in request.prefix)
+        prefix = cut(tuple(run for run in scaled if run[1]), prompt_tokens)
+        request = replace(request, prompt_tokens=prompt_tokens, prefix=prefix)
+        return with_length(request, max(1, round(request.output_tokens * output_scale)))
 
     return [resize(request) for request in requests]

@@ -6,8 +6,9 @@ from hypothesis import strategies as st
 
 from gateway.errors import UsageError
 from gateway.loadtest import workloads
+from gateway.loadtest.columns import Reading
 from gateway.loadtest.schedule import Request, schedule_hash, write_schedule
-from gateway.loadtest.traces import read_schedule
+from gateway.loadtest.traces import read_schedule, read_trace
 from gateway.loadtest.workloads import Lengths, Traffic
 
 HEADER = "offset_s,prompt_tokens,output_tokens\n"
@@ -19,7 +20,7 @@ def read(tmp_path):
     def read(text, **options):
         path = tmp_path / "trace"
         path.write_bytes(text if isinstance(text, bytes) else text.encode())
-        return read_schedule(path, **options)
+        return read_trace(path, Reading(**options))
 
     return read
 

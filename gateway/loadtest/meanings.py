@@ -1,0 +1,156 @@
+"""Settles what a trace's columns mean, where one name is used for several things.
+
+Each function reads a column rightly on the file's own evidence, or says what it needs to be told.
+"""
+
+from itertools import pairwise
+from statistics import median
+
+from gateway.loadtest import timestamps
+from gateway.loadtest.columns import CACHE_PARTS, COUNTS, DURATIONS_S, OFFSETS_S, STAMPS, Reading
+from gateway.loadtest.rows import Row, numbers
+from gateway.loadtest.schedule import MAX_TOKENS
+
+MOONCAKE_BLOCK_TOKENS = 512
+IMPORT = "`kneegate schedule import"
+
+_BLOCK_SIZES = (MOONCAKE_BLOCK_TOKENS, *(2**power for power in range(13, -1, -1)))
+_FEWEST_TO_JUDGE = 8
+_HIGHEST_LIKELY_RATE = 500
+_LONGEST_LIKELY_PAUSE_S = 600
+
+
+def offsets_s(rows: list[Row], columns: set[str], reading: Reading) -> list[float]:
+    """Return when each request arrived."""
+    if name := next((name for name in OFFSETS_S if name in columns), None):
+        return _given_offsets_s(rows, name)
+    if not (name := next((name for name in STAMPS if name in columns), None)):
+        raise rows[0].error(
+            f"offset_s is missing: add it or a timestamp, or use {IMPORT} --spacing`"
+        )
+    times_s = timestamps.offsets_s(rows, name, reading.time_unit or _mooncake_unit(rows, name))
+    duration = next((each for each in DURATIONS_S if each in columns), None)
+    if reading.time_marks == "end":
+        if duration is None or (per_second := DURATIONS_S[duration]) is None:
+            raise rows[0].error("--time-marks end needs a column duration_s or duration_ms")
+        taken = numbers(rows, duration)
+        times_s = [end_s - each / per_second for end_s, each in zip(times_s, taken, strict=True)]
+        first_s = min(times_s)
+        return [round(time_s - first_s, 6) for time_s in times_s]
+    if duration and name != "arrival" and reading.time_marks is None:
+        raise rows[0].error(
+            f"beside {duration}, {name} may mark a request's arrival or its end: "
+            f"say which with {IMPORT} --time-marks`"
+        )
+    return times_s
+
+
+def _given_offsets_s(rows: list[Row], name: str) -> list[float]:
+    values, per_second = numbers(rows, name), OFFSETS_S[name]
+    if name.startswith("time") and "after" not in rows[-1].cells and _often_falls(values):
+        raise rows[0].error(
+            f"{name} is in no order, so it may be how long requests took: "
+            f"if it is when they arrived, name it {name.replace('time', 'offset')}"
+        )
+    if (unit := timestamps.unix_unit(min(values))) is None:
+        return [value / per_second for value in values]
+    if round(timestamps.TIME_UNITS_S[unit] * per_second, 9) != 1:
+        raise rows[0].error(f"{name} holds Unix times in {unit}: name the column arrival")
+    return timestamps.offsets_s(rows, name, unit)
+
+
+def _often_falls(values: list[float]) -> bool:
+    falls = sum(later < earlier for earlier, later in pairwise(values))
+    return len(values) >= _FEWEST_TO_JUDGE and 1 / 4 < falls / (len(values) - 1) < 3 / 4
+
+
+def _mooncake_unit(rows: list[Row], name: str) -> str | None:
+    """Return Mooncake's unit if the file is like it. Others have its columns, in seconds."""
+    if "hash_ids" not in rows[0].cells or ":" in (rows[0].text(name) or ""):
+        return None
+    values = numbers(rows, name)
+    span_s = (max(values) - min(values)) / 1000
+    is_alike = (
+        timestamps.unix_unit(min(values)) is None
+        and all(value.is_integer() for value in values)
+        and _fit(_hashed(rows), MOONCAKE_BLOCK_TOKENS)
+        and not (len(rows) >= _FEWEST_TO_JUDGE and 0 < span_s < len(rows) / _HIGHEST_LIKELY_RATE)
+    )
+    return "ms" if is_alike else None
+
+
+def block_tokens(rows: list[Row], reading: Reading) -> int:
+    """Return how many tokens each of `hash_ids` stands for."""
+    if reading.block_tokens:
+        return reading.block_tokens
+    hashed = _hashed(rows)
+    if size := next((size for size in _BLOCK_SIZES if _fit(hashed, size)), None):
+        return size
+    raise next(row for row in rows if "hash_ids" in row.cells).error(
+        f"hash_ids cover the prompts at no one block size: give it with {IMPORT} --block-tokens`"
+    )
+
+
+def _hashed(rows: list[Row]) -> list[tuple[int, int]]:
+    return [
+        (row.count("prompt_tokens", MAX_TOKENS), blocks)
+        for row in rows
+        if (blocks := len(row.items("hash_ids")))
+    ]
+
+
+def _fit(hashed: list[tuple[int, int]], size: int) -> bool:
+    return all(abs(blocks * size - tokens) <= size for tokens, blocks in hashed)
+
+
+def settle_lengths(rows: list[Row], columns: set[str]) -> None:
+    """Check that each row is one request, and make `prompt_tokens` the whole of its prompt."""
+    for name in columns.intersection(COUNTS):
+        for row in rows:
+            if (count := row.text(name) or "").isdecimal() and int(count) > 1:
+                raise row.error(f"{name} is {count:.20}, but each row must be one request")
+    if not columns.isdisjoint(CACHE_PARTS):
+        _add_cache_parts(rows)
+    for row in rows if "total_tokens" in columns or "cached_tokens" in columns else ():
+        prompt, output = row.tokens("prompt_tokens"), row.tokens("output_tokens")
+        if (total := row.tokens("total_tokens")) and total != prompt + output:
+            raise row.error(
+                f"total_tokens is {total:,}, not {prompt:,} + {output:,}: count cached tokens in "
+                "the prompt and reasoning in the output, or remove the column"
+            )
+        if row.tokens("cached_tokens") > prompt:
+            raise row.error("cached_tokens exceeds prompt_tokens, which must be the whole prompt")
+
+
+def _add_cache_parts(rows: list[Row]) -> None:
+    """Anthropic counts the cached parts of a prompt apart from it. Some proxies add them in."""
+    parts = [sum(row.tokens(name) for name in CACHE_PARTS) for row in rows]
+    are_apart = any(
+        tokens > (prompt := row.tokens("prompt_tokens"))
+        or 0 < tokens == row.tokens("total_tokens") - prompt - row.tokens("output_tokens")
+        for row, tokens in zip(rows, parts, strict=True)
+    )
+    for row, tokens in zip(rows, parts, strict=True):
+        row.cells["cached_tokens"] = row.tokens(CACHE_PARTS[0])
+        if are_apart:
+            row.cells["prompt_tokens"] = row.tokens("prompt_tokens") + tokens
+
+
+def settle_turns(sessions: list[list[Row]], reading: Reading) -> None:
+    """Check the turns of conversations, and make `prompt_tokens` the whole of each prompt."""
+    pairs = [pair for session in sessions for pair in pairwise(session)]
+    if reading.prompts == "added":
+        for earlier, later in pairs:
+            history = earlier.tokens("prompt_tokens") + earlier.tokens("output_tokens")
+            later.cells["prompt_tokens"] = history + later.tokens("prompt_tokens")
+    shorter = [b for a, b in pairs if b.tokens("prompt_tokens") < a.tokens("prompt_tokens")]
+    if reading.prompts is None and len(shorter) > max(1, len(pairs) / 4):
+        raise shorter[0].error(
+            "prompts often shrink from turn to turn, so they may be only the added part: "
+            f"say which with {IMPORT} --prompts`"
+        )
+    pausing = [earlier for earlier, _ in pairs if "think" in earlier.cells]
+    if pausing and median(numbers(pausing, "think")) > _LONGEST_LIKELY_PAUSE_S:
+        raise pausing[0].error(
+            "think is mostly too long to be seconds: put the pause before each row in think_s"
+        )

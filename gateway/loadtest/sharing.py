@@ -1,0 +1,87 @@
+"""What a trace says of the prefixes that its prompts share, in each way that traces say it."""
+
+from bisect import bisect_left, insort
+from collections import defaultdict
+from collections.abc import Sequence
+
+from gateway.loadtest.prefixes import Prompt, prefixes
+from gateway.loadtest.rows import Row
+from gateway.loadtest.schedule import MAX_TOKENS, Prefix, Request
+
+
+def listed(row: Row, prompt_tokens: int) -> Prefix:
+    runs = []
+    for run in row.items("prefix"):
+        match run:
+            case [str(text), int(tokens)] if tokens > 0:
+                runs.append((text, tokens))
+            case _:
+                raise row.error('prefix must list names and lengths, like [["system", 200]]')
+    if sum(tokens for _, tokens in runs) > prompt_tokens:
+        raise row.error("prefix is longer than prompt_tokens")
+    return tuple(runs)
+
+
+class BlockTree:
+    """Names each block after the request that first sent it, so a prompt is a few long runs."""
+
+    def __init__(self, block_tokens: int) -> None:
+        self._block_tokens = block_tokens
+        self._nodes: dict[tuple[int, object], tuple[int, str]] = {}
+
+    def prefix(self, row: Row, prompt_tokens: int) -> Prefix:
+        runs: dict[str, int] = {}
+        node, own_text = 0, f"b{len(self._nodes)}"
+        for start, hash_id in zip(
+            range(0, prompt_tokens, self._block_tokens), row.items("hash_ids"), strict=False
+        ):
+            if not isinstance(hash_id, int | float | str):
+                raise row.error("hash_ids must be a list of numbers")
+            node, text = self._nodes.setdefault((node, hash_id), (len(self._nodes) + 1, own_text))
+            runs[text] = runs.get(text, 0) + min(self._block_tokens, prompt_tokens - start)
+        return tuple(runs.items())
+
+
+def built_on_turns(rows: Sequence[Row], turns: Sequence[Request]) -> list[Prefix]:
+    """Read one session whose rows say which turn each `builds_on`, and how far."""
+    places: dict[float, int] = {}
+    prompts = []
+    for place, (row, turn) in enumerate(zip(rows, turns, strict=True)):
+        if number := row.tokens("builds_on"):
+            if number not in places:
+                raise row.error(
+                    f"builds_on names {number}, which is no earlier turn of its session"
+                )
+            reused = row.count("reused_tokens", MAX_TOKENS)
+            if reused > min(turn.prompt_tokens, turns[places[number]].prompt_tokens):
+                raise row.error("reused_tokens exceeds this prompt, or the one that it builds on")
+            prompts.append(Prompt(turn.prompt_tokens, places[number], reused))
+        else:
+            shared = 0 if place else row.tokens("shared_tokens")
+            prompts.append(Prompt(turn.prompt_tokens, None, shared))
+        places[row.number("turn") if "turn" in row.cells else place + 1] = place
+    return prefixes(prompts, f"session {turns[0].session} ")
+
+
+def found_in_cache(rows: Sequence[Row], requests: Sequence[Request]) -> list[Prefix]:
+    """Read `cached_tokens`, which does not say what a prompt shared them with.
+
+    The likeliest is the principal's earlier prompt that is just long enough.
+    """
+    order = sorted(range(len(rows)), key=lambda index: requests[index].offset_s)
+    lengths: dict[str, list[int]] = defaultdict(list)
+    latest: dict[tuple[str, int], int] = {}
+    prompts: list[Prompt] = []
+    for index in order:
+        principal, tokens = requests[index].principal, requests[index].prompt_tokens
+        sent, cached = lengths[principal], rows[index].tokens("cached_tokens")
+        if cached and sent:
+            base = latest[principal, sent[min(bisect_left(sent, cached), len(sent) - 1)]]
+            prompts.append(Prompt(tokens, base, cached))
+        else:
+            prompts.append(Prompt(tokens))
+        if (principal, tokens) not in latest:
+            insort(sent, tokens)
+        latest[principal, tokens] = len(prompts) - 1
+    described = dict(zip(order, prefixes(prompts, "c"), strict=True))
+    return [described[index] for index in range(len(rows))]
