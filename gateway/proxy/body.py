@@ -5,10 +5,9 @@ base64 is folded out of the JSON text, so that parsing never holds up the other 
 """
 
 import json
-import re
 import secrets
 import string
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import orjson
@@ -24,11 +23,12 @@ MAX_STRINGS = 250_000
 _BASE64 = (string.ascii_letters + string.digits + "+/-_").encode()
 _LARGE_BYTES = 256 * 1024
 _PIECE_BYTES = 8192
+_SLICE_BYTES = 65536
 _KEPT_BYTES = 8  # A piece may begin inside an escape such as \u00e9.
 _MARK = b"fold" + secrets.token_hex(8).encode()
 _STUB = _MARK + b"%08x"  # With the number of the fold.
-_STUBS = re.compile(_MARK + rb"(.{8})")
-_HIDDEN_BYTES = _PIECE_BYTES - _KEPT_BYTES - len(_STUB % 0)
+_STUB_BYTES = len(_STUB % 0)
+_HIDDEN_BYTES = _PIECE_BYTES - _KEPT_BYTES - _STUB_BYTES
 
 
 def folded_bytes(text: bytes) -> int:
@@ -37,26 +37,33 @@ def folded_bytes(text: bytes) -> int:
 
 
 class Body:
-    __slots__ = ("_folds", "_parts", "_punctuation", "_quotes", "size")
+    __slots__ = ("_folds", "_on_forget", "_punctuation", "_quotes", "_text")
 
-    def __init__(self) -> None:
-        self.size = 0  # As received.
-        self._parts: list[bytes] = []
+    def __init__(self, on_forget: Callable[[], None] | None = None) -> None:
+        self._text = bytearray()
         self._folds: list[bytes] = []
         self._punctuation = self._quotes = 0
+        self._on_forget = on_forget
+
+    @property
+    def size(self) -> int:
+        return len(self._text) + len(self._folds) * _HIDDEN_BYTES
 
     @property
     def is_folded(self) -> bool:
         return bool(self._folds)
 
     @property
+    def is_forgotten(self) -> bool:
+        return not self._text
+
+    @property
     def is_large(self) -> bool:
         return self.size > _LARGE_BYTES
 
     def add(self, data: bytes) -> None:
-        self.size += len(data)
-        if self.size <= _LARGE_BYTES:
-            self._parts.append(data)
+        if self.size + len(data) <= _LARGE_BYTES:
+            self._text += data
             return
         for start in range(0, len(data), _PIECE_BYTES):
             piece = data[start : start + _PIECE_BYTES]
@@ -67,7 +74,7 @@ class Body:
             elif len(piece) == _PIECE_BYTES:
                 self._folds.append(piece[_KEPT_BYTES:])
                 piece = piece[:_KEPT_BYTES] + _STUB % (len(self._folds) - 1)
-            self._parts.append(piece)
+            self._text += piece
         if self._quotes > 2 * MAX_STRINGS:
             raise Rejected(Fault.TOO_LARGE, f"The body has over {MAX_STRINGS} strings.")
         if self._punctuation > MAX_PUNCTUATION:
@@ -75,10 +82,8 @@ class Body:
             raise Rejected(Fault.TOO_LARGE, message)
 
     def parse(self) -> Json:
-        text = b"".join(self._parts)
-        self._parts = [text]
         try:
-            document = orjson.loads(text)
+            document = orjson.loads(self._text)
         except orjson.JSONDecodeError:
             # The Python engines take more than strict JSON: a BOM, NaN, half a surrogate pair.
             document = self.rewrite()
@@ -89,27 +94,40 @@ class Body:
     def rewrite(self, edit: Callable[[Json], None] | None = None) -> Any:
         """Write the document anew. Unlike orjson, `json` keeps integers of any size."""
         try:
-            document = json.loads(self._parts[0])
+            document = json.loads(self._text)
             if edit:
                 edit(document)
             text = json.dumps(document, ensure_ascii=False, separators=(",", ":"))
         except ValueError as error:
             raise Rejected(Fault.MALFORMED, f"The body is not JSON: {error}.") from None
-        self._parts = [text.encode(errors="backslashreplace")]
+        self._text = bytearray(text, "utf-8", "backslashreplace")
         return document
 
     def append(self, member: bytes) -> None:
         """Add a member to an object that has others, leaving every other byte as it was."""
-        text = self._parts[0]
-        self._parts = [b"".join((memoryview(text)[: text.rindex(b"}")], b",", member, b"}"))]
+        self._text[self._text.rindex(b"}") :] = b",%b}" % member
 
     def forget(self) -> None:
-        self._parts, self._folds = [], []
+        self._text, self._folds = bytearray(), []
+        if self._on_forget:
+            self._on_forget()
 
-    def pieces(self) -> list[bytes]:
-        """Return the bytes to send, unfolded."""
-        if not self._folds:
-            return self._parts.copy()
-        pieces: list[bytes] = _STUBS.split(self._parts[0])
-        pieces[1::2] = [self._folds[int(number, 16)] for number in pieces[1::2]]
-        return pieces
+    def pieces(self) -> Iterator[bytes]:
+        """Return the bytes to send, unfolded, and copied only as each is asked for."""
+        return _unfolded(self._text, self._folds)
+
+    def unfolded(self, text: bytes) -> Iterator[bytes]:
+        """As `pieces`, for text that was taken from the document."""
+        return _unfolded(text, self._folds)
+
+
+def _unfolded(text: bytes | bytearray, folds: list[bytes]) -> Iterator[bytes]:
+    start = 0
+    while start < len(text):
+        end = start + _SLICE_BYTES
+        stub = text.find(_MARK, start, end + len(_MARK)) if folds else -1
+        yield bytes(text[start : end if stub < 0 else stub])
+        if stub >= 0:
+            end = stub + _STUB_BYTES
+            yield folds[int(text[stub + len(_MARK) : end], 16)]
+        start = end

@@ -6,8 +6,8 @@ from gateway.proxy.body import Body, Json
 from gateway.proxy.routes import Route
 from gateway.proxy.sizing import is_on
 
-# Each jumps the engine's queue, picks a slot or a peer, hides tokens from our count, or can
-# name another caller's request. `cache_salt` stays: it keeps callers' caches apart.
+# Each jumps the engine's queue, picks a slot or a peer, hides work from our count or the engine's,
+# or can name another caller's request. `cache_salt` stays: it keeps callers' caches apart.
 STEERING_FIELDS = frozenset(
     {
         "bootstrap_host",
@@ -15,14 +15,21 @@ STEERING_FIELDS = frozenset(
         "bootstrap_port",
         "bootstrap_room",
         "data_parallel_rank",
+        "decode_tp_size",
         "disagg_prefill_dp_rank",
         "ec_transfer_params",
+        "encoder_urls",
+        "http_worker_ipc",
         "id_slot",
+        "kv_hints",
         "kv_transfer_params",
+        "log_metrics",
+        "lora_id",
         "priority",
         "request_id",
         "rid",
         "routed_dp_rank",
+        "routing_key",
         "session_id",
         "session_params",
         "stream_interval",
@@ -31,17 +38,20 @@ STEERING_FIELDS = frozenset(
 
 
 def drop_steering(body: Body, document: Json) -> None:
-    if not STEERING_FIELDS.isdisjoint(document) or _steers(document.get("vllm_xargs")):
+    if _steering(document):
         body.rewrite(_drop_steering)
 
 
-def _steers(fields: object) -> bool:
-    return isinstance(fields, dict) and not STEERING_FIELDS.isdisjoint(fields)
+def _steering(document: Json) -> list[Json]:
+    """Return the objects that steer. vLLM and SGLang each read some of the names one level down."""
+    sampling = document.get("sampling_params")
+    places = [document, document.get("vllm_xargs")]
+    places += sampling if isinstance(sampling, list) else [sampling]
+    return [each for each in places if type(each) is dict and not STEERING_FIELDS.isdisjoint(each)]
 
 
 def _drop_steering(document: Json) -> None:
-    """vLLM reads some of the same names among the arguments of its logits processors."""
-    for fields in filter(_steers, (document, document.get("vllm_xargs", {}))):
+    for fields in _steering(document):
         for name in STEERING_FIELDS.intersection(fields):
             del fields[name]
 
@@ -65,15 +75,19 @@ def scope_media_names(body: Body, owner: str) -> None:
 class UsageAsk:
     """The edit that makes a stream report its usage."""
 
-    options: Json | None  # The caller's own `stream_options`, if the body has that field.
+    has_options: bool  # Whether the body has a `stream_options` of the caller's.
 
     def make(self, body: Body) -> None:
-        if self.options is None:
+        if self.has_options:
+            body.rewrite(_include_usage)
+        else:
             body.append(b'"stream_options":{"include_usage":true}')
-            return
-        options = self.options | {"include_usage": True}
-        options.pop("continuous_usage_stats", None)  # It did nothing without `include_usage`.
-        body.rewrite(lambda document: document.update(stream_options=options))
+
+
+def _include_usage(document: Json) -> None:
+    options = (document["stream_options"] or {}) | {"include_usage": True}
+    options.pop("continuous_usage_stats", None)  # It did nothing without `include_usage`.
+    document["stream_options"] = options
 
 
 def usage_ask(document: Json, route: Route) -> UsageAsk | None:
@@ -81,8 +95,8 @@ def usage_ask(document: Json, route: Route) -> UsageAsk | None:
     if not (document.get("stream") and route.usage_is_optional and is_on(document["stream"])):
         return None
     if "stream_options" not in document:
-        return UsageAsk(None)
+        return UsageAsk(has_options=False)
     options = document["stream_options"] or {}
     if isinstance(options, dict) and not is_on(options.get("include_usage")):
-        return UsageAsk(options)
+        return UsageAsk(has_options=True)
     return None

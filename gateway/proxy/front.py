@@ -1,20 +1,22 @@
-"""The callers' port: every request gets one answer and one line in the log."""
+"""The callers' port: every valid request gets one answer and one line in the log."""
 
 import asyncio
 import secrets
+from collections.abc import Coroutine
 from itertools import count
 
 import orjson
-from aiohttp import web
 
 from gateway.admin.recorder import Recorder
 from gateway.gate import Gate
 from gateway.principals import Principals
 from gateway.proxy.call import Call
+from gateway.proxy.downstream import Downstream
 from gateway.proxy.errors import Fault, Rejected
 from gateway.proxy.forwarder import Forwarder
 from gateway.proxy.headers import rate_limits
 from gateway.proxy.intake import Intake
+from gateway.proxy.request import Request
 from gateway.proxy.request_log import RequestLog
 from gateway.proxy.routes import ROUTES
 from gateway.proxy.stored import StoredResponses
@@ -41,6 +43,7 @@ class Front:
     ) -> None:
         stored = StoredResponses(gate)
         self.forwarder = Forwarder(settings, gate, watcher, recorder, stored)
+        self.head_timeout_s = settings.upload_timeout
         self._intake = Intake(settings, principals, stored)
         self._gate = gate
         self._watcher = watcher
@@ -59,10 +62,13 @@ class Front:
         if self._open_calls:
             await self._emptied.wait()
 
-    async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
-        if (transport := request.transport) is None:
-            raise ConnectionResetError
-        call = Call(request, transport, next(self._ids), self._loop.time())
+    def handle(self, connection: Downstream, request: Request) -> Coroutine[None, None, bool]:
+        call = Call(connection, request, next(self._ids), self._loop.time())
+        self._intake.open(call)  # At once: until then, keyless connections could push it out.
+        return self._answer(call)
+
+    async def _answer(self, call: Call) -> bool:
+        request, transport = call.request, call.connection.transport
         if self._emptied:
             call.keep_alive = False
         if self._tracer and call.route:
@@ -70,6 +76,8 @@ class Front:
         self._open_calls += 1
         try:
             try:
+                if request.fault:
+                    raise Rejected(Fault.MALFORMED, request.fault)
                 if call.route and request.method == "POST":
                     await self.forwarder.forward(call, await self._intake.prepare(call, call.route))
                 else:
@@ -81,20 +89,24 @@ class Front:
             if transport.get_write_buffer_size():
                 await self._flush(call, transport)
         finally:
+            if call.holding:
+                call.holding.release()
+                call.holding = None
             self._open_calls -= 1
             if self._emptied and not self._open_calls:
                 self._emptied.set()
-            if self._log:
+            if self._log and not request.fault:
                 self._log.add(call, self._loop.time())
             if call.trace:
                 call.trace.end(call.ticket, call.replica, call.status or _CALLER_LEFT)
-        return call.response
+        return call.keep_alive
 
     def _list_models(self, call: Call) -> None:
         path = call.request.path
         if call.request.method not in ("GET", "HEAD") or not f"{path}/".startswith(f"{_MODELS}/"):
             raise Rejected(Fault.UNKNOWN_ROUTE, _NO_SUCH_ROUTE)
-        allowed = self._intake.identify(call).models
+        principal, _ = self._intake.accepted(call)
+        allowed = principal.models
         models = [
             each for each in self._watcher.models() if allowed is None or each["id"] in allowed
         ]
@@ -117,7 +129,7 @@ class Front:
         transport.set_write_buffer_limits(high=0)
         try:
             async with asyncio.timeout(self._stall_timeout_s):
-                await call.request.writer.drain()
+                await call.drained()
         except TimeoutError:
             call.abort()
         if not transport.is_closing():

@@ -2,17 +2,20 @@
 
 import asyncio
 
-from aiohttp import web
-
 from gateway.principals import Principals, Unidentified
+from gateway.proxy.body import Body, Json
 from gateway.proxy.call import Call
+from gateway.proxy.downstream import READ_AHEAD_BYTES
 from gateway.proxy.editing import drop_steering, scope_media_names, usage_ask
 from gateway.proxy.errors import Fault, Rejected
 from gateway.proxy.headers import CREDENTIALS, to_replica
+from gateway.proxy.memory import Holding, Memory, no_room
 from gateway.proxy.outbound import Outbound
-from gateway.proxy.routes import RESPONSES, Route
+from gateway.proxy.prompt import Prompt
+from gateway.proxy.request import Request
+from gateway.proxy.routes import GENERATE, RESPONSES, Route
 from gateway.proxy.sizing import is_on, measure
-from gateway.proxy.stored import StoredResponses
+from gateway.proxy.stored import StoredResponses, previous_key
 from gateway.proxy.tokenizer import Tokenizers
 from gateway.proxy.uploads import Uploads
 from gateway.settings import Settings
@@ -21,6 +24,7 @@ from policies.refusal import Reason, Refused
 from policies.ticket import Ticket
 
 _NOTHING: frozenset[bytes] = frozenset()
+_CALL_BYTES = 12 * 1024 + READ_AHEAD_BYTES  # Its objects, its task and its two sockets.
 
 
 class Intake:
@@ -29,50 +33,87 @@ class Intake:
     ) -> None:
         self._principals = principals
         self._stored = stored
+        self._memory = Memory(settings, divided=principals is not None)
+        self._parsing = asyncio.Lock()
         self._uploads = Uploads(settings)
         self._tokenizers = Tokenizers(settings.tokenizer) if settings.tokenizer else None
 
-    def identify(self, call: Call) -> Principal:
+    def open(self, call: Call) -> None:
+        """Note who calls, whatever is asked, and take room for the call in that one's share."""
         try:
-            principals = self._principals
-            call.principal = principals.identify(call.request.headers) if principals else ANONYMOUS
-        except Unidentified as error:
-            raise Rejected(Fault.UNKNOWN_KEY, str(error)) from None
-        return call.principal
+            call.principal = self._identify(call.request)
+        except Rejected:
+            return
+        holding = Holding(self._memory, call.principal.name)
+        if holding.try_add(_CALL_BYTES + call.request.held_bytes + call.connection.buffered_bytes):
+            call.holding = holding
+            call.connection.vouch()
+
+    def accepted(self, call: Call) -> tuple[Principal, Holding]:
+        """Return what `open` found, or raise why it did not."""
+        principal = call.principal or self._identify(call.request)
+        if not call.holding:
+            raise no_room()
+        return principal, call.holding
 
     async def prepare(self, call: Call, route: Route) -> Outbound:
         """Raises `Rejected` or `Refused`."""
-        request = call.request
-        principal = self.identify(call)
-        service_class = _class_of(request, principal)
-        body = await self._uploads.receive(request)
-        document = body.parse()
+        principal, holding = self.accepted(call)
+        service_class = _class_of(call.request, principal)
+        body = await self._uploads.receive(call, holding)
+        # A document is many times its body's size, so none is kept while its request waits.
         if body.is_large:
-            await asyncio.sleep(0)  # Let the streams have a turn.
+            async with self._parsing:
+                document = body.parse()
+                await asyncio.sleep(0)  # Let the streams have a turn.
+                outbound, prompt, previous = self._read(call, route, body, document)
+                del document
+        else:
+            outbound, prompt, previous = self._read(call, route, body, body.parse())
+        ticket = outbound.ticket
+        ticket.service_class = service_class
+        counting = self._tokenizers and self._tokenizers.count(ticket.demand, prompt)
+        del prompt
+        if counting:
+            await counting
+        if previous is not None:
+            ticket.only_replica = await self._stored.home_of(previous, principal)
+        return outbound
+
+    def _read(
+        self, call: Call, route: Route, body: Body, document: Json
+    ) -> tuple[Outbound, Prompt, str | None]:
+        """Take all that is needed from the document. The last is the response that it builds on."""
+        principal, holding = self.accepted(call)
+        if route in (RESPONSES, GENERATE) and is_on(document.get("background")):
+            message = "`background` is not served: its work would outlive its slot."
+            raise Rejected(Fault.UNSUPPORTED, message)
         demand, prompt = measure(route, document, body)
-        if self._tokenizers:
-            await self._tokenizers.count(demand, prompt)
-        ticket = Ticket(call.id, principal, demand, service_class)
-        if route is RESPONSES:
-            if is_on(document.get("background")):
-                message = "`background` is not served: its work would outlive its slot."
-                raise Rejected(Fault.UNSUPPORTED, message)
-            ticket.only_replica = await self._stored.home_of_previous(document, principal)
         if principal.models is not None:
             _check_adapters(document.get("lora_path"), principal.models)
         if prompt.names_media and self._principals:
             scope_media_names(body, principal.name)
         drop_steering(body, document)
-        _, mark, query = request.raw_path.partition("?")
-        return Outbound(
+        if body.size > holding.body_bytes and not holding.try_hold_body(body.size):
+            raise no_room()
+        _, mark, query = call.request.target.partition("?")
+        outbound = Outbound(
             route,
-            ticket,
+            Ticket(call.id, principal, demand),
             route.path + mark + query,
             self._headers_for_replica(call),
             body,
+            holding,
             self._principals is not None,
             usage_ask(document, route),
         )
+        return outbound, prompt, previous_key(document) if route is RESPONSES else None
+
+    def _identify(self, request: Request) -> Principal:
+        try:
+            return self._principals.identify(request.headers) if self._principals else ANONYMOUS
+        except Unidentified as error:
+            raise Rejected(Fault.UNKNOWN_KEY, str(error)) from None
 
     def _headers_for_replica(self, call: Call) -> bytes:
         withheld, added = _NOTHING, b""
@@ -85,7 +126,7 @@ class Intake:
         return to_replica(call.request.raw_headers, withheld) + added
 
 
-def _class_of(request: web.BaseRequest, principal: Principal) -> ServiceClass:
+def _class_of(request: Request, principal: Principal) -> ServiceClass:
     """A caller may lower its class, and never raise it."""
     asked = request.headers.get("x-kneegate-class", "").lower()
     if asked == "batch":

@@ -1,13 +1,17 @@
 """A request as it goes to a replica."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 
 from gateway.proxy.body import Body
 from gateway.proxy.editing import UsageAsk
+from gateway.proxy.memory import Holding, no_room
 from gateway.proxy.routes import Route
 from gateway.replicas.watch import Watch
 from policies.ticket import Ticket
+
+_ALWAYS_KEPT_BYTES = 65536  # Freeing a smaller body would gain less than its next try is worth.
 
 
 @dataclass(slots=True)
@@ -17,34 +21,50 @@ class Outbound:
     target: str  # The path, with the caller's query.
     headers: bytes
     body: Body
+    holding: Holding
     authenticated: bool
     usage_ask: UsageAsk | None  # Until it is made.
     hide_usage: bool = False
 
-    def encode(self, replica: Watch) -> list[bytes]:
+    def encode(self, replica: Watch) -> Iterator[bytes]:
+        """Raises `Rejected` if the body made way for others after an earlier try."""
+        body = self.body
+        if body.is_forgotten:
+            raise no_room()
+        held_bytes = self.holding.body_bytes
         if self.usage_ask and not replica.engine.reports_usage_unasked:
-            self.usage_ask.make(self.body)
+            self.usage_ask.make(body)
+            if self.usage_ask.has_options:
+                held_bytes = body.size
             self.usage_ask, self.hide_usage = None, True
-        pieces = self.body.pieces()
-        pieces[0] = b"%b%bx-request-id: %b\r\ncontent-length: %d\r\n\r\n%b" % (
-            _opening(replica, self.target, self.authenticated),
+        if not self.holding.try_hold_body(held_bytes):
+            raise no_room()
+        opening, fixed_headers = _framing(replica, self.authenticated)
+        head = b"%b%b HTTP/1.1\r\n%b%bx-request-id: %b\r\ncontent-length: %d\r\n\r\n" % (
+            opening,
+            self.target.encode("latin-1"),
+            fixed_headers,
             self.headers,
             self.ticket.id.encode(),
-            sum(map(len, pieces)),
-            pieces[0],
+            body.size,
         )
-        return pieces
+        return self._pieces(head)
+
+    def _pieces(self, head: bytes) -> Iterator[bytes]:
+        yield head
+        yield from self.body.pieces()
+        if self.body.size > _ALWAYS_KEPT_BYTES:
+            self.holding.spare_body(self.body.forget)
 
 
 @lru_cache(maxsize=2048)
-def _opening(replica: Watch, target: str, authenticated: bool) -> bytes:
-    """The gateway's own key is lent only to a caller whom it knows."""
+def _framing(replica: Watch, authenticated: bool) -> tuple[bytes, bytes]:
+    """Return what comes before the target, and the headers that every request has.
+
+    The gateway's own key is lent only to a caller whom it knows.
+    """
     endpoint = replica.endpoint
-    lines = [
-        f"POST {endpoint.path_prefix}{target} HTTP/1.1",
-        f"host: {endpoint.host_header}",
-        "content-type: application/json",
-    ]
+    lines = f"host: {endpoint.host_header}\r\ncontent-type: application/json\r\n"
     if authenticated and endpoint.authorization:
-        lines.append(f"authorization: {endpoint.authorization}")
-    return "\r\n".join([*lines, ""]).encode(errors="surrogateescape")
+        lines += f"authorization: {endpoint.authorization}\r\n"
+    return f"POST {endpoint.path_prefix}".encode(), lines.encode(errors="surrogateescape")

@@ -3,9 +3,11 @@
 import json
 from array import array
 from typing import Any
+from zlib import crc32
 
 import orjson
 
+from gateway.proxy.body import Body
 from gateway.proxy.errors import Fault, Rejected
 
 MAX_DEPTH = 64
@@ -32,27 +34,26 @@ _MEDIA_TYPES = frozenset(
         "base64",  # The source of one of Anthropic's documents.
     }
 )
-_UNREAD_FIELDS = frozenset(
-    {
-        "cache_control",
-        "call_id",
-        "encrypted_content",
-        "id",
-        "media_type",
-        "role",
-        "signature",
-        "status",
-        "tool_call_id",
-        "tool_use_id",
-        "type",
-        "uuid",
-    }
+# In a part of one of those types, these hold the medium or say how to read it.
+_MEDIA_FIELDS = _MEDIA_TYPES | {
+    *("data", "detail", "file_data", "file_id", "file_url", "filename", "source", "url", "uuid")
+}
+_SEALS = frozenset({"encrypted_content", "signature"})
+_LABELS = frozenset(
+    {"call_id", "id", "media_type", "status", "tool_call_id", "tool_use_id", "type", "uuid"}
 )
-_MEDIA_SAMPLE = 2048
+_LONGEST_LABEL = 64  # A template may print a label, so a longer one is text.
+_JSON_FIELDS = frozenset({"arguments", "tools"})
+_ROLES = {role: role[0].encode() for role in ("assistant", "developer", "system", "tool", "user")}
+
+# In the fingerprint a medium takes about as many bytes as text of as many tokens would.
+_MEDIUM_BYTES = 2048
+_MOST_FULL_SIZE_MEDIA = 1024
 
 
 class Prompt:
     __slots__ = (
+        "_body",
         "count",
         "first",
         "folded_bytes",
@@ -66,7 +67,8 @@ class Prompt:
         "token_ids",
     )
 
-    def __init__(self) -> None:
+    def __init__(self, body: Body) -> None:
+        self._body = body
         self.count = 1
         self.texts: list[bytes] = []
         self.folded_bytes = 0  # Of the texts, and not in them: see `Body`.
@@ -79,6 +81,11 @@ class Prompt:
         self.parts: list[bytes] = []  # Everything in the order read, for the fingerprint.
         self.first: int | None = None  # How many of the parts are the first prompt's.
 
+    def set_count(self, prompts: int) -> None:
+        if prompts > MAX_PROMPTS:
+            raise Rejected(Fault.MALFORMED, f"A request may hold up to {MAX_PROMPTS} prompts.")
+        self.count = max(self.count, prompts)
+
     def add_conversation(self, value: Any) -> None:
         if not isinstance(value, list):
             self.messages += 1
@@ -86,16 +93,18 @@ class Prompt:
             return
         self.messages += len(value)
         for message in value:
-            plain = type(message) is dict and len(message) == 2 and "role" in message
-            self.add_content(message.get("content", message) if plain else message)
+            if type(message) is dict and len(message) == 2 and "content" in message:
+                role = message.get("role")
+                if type(role) is str and role in _ROLES:
+                    self.parts.append(_ROLES[role])
+                    message = message["content"]
+            self.add_content(message)
 
     def add_batch(self, value: Any) -> None:
         """Add one prompt, as text or token ids, or a list of such prompts."""
         single = not isinstance(value, list) or not value or isinstance(value[0], int)
         prompts = [value] if single else value
-        if len(prompts) > MAX_PROMPTS:
-            raise Rejected(Fault.MALFORMED, f"A request may hold up to {MAX_PROMPTS} prompts.")
-        self.count = max(self.count, len(prompts))
+        self.set_count(len(prompts))
         for prompt in prompts:
             if isinstance(prompt, list):
                 self._add_ids(prompt)
@@ -103,6 +112,14 @@ class Prompt:
                 self.add_content(prompt)
             if self.first is None:
                 self.first = len(self.parts)
+
+    def add_vectors(self, rows: list[Any]) -> None:
+        """Add SGLang's embedded tokens: a vector for each, or a list of such prompts."""
+        first = rows[0] if rows else None
+        is_batch = isinstance(first, list) and bool(first) and isinstance(first[0], list)
+        prompts = rows if is_batch else [rows]
+        self.set_count(len(prompts))
+        self.token_ids += sum(len(prompt) for prompt in prompts if isinstance(prompt, list))
 
     def add_content(self, value: Any, depth: int = 0) -> None:
         if isinstance(value, str):
@@ -114,20 +131,7 @@ class Prompt:
             raise Rejected(Fault.MALFORMED, f"The prompt is nested over {MAX_DEPTH} deep.")
         self.is_plain = False
         if isinstance(value, dict):
-            kind = value.get("type")
-            self.names_media |= "uuid" in value
-            if isinstance(kind, str) and kind in _MEDIA_TYPES:
-                self.add_media(value)
-            elif kind == "tool_use":
-                self.add_json(value.get("input"))
-            else:
-                for name, member in value.items():
-                    if name in _UNREAD_FIELDS:
-                        continue
-                    if (name in _MEDIA_TYPES and kind is None) or name == "multimodal_data":
-                        self.add_media(member)
-                    else:
-                        self.add_content(member, depth + 1)
+            self._add_object(value, depth)
         elif isinstance(value, list):
             for item in value:
                 self.add_content(item, depth + 1)
@@ -141,7 +145,44 @@ class Prompt:
     def add_media(self, value: Any) -> None:
         if value is not None:
             self.media_items += len(value) if isinstance(value, list) else 1
-            self.parts.append(_dumps(value)[:_MEDIA_SAMPLE])
+            repeats = _MEDIUM_BYTES // 4 if self.media_items <= _MOST_FULL_SIZE_MEDIA else 1
+            self.parts.append(self.checksum(value).to_bytes(4) * repeats)
+
+    def checksum(self, value: Any) -> int:
+        """Return a hash of all of a value, wherever its body happened to be folded."""
+        checksum = 0
+        for piece in self._body.unfolded(_dumps(value)):
+            checksum = crc32(piece, checksum)
+        return checksum
+
+    def start(self) -> bytes:
+        """Return the first prompt as it is fingerprinted, and keep no more than the texts."""
+        start, self.parts = b"".join(self.parts[: self.first]), []
+        return b"".join(self._body.unfolded(start)) if self.folded_bytes else start
+
+    def _add_object(self, members: dict[str, Any], depth: int) -> None:
+        """A `type` excuses only the members that it explains, since engines read the others."""
+        kind = members.get("type")
+        self.names_media |= "uuid" in members
+        if isinstance(kind, str) and kind in _MEDIA_TYPES:
+            self.add_media({n: m for n, m in members.items() if n in _MEDIA_FIELDS} or None)
+            members = {n: m for n, m in members.items() if n not in _MEDIA_FIELDS}
+        for name, member in members.items():
+            if type(member) is str:
+                if name in _SEALS or (name in _LABELS and len(member) <= _LONGEST_LABEL):
+                    continue
+                if name == "role" and member in _ROLES:
+                    self.parts.append(_ROLES[member])
+                    continue
+            elif member is None or name == "cache_control":
+                continue
+            elif name in _JSON_FIELDS or (name == "input" and kind == "tool_use"):
+                self.add_json(member)
+                continue
+            if (name in _MEDIA_TYPES and kind is None) or name == "multimodal_data":
+                self.add_media(member)
+            else:
+                self.add_content(member, depth + 1)
 
     def _add_ids(self, ids: list[Any]) -> None:
         try:

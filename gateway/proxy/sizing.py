@@ -5,28 +5,46 @@ from typing import Any
 from gateway.proxy.body import Body, Json, folded_bytes
 from gateway.proxy.errors import Fault, Rejected
 from gateway.proxy.prompt import Prompt
-from gateway.proxy.routes import EMBEDDINGS, GENERATE, Route
+from gateway.proxy.routes import CHAT, EMBEDDINGS, GENERATE, Route
 from policies.prefix import fingerprint
 from policies.ticket import Demand
 
 MAX_CHOICES = 1024
+MAX_MODEL_CHARACTERS = 1024
 
 _GENERATE_DEFAULT_TOKENS = 128
-_CHOICE_FIELDS = ("n", "best_of", "n_cmpl")
-_SAMPLING_FIELDS = frozenset(("ignore_eos", "min_tokens", *_CHOICE_FIELDS))
-_SALT_FIELDS = ("cache_salt", "extra_key", "lora_path")  # Each gives a prefix cache of its own.
-_SCHEMA_FIELDS = ("tools", "functions")
-_MEDIA_FIELDS = ("image_data", "audio_data", "video_data")
+_LONG_ANSWER_TOKENS = 256  # With so high a minimum, earlier answers say nothing of its length.
+_CHOICE_FIELDS = ("n", "best_of", "n_cmpl", "beam_width")
+_MINIMUM_FIELDS = ("min_tokens", "min_new_tokens")
+_SAMPLING_FIELDS = frozenset(("ignore_eos", *_MINIMUM_FIELDS, *_CHOICE_FIELDS))
+_JSON_FIELDS = ("tools", "functions", "chat_template", "chat_template_kwargs", "suffix")
+_MEDIA_FIELDS = ("image_data", "audio_data", "video_data", "prompt_embeds")
 _HIDING_FIELDS = (
     "chat_template",
     "input_embeds",
+    "padding",
     "previous_input_messages",
     "previous_response_id",
     "prompt_embeds",
     "truncate_prompt_tokens",
 )
+# Each gives a prefix cache of its own, or changes the tokens that the same prompt becomes.
+_SALT_FIELDS = (
+    *("cache_salt", "extra_key", "lora", "lora_path"),
+    *("add_special_tokens", "previous_response_id", "reasoning", "reasoning_effort"),
+    *("images_config", "max_dynamic_patch", "media_io_kwargs", "mm_processor_kwargs"),
+    "video_config",
+)
+# With any of these the engine computes the whole prompt, or not the prompt that we see.
+_UNSHARED_FIELDS = (
+    *("embed_overrides", "input_embeds", "positional_embed_overrides"),
+    *("prompt_logprobs", "truncate_prompt_tokens"),
+)
 _RARE_FIELDS = frozenset(
-    (*_SALT_FIELDS, *_SCHEMA_FIELDS, *_MEDIA_FIELDS, *_HIDING_FIELDS, "truncation")
+    (
+        *(*_JSON_FIELDS, *_MEDIA_FIELDS, *_HIDING_FIELDS, *_SALT_FIELDS, *_UNSHARED_FIELDS),
+        *("cache_prompt", "echo", "logprob_start_len", "truncation", "use_beam_search"),
+    )
 )
 
 
@@ -39,22 +57,29 @@ def is_on(value: Any) -> bool:
 
 def measure(route: Route, document: Json, body: Body) -> tuple[Demand, Prompt]:
     model = document.get("model")
-    if model is not None and not isinstance(model, str):
-        raise Rejected(Fault.MALFORMED, "`model` must be a string.")
+    if model is not None and not (isinstance(model, str) and len(model) <= MAX_MODEL_CHARACTERS):
+        message = f"`model` must be a string of up to {MAX_MODEL_CHARACTERS} characters."
+        raise Rejected(Fault.MALFORMED, message)
     # Only `true` makes every engine stream, and what may not stream must hold its slot as such.
     streamed = document.get("stream") is True and route is not EMBEDDINGS
     demand = Demand(model, 0, streamed, body_bytes=body.size)
     if route is GENERATE:
         _read_batch_limits(demand, document.get("sampling_params"))
     elif route is not EMBEDDINGS:
-        _read_limits(demand, document, route.limit_fields)
+        _read_limits(demand, document, route)
 
-    prompt = Prompt()
-    if not _RARE_FIELDS.isdisjoint(document):
+    prompt = Prompt(body)
+    if is_rare := not _RARE_FIELDS.isdisjoint(document):
         _read_rare_fields(demand, prompt, document)
     for name in route.conversation_fields:
-        if value := document.get(name):
+        if not (value := document.get(name)):
+            continue
+        if name == "documents":  # A template may print any member of one.
+            prompt.add_json(value)
+        else:
             prompt.add_conversation(value)
+        if route is EMBEDDINGS and isinstance(value, list) and isinstance(value[0], list):
+            prompt.set_count(len(value))  # vLLM takes a list of conversations.
     for name in route.batch_fields:
         if value := document.get(name):
             prompt.add_batch(value)
@@ -68,37 +93,72 @@ def measure(route: Route, document: Json, body: Body) -> tuple[Demand, Prompt]:
     if body.is_folded:
         prompt.folded_bytes = sum(map(folded_bytes, prompt.texts))
         demand.text_bytes += prompt.folded_bytes
-    start = b"".join(prompt.parts[: prompt.first])
-    demand.prefix, demand.prefix_bytes = fingerprint(start), len(start)
+    start = prompt.start()
+    demand.prefix_bytes = len(start)
+    if (blocks := fingerprint(start)) and not (is_rare and _shares_nothing(document)):
+        names = _SALT_FIELDS if is_rare else ()
+        salts = {name: document[name] for name in names if document.get(name) is not None}
+        salt = prompt.checksum([model, salts])
+        demand.prefix = [block ^ salt for block in blocks]
     return demand, prompt
 
 
+def _shares_nothing(document: Json) -> bool:
+    start = document.get("logprob_start_len")
+    return (
+        any(document.get(name) is not None for name in _UNSHARED_FIELDS)
+        or document.get("cache_prompt") is False
+        or (is_on(document.get("echo")) and document.get("logprobs") is not None)
+        or (is_on(document.get("return_logprob")) and start not in (None, -1))
+    )
+
+
 def _read_rare_fields(demand: Demand, prompt: Prompt, document: Json) -> None:
-    prompt.parts += [ascii(document[name]).encode() for name in _SALT_FIELDS if document.get(name)]
-    for name in _SCHEMA_FIELDS:
-        if schemas := document.get(name):
-            prompt.add_json(schemas)
+    for name in _JSON_FIELDS:
+        if value := document.get(name):
+            prompt.add_json(value)
     for name in _MEDIA_FIELDS:
         prompt.add_media(document.get(name))
+    if earlier := document.get("previous_input_messages"):
+        prompt.add_conversation(earlier)
+    if isinstance(tensors := document.get("prompt_embeds"), list):
+        prompt.set_count(len(tensors))
+    if isinstance(vectors := document.get("input_embeds"), list):
+        prompt.add_vectors(vectors)
+    if is_on(document.get("use_beam_search")):
+        demand.streamed = False  # No beam is shown until the search ends.
     demand.hidden_context = document.get("truncation") == "auto" or any(
         document.get(name) for name in _HIDING_FIELDS
     )
 
 
-def _read_limits(demand: Demand, fields: Json, limit_fields: tuple[str, ...]) -> None:
-    """Engines differ on which limit wins, so the largest counts. Below zero is no limit."""
-    limits = [_whole(fields, name) for name in limit_fields if fields.get(name) is not None]
-    demand.max_new_tokens = limit = max(1, *limits) if limits and min(limits) >= 0 else None
+def _read_limits(demand: Demand, fields: Json, route: Route) -> None:
+    """Engines differ on which limit wins, so the largest counts. Below zero is no limit.
+
+    So is one that only some engines read on this route, such as `n_predict` alone.
+    """
+    names = route.limit_fields
+    limits = [_whole(fields, name) for name in names if fields.get(name) is not None]
+    binds = fields.get(names[0]) is not None or (
+        route is CHAT
+        and fields.get("max_completion_tokens") is not None
+        and _whole(fields, "max_completion_tokens") > 0  # SGLang reads 0 as none.
+    )
+    demand.max_new_tokens = limit = max(1, *limits) if binds and min(limits) >= 0 else None
     if _SAMPLING_FIELDS.isdisjoint(fields):
         return
-    demand.forced = is_on(fields.get("ignore_eos"))
-    if limit and fields.get("min_tokens") is not None:
-        demand.forced |= _whole(fields, "min_tokens") >= limit
+    demand.forced |= is_on(fields.get("ignore_eos"))
+    for name in _MINIMUM_FIELDS:
+        if fields.get(name) is not None:
+            least = _whole(fields, name)
+            demand.forced |= least >= _LONG_ANSWER_TOKENS or bool(limit and least >= limit)
     for name in _CHOICE_FIELDS:
         if fields.get(name) is not None:
             demand.choices = max(demand.choices, _whole(fields, name))
     if demand.choices > MAX_CHOICES:
         raise Rejected(Fault.MALFORMED, f"A request may ask for up to {MAX_CHOICES} choices.")
+    if fields.get("beam_width") is not None and _whole(fields, "beam_width") > 1:
+        demand.streamed = False
 
 
 def _read_batch_limits(demand: Demand, parameters: Any) -> None:
@@ -108,7 +168,7 @@ def _read_batch_limits(demand: Demand, parameters: Any) -> None:
         if not isinstance(fields, dict | None):
             raise Rejected(Fault.MALFORMED, "`sampling_params` must hold objects.")
         fields = {"max_new_tokens": _GENERATE_DEFAULT_TOKENS} | (fields or {})
-        _read_limits(demand, fields, GENERATE.limit_fields)
+        _read_limits(demand, fields, GENERATE)
         limits.append(demand.max_new_tokens or 0)
     demand.max_new_tokens = max(limits) if all(limits) else None
 

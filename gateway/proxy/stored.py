@@ -31,12 +31,8 @@ class StoredResponses:
             if len(self._homes) > _MOST_REMEMBERED:
                 self._homes.popitem(last=False)
 
-    async def home_of_previous(self, document: Json, principal: Principal) -> str | None:
-        """Return the replica that holds what this request builds on, if that is known."""
-        previous = document.get("previous_response_id")
-        if previous is None:
-            return None
-        key = _key(previous)
+    async def home_of(self, key: str, principal: Principal) -> str | None:
+        """Return the replica that holds a response, if that is known."""
         home = key and (self._homes.get(key) or await self._ledger.recall(key))
         replica, _, owner = (home or "").partition("\n")
         if owner != principal.name and (home or principal is not ANONYMOUS):
@@ -46,6 +42,12 @@ class StoredResponses:
             message = "The replica that keeps that response is not serving."
             raise Refused(Reason.NO_REPLICA, message, NO_REPLICA_RETRY_S)
         return replica or None
+
+
+def previous_key(document: Json) -> str | None:
+    """Return the key of what a request builds on. It is empty for an id that none could have."""
+    previous = document.get("previous_response_id")
+    return None if previous is None else _key(previous) or ""
 
 
 def _key(id: object) -> str | None:

@@ -1,6 +1,7 @@
 """Exact counts of prompt tokens, as an option. Counting runs in threads, without the GIL."""
 
 import asyncio
+from collections.abc import Awaitable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,8 @@ from policies.ticket import Demand
 
 MAX_PENDING_BYTES = 4 * 2**20  # Some seconds of counting. Text past this is estimated.
 
+_TEXT_OBJECT_BYTES = 48
+
 
 class Tokenizers:
     def __init__(self, setting: str) -> None:
@@ -20,13 +23,17 @@ class Tokenizers:
         self._threads = ThreadPoolExecutor(max_workers=4)  # Short prompts pass long ones.
         self._pending_bytes = 0
 
-    async def count(self, demand: Demand, prompt: Prompt) -> None:
-        """Turn the demand's bytes of text into counted tokens, where that can be done."""
+    def count(self, demand: Demand, prompt: Prompt) -> Awaitable[None] | None:
+        """Start to turn the demand's bytes of text into counted tokens, where that can be done."""
         tokenizer = self._by_model.get(demand.model or "") or self._by_model.get("")
-        size = demand.text_bytes
-        if not tokenizer or not size or self._pending_bytes + size > MAX_PENDING_BYTES:
-            return
+        size = demand.text_bytes + _TEXT_OBJECT_BYTES * len(prompt.texts)
+        if not tokenizer or not demand.text_bytes or self._pending_bytes + size > MAX_PENDING_BYTES:
+            return None
         self._pending_bytes += size
+        # A thread does not stop when its caller leaves, so neither does the text stop counting.
+        return asyncio.shield(self._count(tokenizer, demand, prompt, size))
+
+    async def _count(self, tokenizer: Any, demand: Demand, prompt: Prompt, size: int) -> None:
         try:
             counts = await asyncio.get_running_loop().run_in_executor(
                 self._threads, _count, tokenizer, prompt.texts

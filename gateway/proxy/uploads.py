@@ -1,52 +1,82 @@
-"""Receiving bodies, within limits on the size of one, the sum of all, and the time taken."""
+"""Receiving a body, within limits on its size, its principal's memory, and the time taken."""
 
 import asyncio
 
-from aiohttp import HttpVersion11, web
-
 from gateway.proxy.body import Body
+from gateway.proxy.call import Call
+from gateway.proxy.decoding import Decoder
+from gateway.proxy.downstream import MAX_READ_BYTES, READ_AHEAD_BYTES
 from gateway.proxy.errors import Fault, Rejected
+from gateway.proxy.memory import Holding, no_room
 from gateway.settings import Settings
+
+_FIRST_STEP_BYTES = 128 * 1024  # All the room that a caller can take without sending.
+_COMPRESSED_READ_BYTES = 32 * 1024
 
 
 class Uploads:
     def __init__(self, settings: Settings) -> None:
         self._max_body_bytes = settings.max_body_bytes
-        self._free_bytes = max(settings.max_upload_bytes, settings.max_body_bytes)
         self._timeout_s = settings.upload_timeout
+        self._loop = asyncio.get_running_loop()
 
-    async def receive(self, request: web.BaseRequest) -> Body:
-        body = Body()
+    async def receive(self, call: Call, holding: Holding) -> Body:
+        request, connection = call.request, call.connection
+        declared_bytes = request.body_bytes
+        self._check_size(declared_bytes or 0)
+        encoding = ",".join(request.headers.getall("content-encoding", ())).lower()
+        decoder = None if encoding in ("", "identity") else Decoder(encoding)
+        body = Body(on_forget=holding.release_body)
+        is_here = declared_bytes is not None and declared_bytes <= connection.buffered_bytes
+        if declared_bytes and is_here and not decoder and holding.try_hold_body(declared_bytes):
+            body.add(connection.take(declared_bytes))
+            return body
+        expects = request.headers.get("expect", "").lower() == "100-continue"
+        if expects and request.is_http_1_1:
+            connection.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        call_bytes = holding.call_bytes
         try:
-            self._add(body, request.content.read_nowait())
-            if not request.content.at_eof():
-                async with asyncio.timeout(self._timeout_s):
-                    await self._receive_rest(request, body)
+            await self._receive_in_steps(call, holding, body, decoder)
         except TimeoutError:
             message = f"The body did not arrive within {self._timeout_s:g} s."
             raise Rejected(Fault.SLOW_UPLOAD, message) from None
-        except web.RequestPayloadError:
-            message = "The body does not match its Content-Encoding or Transfer-Encoding."
-            raise Rejected(Fault.MALFORMED, message) from None
         finally:
-            self._free_bytes += body.size
+            holding.try_add(call_bytes - holding.call_bytes)
+        holding.try_hold_body(body.size)
         return body
 
-    async def _receive_rest(self, request: web.BaseRequest, body: Body) -> None:
-        self._check_size(request.content_length or 0)
-        expects = request.headers.get("Expect", "").lower() == "100-continue"
-        if expects and request.version == HttpVersion11 and request.transport:
-            request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-        while data := await request.content.readany():
-            self._add(body, data)
-            if not request.content.at_eof():
-                await asyncio.sleep(0)  # A compressed body would never have to wait.
+    async def _receive_in_steps(
+        self, call: Call, holding: Holding, body: Body, decoder: Decoder | None
+    ) -> None:
+        """Room is taken before each step is read or decoded."""
+        connection, call_bytes = call.connection, holding.call_bytes
+        final_size = (not decoder and call.request.body_bytes) or self._max_body_bytes
+        deadline = self._loop.time() + self._timeout_s
+        while not connection.body_is_read or (decoder and not decoder.needs_input):
+            step_bytes = min(max(body.size, _FIRST_STEP_BYTES), MAX_READ_BYTES)
+            size = min(body.size + step_bytes, final_size)
+            # A wait for room leaves the caller time to send.
+            await holding.upload(
+                size, final_size, min(deadline, self._loop.time() + self._timeout_s / 2)
+            )
+            if decoder:
+                decoder_bytes = _COMPRESSED_READ_BYTES + decoder.held_bytes(size)
+                if not holding.try_add(call_bytes + decoder_bytes - holding.call_bytes):
+                    raise no_room()
+            async with asyncio.timeout_at(deadline):
+                await self._step(call, body, decoder, max(size - body.size, READ_AHEAD_BYTES))
+        if decoder:
+            decoder.finish()
 
-    def _add(self, body: Body, data: bytes) -> None:
+    async def _step(self, call: Call, body: Body, decoder: Decoder | None, most_bytes: int) -> None:
+        if not decoder:
+            data = await call.connection.read(most_bytes)
+        elif decoder.needs_input:
+            data = decoder.decode(await call.connection.read(_COMPRESSED_READ_BYTES), most_bytes)
+        else:
+            await asyncio.sleep(0)  # Let the streams have a turn.
+            data = decoder.decode(b"", most_bytes)
         self._check_size(body.size + len(data))
-        if len(data) > self._free_bytes:
-            raise Rejected(Fault.UPLOADS_FULL, "Too many large bodies are arriving at once.", 1.0)
-        self._free_bytes -= len(data)
         body.add(data)
 
     def _check_size(self, size: int) -> None:

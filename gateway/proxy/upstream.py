@@ -1,12 +1,13 @@
 """A small HTTP/1.1 client for the replicas: connections that report by callback."""
 
 import asyncio
+from collections.abc import Iterable, Iterator
 from typing import Protocol, cast
 
 from httptools import HttpParserError, HttpParserUpgrade, HttpResponseParser
 
 _MAX_HEAD_BYTES = 256 * 1024
-_PIECES_PER_TURN = 128  # Half a megabyte of a folded body.
+_BYTES_PER_TURN = 256 * 1024
 
 
 class Receiver(Protocol):
@@ -41,7 +42,7 @@ class Connection(asyncio.Protocol):
         self.reusable = False
         self.idle_since = 0.0
         self._receiver: Receiver | None = None
-        self._unsent: list[bytes] = []
+        self._unsent: Iterator[bytes] | None = None
         self._writable = True
         self._chunks: list[bytes] = []
         self._headers: list[tuple[bytes, bytes]] = []
@@ -55,16 +56,17 @@ class Connection(asyncio.Protocol):
     def awaits_answer(self) -> bool:
         return self._receiver is not None
 
-    def send(self, pieces: list[bytes], receiver: Receiver) -> None:
+    def send(self, pieces: Iterable[bytes], receiver: Receiver) -> None:
+        """The pieces are taken only as fast as the replica reads."""
         self._receiver = receiver
         self._head_bytes = self._status = 0
         self.reusable = self._in_body = self._ended = False
-        self._unsent = pieces
+        self._unsent = iter(pieces)
         self._write_some()
 
     def close(self) -> None:
         """Hang up. The receiver hears nothing more."""
-        self._receiver, self._unsent = None, []
+        self._receiver, self._unsent = None, None
         self.reusable = False
         self.transport.abort()
 
@@ -82,10 +84,16 @@ class Connection(asyncio.Protocol):
         """A replica that reads as fast as we write must not keep the loop to itself."""
         if not self._unsent or not self._writable or self.transport.is_closing():
             return
-        pieces, self._unsent = self._unsent[:_PIECES_PER_TURN], self._unsent[_PIECES_PER_TURN:]
+        pieces, size = [], 0
+        for piece in self._unsent:
+            pieces.append(piece)
+            size += len(piece)
+            if size >= _BYTES_PER_TURN:
+                asyncio.get_running_loop().call_soon(self._write_some)
+                break
+        else:
+            self._unsent = None
         self.transport.writelines(pieces)
-        if self._unsent:
-            asyncio.get_running_loop().call_soon(self._write_some)
 
     def data_received(self, data: bytes) -> None:
         receiver = self._receiver
@@ -121,7 +129,7 @@ class Connection(asyncio.Protocol):
         self.transport.abort()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        receiver, self._receiver, self._unsent = self._receiver, None, []
+        receiver, self._receiver, self._unsent = self._receiver, None, None
         self.reusable = False
         del self._parser  # It refers back to this object.
         if receiver:

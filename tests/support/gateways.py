@@ -111,7 +111,7 @@ async def gateway_process(*replicas, wait=True, env=None, **settings):
                 gateway = Reached(session, *(await until(urls, 60)).groups())
                 gateway.process, gateway.stdout, gateway.stderr = process, stdout, stderr
                 if wait:
-                    await until(gateway.is_ready)
+                    await until(lambda: gateway.metric("kneegate_replicas_serving"))
                 yield gateway
         finally:
             if process.returncode is None:

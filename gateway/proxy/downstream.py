@@ -1,0 +1,200 @@
+"""A caller's connection. It serves one request at a time, and reads only what there is room for.
+
+Whatever else the caller has sent stays in the kernel, where TCP holds the sender back.
+"""
+
+import asyncio
+import logging
+from collections.abc import Callable, Coroutine
+from typing import cast
+
+from gateway.proxy.connections import Connections
+from gateway.proxy.request import MAX_HEAD_BYTES, Chunks, Request, may_begin_a_head
+
+MAX_READ_BYTES = 256 * 1024
+READ_AHEAD_BYTES = 4096  # While a request runs. Reading on is how a hang-up is noticed.
+
+_HEAD_READ_BYTES = 16384  # Most requests come whole in one such read.
+_KEEP_ALIVE_S = 620.0  # Longer than any cloud's load balancer keeps an idle connection.
+_LINGER_S = 10.0
+
+log = logging.getLogger(__name__)
+
+# Called as a head arrives. What it returns answers, and says whether to keep the connection.
+Handler = Callable[["Downstream", Request], Coroutine[None, None, bool]]
+
+
+class Downstream(asyncio.BufferedProtocol):
+    __slots__ = (
+        "_chunks",
+        "_connections",
+        "_handler",
+        "_inbox",
+        "_lingering",
+        "_loop",
+        "_paused",
+        "_readable",
+        "_room_bytes",
+        "_scratch",
+        "_unread_bytes",
+        "_writable",
+        "deadline",
+        "task",
+        "transport",
+    )
+
+    def __init__(self, handler: Handler, connections: Connections, scratch: memoryview) -> None:
+        """Every connection of a loop reads through the same `scratch`, of `MAX_READ_BYTES`."""
+        self._handler = handler
+        self._connections = connections
+        self._scratch = scratch
+        self._loop = asyncio.get_running_loop()
+        self._inbox = bytearray()
+        self._room_bytes = _HEAD_READ_BYTES  # Reading pauses once the inbox has so much.
+        self._paused = self._lingering = False
+        self._unread_bytes = 0  # Of a body that declared its length.
+        self._chunks: Chunks | None = None
+        self._readable: asyncio.Future[None] | None = None
+        self._writable: asyncio.Event | None = None
+        self.task: asyncio.Task[None] | None = None
+        self.deadline = self._loop.time() + _KEEP_ALIVE_S  # For when no request is open.
+
+    @property
+    def buffered_bytes(self) -> int:
+        return len(self._inbox)
+
+    @property
+    def body_is_read(self) -> bool:
+        return self._chunks.ended if self._chunks else not self._unread_bytes
+
+    @property
+    def is_reusable(self) -> bool:
+        """Whether it is known where the next request begins."""
+        if self._chunks:
+            return self._chunks.ended and not self._chunks.overran
+        return self._unread_bytes <= len(self._inbox)
+
+    def vouch(self) -> None:
+        """Say that a principal's share now pays for this connection, until its request ends."""
+        self._connections.vouch(self)
+
+    def take(self, most_bytes: int) -> bytes:
+        """Return what has arrived of the body."""
+        size = most_bytes if self._chunks else min(most_bytes, self._unread_bytes)
+        data = bytes(memoryview(self._inbox)[:size])
+        del self._inbox[:size]
+        self._read_up_to(READ_AHEAD_BYTES)
+        if self._chunks:
+            return self._chunks.feed(data)
+        self._unread_bytes -= len(data)
+        return data
+
+    async def read(self, most_bytes: int) -> bytes:
+        """As `take`, once something has arrived. That may be framing alone."""
+        if not self._inbox:
+            self._read_up_to(most_bytes if self._chunks else min(most_bytes, self._unread_bytes))
+            self._readable = self._loop.create_future()
+            await self._readable
+        return self.take(most_bytes)
+
+    async def drain(self) -> None:
+        """Wait until the write buffer is under its low-water mark, or the caller has gone."""
+        if self._writable:
+            await self._writable.wait()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+        self._connections.opened(self)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._connections.closed(self)
+        self._inbox.clear()
+        self.resume_writing()
+        if self.task:
+            self.task.cancel()
+
+    def pause_writing(self) -> None:
+        self._writable = asyncio.Event()
+
+    def resume_writing(self) -> None:
+        if self._writable:
+            self._writable.set()
+            self._writable = None
+
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return self._scratch[: max(1, self._room_bytes - len(self._inbox))]
+
+    def buffer_updated(self, nbytes: int) -> None:
+        if self._lingering or not nbytes:
+            return
+        searched_bytes = len(self._inbox)
+        self._inbox += self._scratch[:nbytes]
+        if not self.task:
+            self._look_for_head(searched_bytes)
+            return
+        self._read_up_to(self._room_bytes)
+        if self._readable and not self._readable.done():
+            self._readable.set_result(None)
+
+    def _read_up_to(self, room_bytes: int) -> None:
+        self._room_bytes = room_bytes
+        full = len(self._inbox) >= room_bytes
+        if full != self._paused and not self.transport.is_closing():
+            self._paused = full
+            (self.transport.pause_reading if full else self.transport.resume_reading)()
+
+    def _look_for_head(self, searched_bytes: int) -> None:
+        inbox = self._inbox
+        if not searched_bytes and inbox.startswith((b"\r", b"\n")):
+            inbox = self._inbox = inbox.lstrip(b"\r\n")  # Old clients end a body with a new line.
+        is_new = inbox and not searched_bytes
+        if (end := inbox.find(b"\r\n\r\n", max(0, searched_bytes - 3))) >= 0:
+            self._begin(end + 4)
+        elif len(inbox) >= MAX_HEAD_BYTES or (is_new and not may_begin_a_head(bytes(inbox))):
+            self._begin(len(inbox))
+        else:
+            if is_new:
+                self.deadline = self._loop.time() + self._connections.head_timeout_s
+            self._read_up_to(min(len(inbox) + _HEAD_READ_BYTES, MAX_HEAD_BYTES))
+            self._connections.weigh(self, len(inbox))
+
+    def _begin(self, head_bytes: int) -> None:
+        if self.transport.is_closing():
+            return
+        request = Request(bytes(self._inbox[:head_bytes]))
+        request.writer = self
+        del self._inbox[:head_bytes]
+        self._unread_bytes = request.body_bytes or 0
+        self._chunks = Chunks() if request.body_bytes is None else None
+        self._read_up_to(READ_AHEAD_BYTES)
+        self.task = self._loop.create_task(self._serve(self._handler(self, request)))
+        self._connections.weigh(self, request.held_bytes + len(self._inbox) + READ_AHEAD_BYTES)
+
+    async def _serve(self, answering: Coroutine[None, None, bool]) -> None:
+        try:
+            keep_alive = await answering
+        except Exception:
+            log.exception("A request failed inside the gateway")
+            keep_alive = False
+        finally:
+            self.task = None
+            if self._chunks:
+                self._chunks.close()
+        if self.transport.is_closing():
+            return
+        self._connections.rest(self)
+        if keep_alive and self.is_reusable:
+            del self._inbox[: self._unread_bytes]
+            self.deadline = self._loop.time() + _KEEP_ALIVE_S
+            self._look_for_head(0)
+        else:
+            self._linger()
+
+    def _linger(self) -> None:
+        """Closing with bytes unread would reset the connection, and the answer could be lost."""
+        self._lingering = True
+        self._inbox.clear()
+        self.deadline = self._loop.time() + _LINGER_S
+        self._read_up_to(MAX_READ_BYTES)
+        self._connections.weigh(self, 0)
+        self.transport.write_eof()

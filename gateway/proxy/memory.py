@@ -1,0 +1,142 @@
+"""The account of what open requests hold. docs/limits.md adds it up to the gateway's bound."""
+
+import asyncio
+from collections.abc import Callable
+
+from gateway.proxy.errors import Fault, Rejected
+from gateway.settings import Settings
+from policies.shares import Shares
+
+_LEAST_CALL_BYTES = 128 * 2**20  # Room for the largest event, within one principal's half.
+_REVIEW_S = 0.005  # Waiters are looked at once for all that was freed in this time.
+
+
+def no_room() -> Rejected:
+    return Rejected(Fault.UPLOADS_FULL, "Your share of the gateway's memory is in use.", 1.0)
+
+
+class Memory:
+    def __init__(self, settings: Settings, divided: bool) -> None:
+        # Beside a principal that holds half, another's share is a quarter.
+        upload_bytes = max(
+            settings.max_upload_bytes, settings.max_body_bytes * (4 if divided else 1)
+        )
+        self.bodies = Shares(upload_bytes + settings.queue_max_bytes, divided)
+        self.uploads = Shares(upload_bytes, divided)  # The bodies that are still arriving.
+        self.calls = Shares(max(upload_bytes // 2, _LEAST_CALL_BYTES), divided)  # All but bodies.
+        self.spare: dict[Holding, Callable[[], None]] = {}  # Each with the way to free its body.
+        self._waiters: dict[asyncio.Future[None], tuple[Holding, int, int]] = {}
+        self._review: asyncio.TimerHandle | None = None
+
+    def make_room(self, principal: str, more_bytes: int) -> bool:
+        """Free spare bodies, largest first, but none of a principal that holds less."""
+        held_bytes = self.bodies.held_bytes
+        while not self.bodies.fits(principal, more_bytes):
+            own_bytes = held_bytes(principal)
+            spare = [each for each in self.spare if held_bytes(each.principal) >= own_bytes]
+            if not spare:
+                return False
+            self.spare.pop(max(spare, key=lambda each: each.body_bytes))()
+        return True
+
+    async def wait(self, holding: "Holding", size: int, final_size: int) -> None:
+        """Return once `holding.try_upload` has succeeded."""
+        granted = asyncio.get_running_loop().create_future()
+        self._waiters[granted] = holding, size, final_size
+        try:
+            await granted
+        finally:
+            del self._waiters[granted]
+
+    def freed(self) -> None:
+        if self._waiters and not self._review:
+            self._review = asyncio.get_running_loop().call_later(_REVIEW_S, self._grant)
+
+    def _grant(self) -> None:
+        self._review = None
+        denied_bytes: dict[str, int] = {}
+        for granted, (holding, size, final_size) in self._waiters.items():
+            lacking_bytes = final_size - holding.body_bytes
+            if granted.done() or lacking_bytes >= denied_bytes.get(
+                holding.principal, final_size + 1
+            ):
+                continue
+            if holding.try_upload(size, final_size):
+                granted.set_result(None)
+            else:
+                denied_bytes[holding.principal] = lacking_bytes
+
+
+class Holding:
+    """One request's part of the account."""
+
+    __slots__ = ("_memory", "_upload_bytes", "body_bytes", "call_bytes", "principal")
+
+    def __init__(self, memory: Memory, principal: str) -> None:
+        self._memory = memory
+        self.principal = principal
+        self.call_bytes = self.body_bytes = self._upload_bytes = 0
+
+    def try_add(self, more_bytes: int) -> bool:
+        """Hold more, or less, for anything but the body."""
+        calls = self._memory.calls
+        if more_bytes > 0 and not calls.fits(self.principal, more_bytes):
+            return False
+        calls.add(self.principal, more_bytes)
+        self.call_bytes += more_bytes
+        return True
+
+    def try_upload(self, size: int, final_size: int) -> bool:
+        """Let an arriving body grow to `size`, provided that `final_size` would fit too.
+
+        This is the banker's rule. Whichever body grew last can finish, so bodies that are
+        half there never all wait for each other, and none holds room that it does not use.
+        """
+        memory, principal = self._memory, self.principal
+        lacking_bytes = final_size - self.body_bytes
+        if not memory.uploads.fits(principal, lacking_bytes):
+            return False
+        if not memory.make_room(principal, lacking_bytes):
+            return False
+        more_bytes = size - self.body_bytes
+        memory.uploads.add(principal, more_bytes)
+        memory.bodies.add(principal, more_bytes)
+        self.body_bytes = self._upload_bytes = size
+        return True
+
+    async def upload(self, size: int, final_size: int, deadline: float) -> None:
+        """As `try_upload`, waiting for room if need be."""
+        if size > self.body_bytes and not self.try_upload(size, final_size):
+            try:
+                async with asyncio.timeout_at(deadline):
+                    await self._memory.wait(self, size, final_size)
+            except TimeoutError:
+                raise no_room() from None
+
+    def try_hold_body(self, size: int) -> bool:
+        """Hold a body that is whole, in place of what was held for it before."""
+        memory = self._memory
+        memory.spare.pop(self, None)
+        more_bytes = size - self.body_bytes
+        if more_bytes > 0 and not memory.make_room(self.principal, more_bytes):
+            return False
+        memory.bodies.add(self.principal, more_bytes)
+        self.body_bytes = size
+        if self._upload_bytes:
+            memory.uploads.add(self.principal, -self._upload_bytes)
+            self._upload_bytes = 0
+        memory.freed()
+        return True
+
+    def spare_body(self, forget: Callable[[], None]) -> None:
+        """The body is kept only for another try, so one that arrives may take its place."""
+        self._memory.spare[self] = forget
+        self._memory.freed()
+
+    def release_body(self) -> None:
+        if self.body_bytes:
+            self.try_hold_body(0)
+
+    def release(self) -> None:
+        self.release_body()
+        self.try_add(-self.call_bytes)
