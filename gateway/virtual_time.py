@@ -1,34 +1,89 @@
 """An event loop whose clock jumps to the next timer, so that nothing really waits."""
 
 import asyncio
-import selectors
-from collections.abc import Coroutine
+import math
+from collections import deque
+from collections.abc import Callable, Coroutine
+from contextvars import Context, copy_context
+from heapq import heappop, heappush
+from itertools import count
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 
 
-class _JumpingSelector(selectors.SelectSelector):
-    now = 0.0
+class _Call:
+    """Stands in for asyncio's handles, which cost several times as much to make and to sort."""
 
-    def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
-        if timeout is None:
-            raise RuntimeError("every task waits, and no timer is left to wake one")
-        self.now += timeout
-        return []
+    __slots__ = ("args", "callback", "context", "due")
+
+    def __init__(
+        self, due: float, callback: Callable[..., object], args: Any, context: Context | None
+    ) -> None:
+        self.due = due
+        self.callback: Callable[..., object] | None = callback
+        self.args = args
+        self.context = copy_context() if context is None else context
+
+    def when(self) -> float:
+        return self.due
+
+    def cancel(self) -> None:
+        self.callback = self.args = None
+
+    def cancelled(self) -> bool:
+        return self.callback is None
 
 
-class VirtualLoop(asyncio.SelectorEventLoop):
-    """Runs tasks and timers from time zero. Sockets and threads never wake it."""
+class VirtualLoop(asyncio.BaseEventLoop):
+    """Runs tasks and timers from time zero, equal times in the order set. It has no sockets."""
 
     def __init__(self) -> None:
-        self._jumps = _JumpingSelector()
-        super().__init__(self._jumps)
+        super().__init__()
+        self._now = 0.0
+        self._soon: deque[_Call] = deque()
+        self._timers: list[tuple[float, int, _Call]] = []
+        self._order = count()
 
     def time(self) -> float:
-        return self._jumps.now
+        return self._now
+
+    def call_soon(self, callback: Any, *args: Any, context: Context | None = None) -> Any:
+        self._soon.append(call := _Call(self._now, callback, args, context))
+        return call
+
+    call_soon_threadsafe = call_soon  # Ctrl-C comes this way.
+
+    def call_at(
+        self, when: float, callback: Any, *args: Any, context: Context | None = None
+    ) -> Any:
+        call = _Call(when, callback, args, context)
+        heappush(self._timers, (when, next(self._order), call))
+        return call
+
+    def call_later(
+        self, delay: float, callback: Any, *args: Any, context: Context | None = None
+    ) -> Any:
+        return self.call_at(self._now + delay, callback, *args, context=context)
+
+    def _run_once(self) -> None:
+        soon, timers = self._soon, self._timers
+        if not soon:
+            while timers and timers[0][2].callback is None:
+                heappop(timers)
+            if not timers or timers[0][0] == math.inf:
+                raise RuntimeError("every task waits, and no timer is left to wake one")
+            if timers[0][0] > self._now:
+                self._now = timers[0][0]
+        while timers and timers[0][0] <= self._now:
+            soon.append(heappop(timers)[2])
+        for _ in range(len(soon)):
+            call = soon.popleft()
+            if call.callback is not None:
+                call.context.run(call.callback, *call.args)
 
 
 def run(main: Coroutine[Any, Any, T]) -> T:
+    """Return the coroutine's result. A callback that raises ends the run."""
     with asyncio.Runner(loop_factory=VirtualLoop) as runner:
         return runner.run(main)

@@ -1,17 +1,17 @@
-"""serQ's synthetic cliff. Its runs have tens of millions of steps, so quiet ones are leapt."""
+"""serQ's synthetic cliff: conversations that grow until the cache no longer holds them."""
 
-import heapq
+import asyncio
 import math
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import count
 from random import Random
 from statistics import fmean
 
 from benchmarks.simulator.table import Row
+from gateway import virtual_time
 from gateway.loadtest.workloads import poisson
-from gateway.simulator.batch import Step
-from gateway.simulator.engine import Engine, Stats
+from gateway.simulator.driver import Driver
+from gateway.simulator.engine import Stats
 from gateway.simulator.job import Job
 from gateway.simulator.profile import PROFILES
 
@@ -39,71 +39,38 @@ class Sessions:
     """Conversations that start at random, and after each turn go on with probability 0.8."""
 
     def __init__(self, rate: float, blocks: int, duration_s: float, seed: int = 1) -> None:
-        self._engine = Engine(replace(PROFILES["synthetic-cliff"], pool_tokens=blocks * 16))
+        self._profile = replace(PROFILES["synthetic-cliff"], pool_tokens=blocks * 16)
         self._random = Random(seed)
         self._duration_s = duration_s
-        self._now = self._busy_s = 0.0
+        self._starts_s = poisson(rate, duration_s, seed)
         self._ttfts_s: list[float] = []
-        names = count()
-        self._due = [
-            (start_s, next(names), self._random.randint(1001, 3000))
-            for start_s in poisson(rate, duration_s, seed)
-        ]
 
-    def run(self, *, leap: bool = True) -> Result:
-        engine = self._engine
-        while self._now < self._duration_s and (self._due or not engine.idle):
-            while self._due and self._due[0][0] <= self._now:
-                self._send(*heapq.heappop(self._due))
-            next_s = self._due[0][0] if self._due else self._duration_s
-            if engine.idle:
-                self._now = next_s
-                continue
-            leapt_s = _leap(engine, min(next_s, self._duration_s) - self._now) if leap else 0.0
-            seconds = leapt_s + engine.start_step()
-            self._now += seconds
-            self._busy_s += seconds
-            engine.finish_step()
-        return Result(fmean(self._ttfts_s), self._busy_s / self._now, engine.stats())
+    def run(self) -> Result:
+        return virtual_time.run(self._play())
 
-    def _send(self, sent_s: float, session: int, prompt_tokens: int) -> None:
+    async def _play(self) -> Result:
+        self._loop, self._driver = asyncio.get_running_loop(), Driver(self._profile)
+        for session, start_s in enumerate(self._starts_s):
+            self._loop.call_at(start_s, self._send, session, self._random.randint(1001, 3000))
+        await asyncio.sleep(self._duration_s)
+        stats = self._driver.stats()
+        return Result(fmean(self._ttfts_s), stats.busy_s / self._duration_s, stats)
+
+    def _send(self, session: int, prompt_tokens: int) -> None:
         output_tokens = int(self._random.expovariate(1 / 200)) + 1
         job = Job(prompt_tokens, output_tokens, prefix=[(session, prompt_tokens + output_tokens)])
-        job.on_token = partial(self._first_token, job, sent_s)
         job.on_finish = partial(self._answered, job, session)
-        self._engine.submit(job, sent_s)
-
-    def _first_token(self, job: Job, sent_s: float) -> None:
-        job.on_token = None
-        if sent_s > self._duration_s / 10:
-            self._ttfts_s.append(self._now - sent_s)
+        self._driver.submit(job)
 
     def _answered(self, job: Job, session: int) -> None:
+        if job.queued_at > self._duration_s / 10:
+            self._ttfts_s.append(job.time_of(1) - job.queued_at)
         prompt_tokens = job.known_tokens + math.ceil(self._random.expovariate(1 / 500))
-        if self._random.random() < 0.8 and prompt_tokens < self._engine.profile.longest_tokens:
-            sent_s = self._now + self._random.expovariate(1 / 3)
-            heapq.heappush(self._due, (sent_s, session, prompt_tokens))
+        if self._random.random() < 0.8 and prompt_tokens < self._profile.longest_tokens:
+            think_s = self._random.expovariate(1 / 3)
+            self._loop.call_later(think_s, self._send, session, prompt_tokens)
         else:
-            self._engine.batch.pool.forget(job.path)
-
-
-def _leap(engine: Engine, most_s: float) -> float:
-    """Take at once the decode steps in which no job can end, join or lose its memory."""
-    batch, jobs, cost = engine.batch, engine.batch.running, engine.profile.cost
-    if not jobs or batch.prefilling:
-        return 0.0
-    has_place = batch.waiting and len(jobs) < engine.profile.max_sequences
-    if has_place and batch.match(batch.waiting[0])[1] <= batch.pool.free_blocks:
-        return 0.0
-    steps = min(job.stop_at - job.generated for job in jobs) - 1
-    steps = min(steps, batch.pool.free_blocks // len(jobs) * batch.block_tokens)
-    held_tokens = sum(job.computed for job in jobs)
-    steps = min(steps, int(most_s / Step(jobs, held_tokens + len(jobs) * steps).seconds(cost)))
-    for job in jobs:
-        batch.pool.allocate(batch.growth(job, steps))
-        job.computed += steps
-        job.generated += steps
-    return steps * Step(jobs, held_tokens + len(jobs) * (steps + 1) // 2).seconds(cost)
+            self._driver.engine.batch.pool.forget(job.path)
 
 
 def loads() -> list[Row]:

@@ -1,6 +1,7 @@
 """What stands between the player and simulated replicas in a replay: gateways, or nothing."""
 
 import asyncio
+from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,13 +12,13 @@ from gateway.gate import Gate
 from gateway.ledger import Ledger
 from gateway.ledger.memory import MemoryLedger
 from gateway.loadtest.player import Clock, Send
+from gateway.loadtest.progress import Progress
 from gateway.loadtest.records import Outcome, Record, outcome_of_error
-from gateway.loadtest.schedule import Request
+from gateway.loadtest.schedule import Prefix, Request
+from gateway.loadtest.simulated_answer import SimulatedAnswer
 from gateway.simulator.driver import Driver
-from gateway.simulator.engine import PromptTooLong
-from gateway.simulator.job import Job
 from policies import ticket as tickets
-from policies.prefix import fingerprint
+from policies.prefix import BLOCK_ENDS
 from policies.principal import ANONYMOUS, Principal, ServiceClass
 from policies.refusal import Refused
 from policies.replica import Facts, Reading
@@ -37,24 +38,13 @@ async def answer(
     request: Request,
     record: Record,
     clock: Clock,
-    on_token: Callable[[], None] | None = None,
+    on_prefilled: Callable[[], object] | None = None,
 ) -> Outcome:
-    """Run a request on a replica. An `on_token` takes over the job of noting its output."""
-    job = Job(
-        request.prompt_tokens,
-        request.output_tokens,
-        max_tokens=request.token_limit,
-        ignore_eos=request.forced,
-        prefix=request.prefix,
-        on_token=on_token or (lambda: record.output(clock())),
-    )
-    try:
-        await replica.generate(job)
-    except PromptTooLong:
-        record.reason = "http_400"
-        return Outcome.FAILED
-    record.counted_prompt_tokens, record.cached_tokens = job.prompt_tokens, job.cached_tokens
-    return Outcome.COMPLETED
+    """Run a request on a replica. `on_prefilled` is called at its first token, shown or not."""
+    running = SimulatedAnswer(request)
+    if on_prefilled:
+        running.at_token(1, on_prefilled)
+    return await running.run(replica, record, clock)
 
 
 class NoGateway:
@@ -81,6 +71,8 @@ class Gateways:
     `knee` and `kv_tokens` hold for every replica, or are given for each. Pools are discovered
     unless given. With `streamed` off the gates see no tokens, but the records still do.
     With `plain_cap` they know no pools and no prefixes, which leaves least connections under a cap.
+    A gate hears of streams' progress before it decides, and under `rules.learning` also every
+    `progress_every_s`.
     """
 
     rules: Rules = field(default_factory=Rules)
@@ -91,6 +83,7 @@ class Gateways:
     plain_cap: bool = False
     ledgers: Callable[[], Sequence[Ledger]] = lambda: [MemoryLedger()]
     on_gate: Callable[[Gate], object] = lambda gate: None
+    progress_every_s: float = 0.1
 
     def connect(self, replicas: Mapping[str, Driver]) -> Send:
         gates = [Gate(self.rules, ledger) for ledger in self.ledgers()]
@@ -134,6 +127,11 @@ def _watch(gate: Gate, replicas: Mapping[str, Driver]) -> None:
     asyncio.get_running_loop().call_later(_READING_EVERY_S, _watch, gate, replicas)
 
 
+def _repeat(callback: Callable[[], None], every_s: float) -> None:
+    callback()
+    asyncio.get_running_loop().call_later(every_s, _repeat, callback, every_s)
+
+
 class _Relay:
     """Tells a gate what the proxy would tell it of the request that `load` sends."""
 
@@ -141,29 +139,31 @@ class _Relay:
         self, setup: Gateways, gates: Sequence[Gate], replicas: Mapping[str, Driver]
     ) -> None:
         self._setup = setup
-        self._gates = cycle(gates)
+        told = [(gate, Progress(gate, replicas.values())) for gate in gates]
+        if setup.rules.learning:
+            for _, progress in told:
+                _repeat(progress.catch_up, setup.progress_every_s)
+        self._gates = cycle(told)
         self._replicas = replicas
         self._text_numbers: dict[str, int] = defaultdict(count().__next__)
 
     async def send(self, request: Request, record: Record, clock: Clock) -> Outcome:
-        gate, ticket = next(self._gates), self._ticket(request)
+        (gate, progress), ticket = next(self._gates), self._ticket(request)
         try:
             record.replica = (await gate.admit(ticket)).name
         except Refused as refusal:
             record.reason, record.retry_after_s = refusal.reason.value, refusal.retry_after_s
             return outcome_of_error(refusal.reason.status)
 
-        loop_time, note, progress = asyncio.get_running_loop().time, record.output, gate.progress
-        start = loop_time() - clock()
-
-        def relay_token() -> None:
-            now = loop_time()
-            note(now - start)
-            progress(ticket, 1, now)
-
-        on_token = relay_token if self._setup.streamed else None
+        replica, running = self._replicas[record.replica], SimulatedAnswer(request)
+        if streamed := ticket.demand.streamed:
+            progress.open(ticket, replica, running)
         try:
-            outcome = await answer(self._replicas[record.replica], request, record, clock, on_token)
+            try:
+                outcome = await running.run(replica, record, clock)
+            finally:
+                if streamed:
+                    progress.close(ticket, replica, running)
         except asyncio.CancelledError:
             gate.finish(ticket, tickets.Outcome.CANCELLED)
             raise
@@ -175,21 +175,28 @@ class _Relay:
         return outcome
 
     def _ticket(self, request: Request) -> tickets.Ticket:
-        # As long as the text that `load` sends, and equal to others' just as far, but cheaper.
-        prompt = b"".join(
-            self._text_numbers[text].to_bytes(_BYTES_PER_TOKEN) * tokens
-            for text, tokens in request.prompt_runs
-        )
+        prompt_bytes = request.prompt_tokens * _BYTES_PER_TOKEN
         demand = tickets.Demand(
             model=None,
             max_new_tokens=request.token_limit,
-            streamed=self._setup.streamed,
-            text_bytes=len(prompt),
+            streamed=self._setup.streamed and request.streamed,
+            text_bytes=prompt_bytes,
             forced=request.forced,
-            body_bytes=len(prompt),
-            prefix=() if self._setup.plain_cap else fingerprint(prompt),
-            prefix_bytes=len(prompt),
+            body_bytes=prompt_bytes,
+            prefix=() if self._setup.plain_cap else self._fingerprint(request.prompt_runs),
+            prefix_bytes=prompt_bytes,
         )
         principal = self._setup.principals.get(request.principal, ANONYMOUS)
         service_class = ServiceClass.BATCH if request.is_batch else principal.service_class
         return tickets.Ticket(request.id, principal, demand, service_class)
+
+    def _fingerprint(self, runs: Prefix) -> list[int]:
+        """Return hashes that agree as far as those of the texts would, without making a text."""
+        hashes: list[int] = []
+        key = size = 0
+        for text, tokens in runs:
+            key = hash((key, size, self._text_numbers[text]))
+            size += tokens * _BYTES_PER_TOKEN
+            first = key % 2**32
+            hashes += range(first + len(hashes), first + bisect_right(BLOCK_ENDS, size))
+        return hashes

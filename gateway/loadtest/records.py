@@ -1,8 +1,10 @@
 """What a run observes: one record for each planned request, and readings of the engines."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
+from itertools import pairwise
 
 
 class Outcome(StrEnum):
@@ -31,7 +33,8 @@ class Record:
 
     `planned_s` is unknown for a turn whose previous turn never completed. `ended_s` is when the
     answer, refusal, failure or timeout came. `gaps_ms` counts gaps by their length in whole ms.
-    `retry_after_s` is the wait that the latest refusal asked for.
+    `retry_after_s` is the wait that the latest refusal asked for. `hidden_tokens` is the
+    reasoning that the answer's usage counted and its stream did not show.
     """
 
     id: str
@@ -52,6 +55,7 @@ class Record:
     gaps_ms: dict[int, int] = field(default_factory=lambda: defaultdict(int))
     tries: int = 1
     retry_after_s: float | None = None
+    hidden_tokens: int = 0
 
     def output(self, now_s: float) -> None:
         """Note one piece of content."""
@@ -61,6 +65,14 @@ class Record:
             self.gaps_ms[round((now_s - self.last_output_s) * 1000)] += 1
         self.last_output_s = now_s
         self.output_tokens += 1
+
+    def outputs(self, times: Sequence[float], start: float, count_gaps: bool = True) -> None:
+        """Note all the pieces at once, timed on a clock that read `start` as the run began."""
+        if times:
+            self.first_output_s, self.last_output_s = times[0] - start, times[-1] - start
+            self.output_tokens = len(times)
+            if count_gaps:
+                self.gaps_ms = Counter([round((b - a) * 1000) for a, b in pairwise(times)])
 
     @property
     def lag_s(self) -> float | None:
@@ -84,20 +96,33 @@ class Record:
         return _between(self.dispatched_s, self.ended_s)
 
     @property
+    def unseen_tokens(self) -> int:
+        """Those that were made before the first output, beside its own.
+
+        They are hidden reasoning, or all the rest of an answer that came in one piece.
+        """
+        if self.first_output_s == self.last_output_s:
+            return max(0, self.output_tokens - 1)
+        return self.hidden_tokens
+
+    @property
     def tpot_s(self) -> float | None:
-        """Mean time per token after the first."""
+        """Mean time per token after the first output."""
         decode_s = _between(self.first_output_s, self.last_output_s)
-        if decode_s is None or self.output_tokens < 2:
-            return None
-        return decode_s / (self.output_tokens - 1)
+        later_tokens = self.output_tokens - self.unseen_tokens - 1
+        return None if decode_s is None or later_tokens < 1 else decode_s / later_tokens
 
     def is_good(self, targets: Targets) -> bool:
-        return (
-            self.outcome is Outcome.COMPLETED
-            and (ttft_s := self.ttft_s) is not None
-            and ttft_s <= targets.ttft_s
-            and (self.tpot_s or 0.0) <= targets.tpot_s
-        )
+        """Judge by what the caller saw.
+
+        The first output may come later by the time that its unseen tokens are allowed. Batch
+        work is meant to wait, so only its later tokens are judged.
+        """
+        if self.outcome is not Outcome.COMPLETED or (ttft_s := self.ttft_s) is None:
+            return False
+        unseen_s = self.unseen_tokens and self.unseen_tokens * targets.tpot_s
+        began_in_time = ttft_s <= targets.ttft_s + unseen_s or self.class_name.lower() == "batch"
+        return began_in_time and (self.tpot_s or 0.0) <= targets.tpot_s
 
 
 def _between(start_s: float | None, end_s: float | None) -> float | None:

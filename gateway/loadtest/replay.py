@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import fmean
 
 from gateway import virtual_time
 from gateway.loadtest.fronts import Front
@@ -33,12 +32,16 @@ def replay(
     changes: Sequence[SpeedChange] = (),
     seed: int = 0,
     onlooker: Onlooker | None = None,
+    count_gaps: bool = True,
 ) -> Run:
-    """Return the run on one replica for each profile. The same arguments give the same run."""
+    """Return the run on one replica for each profile. The same arguments give the same run.
+
+    Counting the gaps in streams is the only work that grows with their tokens.
+    """
 
     async def trial() -> Run:
         drivers = [
-            Driver(profile, seed=seed * len(profiles) + index)
+            Driver(profile, seed=seed * len(profiles) + index, count_gaps=count_gaps)
             for index, profile in enumerate(profiles)
         ]
         for change in changes:
@@ -51,7 +54,7 @@ def replay(
             return EngineLoad(
                 running=sum(each.running for each in stats),
                 waiting=sum(each.waiting for each in stats),
-                kv_usage=fmean([each.kv_usage for each in stats]),
+                kv_usage=sum(each.kv_usage for each in stats) / len(stats),
                 retractions=sum(each.preemptions for each in stats),
             )
 

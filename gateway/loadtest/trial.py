@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 
 from gateway.loadtest.player import Player, Send
 from gateway.loadtest.records import EngineLoad, EngineSample, Outcome, Record, Targets
+from gateway.loadtest.retries import Retries
 from gateway.loadtest.runs import Run
 from gateway.loadtest.schedule import Request
 from gateway.loadtest.summary import LINGER_ALLOWANCE_S
 
-SAMPLE_EVERY_S = 1.0
 _DRAIN_SAMPLE_EVERY_S = 0.25
 
 ReadEngines = Callable[[], Awaitable[EngineLoad | None]]
@@ -25,6 +25,9 @@ class Terms:
     cutoff_s: float | None = None
     timeout_s: float | None = None
     max_open: float = math.inf
+    retries: Retries = field(default_factory=Retries)
+    sample_every_s: float = 1.0
+    """How often the engines are read. They are read at the end in any case."""
 
 
 class Onlooker:
@@ -52,6 +55,7 @@ async def run_trial(
         send,
         timeout_s=terms.timeout_s,
         max_open=terms.max_open,
+        retries=terms.retries,
         on_change=onlooker.changed,
     )
     samples: list[EngineSample] = []
@@ -66,7 +70,7 @@ async def run_trial(
 
     async def watch() -> None:
         while True:
-            await asyncio.sleep(SAMPLE_EVERY_S)
+            await asyncio.sleep(terms.sample_every_s)
             latest = await sample()
             onlooker.ticked(player.now_s(), latest)
 

@@ -3,6 +3,7 @@
 from collections import deque
 from dataclasses import dataclass, field
 
+from gateway.simulator.decoders import Decoders
 from gateway.simulator.job import Job
 from gateway.simulator.pool import Pool
 from gateway.simulator.profile import Profile, StepCost
@@ -12,43 +13,55 @@ from gateway.simulator.profile import Profile, StepCost
 class Step:
     """One forward pass."""
 
-    decoders: list[Job] = field(default_factory=list)
+    decoders: int = 0
     held_tokens: int = 0
     chunks: list[Job] = field(default_factory=list)
     prefill_tokens: int = 0
     attention_pairs: float = 0.0
+    restored_tokens: int = 0
+    repeats: bool = False
+    """The scheduler would plan it again, until a job comes or goes or memory runs out."""
 
     def seconds(self, cost: StepCost) -> float:
-        decoders = len(self.decoders)
-        return max(
+        return max(self.summed_s(cost), self.floor_s(cost))
+
+    def summed_s(self, cost: StepCost) -> float:
+        untouched_experts = (1 - cost.expert_share) ** (self.decoders + self.prefill_tokens)
+        return (
             cost.base_s
-            + cost.decoder_s * decoders
+            + cost.decoder_s * self.decoders
             + cost.held_token_s * self.held_tokens
             + cost.prefill_token_s * self.prefill_tokens
             + cost.chunk_s * len(self.chunks)
-            + cost.attention_s * self.attention_pairs,
-            cost.floor_token_s * (decoders + self.prefill_tokens),
+            + cost.attention_s * self.attention_pairs
+            + cost.experts_s * (1 - untouched_experts)
+            + cost.restored_token_s * self.restored_tokens
         )
+
+    def floor_s(self, cost: StepCost) -> float:
+        return cost.floor_token_s * (self.decoders + self.prefill_tokens)
 
 
 class Batch:
     def __init__(self, profile: Profile) -> None:
         self.block_tokens = profile.block_tokens
-        self.pool = Pool(profile.pool_tokens // profile.block_tokens)
+        self.blocks = profile.blocks
+        self.pool = Pool(profile.pool_blocks)
+        self.host = Pool(profile.host_tokens // profile.block_tokens)
+        self.decoders = Decoders(profile)
         self.waiting: deque[Job] = deque()
         self.running: list[Job] = []
         """In order of admission. Only the last can be partway through its prompt."""
         self.preemptions = 0
         self.prefix_queries = 0
         self.prefix_hits = 0
+        self.read_tokens = 0
+        """Of prompts, whether computed or found in the cache."""
 
     @property
     def prefilling(self) -> Job | None:
         """The job that is partway through its prompt."""
         return self.running[-1] if self.running and not self.running[-1].decoding else None
-
-    def blocks(self, tokens: int) -> int:
-        return -(-tokens // self.block_tokens)
 
     def growth(self, job: Job, tokens: int) -> int:
         """Return the blocks that so many more tokens need."""
@@ -56,21 +69,27 @@ class Batch:
 
     def match(self, job: Job) -> tuple[int, int]:
         """Return a waiting job's cached blocks, and the free blocks that its whole prompt needs."""
-        hit, idle = self.pool.lookup(job.path, (job.known_tokens - 1) // self.block_tokens)
+        hit, idle = self.pool.lookup(job.path, self._most_hit_blocks(job))
         return hit, self.blocks(job.known_tokens) - hit + idle
 
     def hold_prefix(self, job: Job, hit_blocks: int) -> None:
         self.pool.hold(job.path, job.shared_blocks, hit_blocks)
         job.shared_blocks = hit_blocks
-        job.computed = hit_blocks * self.block_tokens
 
-    def admit(self, hit_blocks: int) -> Job:
+    def admit(self, hit_blocks: int, step: Step) -> Job:
         """Move the head of the queue into the batch."""
         job = self.waiting.popleft()
         self.running.append(job)
         self.hold_prefix(job, hit_blocks)
         self.prefix_queries += job.known_tokens
-        self.prefix_hits += job.computed
+        self.prefix_hits += hit_blocks * self.block_tokens
+        if self.host.blocks:
+            host_blocks, _ = self.host.lookup(job.path, self._most_hit_blocks(job))
+            self.hold_prefix(job, max(hit_blocks, host_blocks))
+            step.restored_tokens += (job.shared_blocks - hit_blocks) * self.block_tokens
+        job.computed = job.shared_blocks * self.block_tokens
+        self.pool.allocate(self.blocks(job.computed) - job.shared_blocks)  # Its sliding windows.
+        self.read_tokens += job.computed
         if not job.preemptions:
             job.cached_tokens = job.computed
         return job
@@ -82,27 +101,32 @@ class Batch:
         step.prefill_tokens += tokens
         step.attention_pairs += tokens * (job.computed + tokens / 2)
         job.computed += tokens
+        self.read_tokens += tokens
         self._cache(job)
 
     def decode_fits(self) -> bool:
-        return self._decode_growth() <= self.pool.free_blocks
+        return self.decoders.growth() <= self.pool.free_blocks
 
     def decode(self) -> Step:
         """Return a step that only decodes."""
-        self.pool.allocate(self._decode_growth())
-        step = Step(decoders=[job for job in self.running if job.decoding])
-        for job in step.decoders:
-            job.computed += 1
-            step.held_tokens += job.computed
-        return step
+        decoders = self.decoders
+        if decoders.count:
+            self.pool.allocate(decoders.growth())
+            decoders.start_step()
+        return Step(decoders.count, decoders.held_tokens)
 
     def release(self, job: Job, *, cache_output: bool = True) -> None:
-        if cache_output:
-            self._cache(job)
-        self.pool.free(self.blocks(job.computed) - job.shared_blocks)
+        if job.decoding:
+            self.decoders.remove(job)
+        if job.computed:
+            if cache_output:
+                self._cache(job)
+            self.pool.free(self.blocks(job.computed) - job.shared_blocks)
+            if host_blocks := min(job.shared_blocks, self.host.blocks):
+                self.host.hold(job.path, 0, host_blocks)
+                self.host.release(job.path, host_blocks)
         self.pool.release(job.path, job.shared_blocks)
         job.computed = job.shared_blocks = 0
-        job.decoding = False
 
     def preempt(self, job: Job, *, cache_output: bool = True) -> None:
         """Take a job's memory. It keeps its output, and the scheduler queues it again."""
@@ -111,9 +135,9 @@ class Batch:
         job.preemptions += 1
         self.preemptions += 1
 
-    def _decode_growth(self) -> int:
-        block_tokens = self.block_tokens
-        return len([1 for job in self.running if not job.computed % block_tokens and job.decoding])
+    def _most_hit_blocks(self, job: Job) -> int:
+        """The last token is always computed, since it yields the next."""
+        return (job.known_tokens - 1) // self.block_tokens
 
     def _cache(self, job: Job) -> None:
         full_blocks = job.computed // self.block_tokens

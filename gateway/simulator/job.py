@@ -21,15 +21,18 @@ class Job:
     prefix: Sequence[Span] = ()
     """Tokens past these spans are the job's own. Spans past the prompt name its output."""
     on_token: Callable[[], object] | None = None
+    """Listening makes the engine take each step singly. It may set itself to None."""
+    first_heard_token: int = 1
+    """`on_token` is not called for the tokens before this one."""
     on_finish: Callable[[], object] | None = None
     """Called after the last token, with the memory already free. An abort calls nothing."""
 
-    generated: int = field(default=0, init=False)
     cached_tokens: int = field(default=0, init=False)
     """The prefix hit when first admitted."""
     preemptions: int = field(default=0, init=False)
     done: bool = field(default=False, init=False)
 
+    number: int = field(default=0, init=False)
     queued_at: float = field(default=0.0, init=False)
     paced_s: float = field(default=0.0, init=False)
     """How long its prompt has been held back in favour of running streams."""
@@ -37,11 +40,19 @@ class Job:
     """The most tokens it may generate, which is all that a scheduler knows of its end."""
     stop_at: int = field(default=0, init=False)
     computed: int = field(default=0, init=False)
-    """Tokens that have KV memory."""
+    """Tokens that have KV memory. It is not kept up while the job is among the `Decoders`."""
     decoding: bool = field(default=False, init=False)
     path: Sequence[tuple[int, int, int]] = field(default=(), init=False)
     shared_blocks: int = field(default=0, init=False)
     """Leading blocks that the prefix cache knows."""
+
+    _token_times: list[float] = field(default_factory=list, init=False)
+    _step_ends: Sequence[float] = field(default=(), init=False)
+    _steps_before: int = field(default=0, init=False)
+
+    @property
+    def generated(self) -> int:
+        return len(self._token_times) + len(self._step_ends) - self._steps_before
 
     @property
     def known_tokens(self) -> int:
@@ -54,3 +65,29 @@ class Job:
     @property
     def finish_reason(self) -> str:
         return "length" if self.generated == self.limit else "stop"
+
+    def tokens_until_due(self) -> int:
+        """Return how many more tokens it takes to reach its end, or one that is listened to."""
+        if self.on_token:
+            return max(1, min(self.first_heard_token, self.stop_at) - self.generated)
+        return self.stop_at - self.generated
+
+    def follow(self, step_ends: Sequence[float]) -> None:
+        """From now on, take each time that is added to these as that of a token."""
+        self._token_times += self._step_ends[self._steps_before :]
+        self._step_ends, self._steps_before = step_ends, len(step_ends)
+
+    def add_token(self, now: float) -> None:
+        """Take the token that the last chunk of a prompt yields."""
+        self._token_times.append(now)
+
+    def token_times(self) -> list[float]:
+        self.follow(self._step_ends)
+        return self._token_times
+
+    def time_of(self, token: int) -> float:
+        """Return when the job came to have so many tokens."""
+        later = token - len(self._token_times)
+        if later > 0:
+            return self._step_ends[self._steps_before + later - 1]
+        return self._token_times[token - 1]

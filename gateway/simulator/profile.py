@@ -7,6 +7,7 @@ from pydantic import BeforeValidator, ConfigDict, Field, with_config
 
 Amount = Annotated[float, Field(ge=0)]
 Count = Annotated[int, Field(gt=0, le=10**9)]
+Size = Annotated[int, Field(ge=0, le=10**9)]
 _any_case = BeforeValidator(
     lambda value: value.strip().lower() if isinstance(value, str) else value
 )
@@ -26,6 +27,12 @@ class StepCost:
     chunk_s: Amount = 0.0
     attention_s: Amount = 0.0
     """For each pair of a prefill token and a token before it."""
+    experts_s: Amount = 0.0
+    """To read every expert of a mixture. A step pays for the share that its tokens touch."""
+    expert_share: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """The share of the experts that one token touches."""
+    restored_token_s: Amount = 0.0
+    """For each token that comes back from host memory."""
     floor_token_s: Amount = 0.0
     """A compute-bound step takes this for each token in it, if that is longer than the sum."""
 
@@ -40,6 +47,12 @@ class Profile:
     block_tokens: Count = 16
     step_tokens: Count = 2048
     max_sequences: Count = 256
+    host_tokens: Size = 0
+    """Host memory that keeps a copy of cached prefixes."""
+    window_tokens: Size = 0
+    """How far back the sliding-window layers look."""
+    window_layers: Size = 0
+    """How many such layers there are for each one with full attention."""
     request_delay_s: Amount = 0.0
     """Time outside the scheduler before a request joins its queue."""
     jitter: Annotated[float, Field(ge=0, le=1)] = 0.0
@@ -60,6 +73,20 @@ class Profile:
     def longest_tokens(self) -> int:
         """The most that a prompt and its answer may come to."""
         return min(self.context_tokens, self.pool_tokens - self.pool_tokens % self.block_tokens)
+
+    @property
+    def pool_blocks(self) -> int:
+        """As in vLLM, `pool_tokens` is what fits if every request has the longest length."""
+        longest_blocks = -(-self.longest_tokens // self.block_tokens)
+        reported_blocks = self.pool_tokens // self.block_tokens
+        return reported_blocks * self.blocks(self.longest_tokens) // longest_blocks
+
+    def blocks(self, tokens: int) -> int:
+        """Return the memory of a job with so many tokens, in blocks of the full layers."""
+        blocks = -(-tokens // self.block_tokens)
+        if self.window_layers:
+            blocks += self.window_layers * -(-min(tokens, self.window_tokens) // self.block_tokens)
+        return blocks
 
 
 PROFILES = {

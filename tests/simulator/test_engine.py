@@ -57,7 +57,7 @@ def churn(profile, seed):
         assert engine.stats().running <= profile.max_sequences
         if random.random() < 0.02:
             engine.abort(jobs.pop(random.randrange(len(jobs))))
-        engine.finish_step()
+        engine.finish_step(now)
     raise AssertionError("the engine makes no progress")
 
 

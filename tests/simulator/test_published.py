@@ -29,12 +29,6 @@ def test_past_the_cliff_more_memory_is_the_cure():
     assert roomy.ttft_s == pytest.approx(0.020, rel=0.15)
 
 
-def test_leaping_over_quiet_steps_changes_nothing():
-    leapt, stepped = (Sessions(2.0, 1_000, 20).run(leap=leap) for leap in (True, False))
-    assert leapt.ttft_s == pytest.approx(stepped.ttft_s, rel=0.001)
-    assert leapt.stats.preemptions == stepped.stats.preemptions > 0
-
-
 @pytest.mark.parametrize(("arrivals_per_s", "backlog"), [(4, 8), (2, 0)])
 def test_backlog_of_four_follows_the_fluid_model_for_four_seconds(arrivals_per_s, backlog):
     # Fluid has no grains, so a unit of work is a hundred small requests.

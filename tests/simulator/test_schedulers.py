@@ -35,7 +35,7 @@ class Bench:
     def run(self, until=lambda: False):
         while not (self.engine.idle or until()):
             self.now += self.engine.start_step()
-            self.engine.finish_step()
+            self.engine.finish_step(self.now)
 
     def longest_gap_s(self, job):
         return max(later - earlier for earlier, later in pairwise(self.times[job]))
@@ -120,8 +120,8 @@ def test_sglang_ratio_decays_over_600_steps_and_resets_when_idle():
     engine.submit(job := Job(10, 1000), 0)
     ratios = []
     for _ in range(700):
-        scheduler.plan()
-        job.decoding = True
+        engine.start_step()
+        engine.finish_step(0)
         ratios.append(scheduler.ratio)
     assert [ratios[n] for n in (0, 300, 600, 699)] == pytest.approx([0.7, 0.399, 0.098, 0.098])
     engine.abort(job)

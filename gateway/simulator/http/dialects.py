@@ -6,6 +6,7 @@ from typing import ClassVar, Protocol
 from aiohttp import web
 from prometheus_client import CollectorRegistry, Counter, Gauge, generate_latest
 
+from gateway.simulator.driver import Driver
 from gateway.simulator.engine import Engine
 from gateway.simulator.http.asks import BadRequest
 from gateway.simulator.job import Job
@@ -24,28 +25,28 @@ class Dialect(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class Vllm:
-    engine: Engine
+    driver: Driver
     headers_wait_for_output: ClassVar[bool] = False
 
     def routes(self) -> list[web.RouteDef]:
         return [
-            _models(self.engine, "vllm"),
+            _models(self.driver.engine, "vllm"),
             _constant("/health", {}),
             web.get("/metrics", self._metrics),
             web.post("/reset_prefix_cache", self._reset_cache),
         ]
 
     def check(self, job: Job) -> None:
-        _check_context(job.max_tokens or 0, self.engine)
+        _check_context(job.max_tokens or 0, self.driver.engine)
 
     def refusal(self, message: str) -> web.Response:
         return web.json_response({"error": _error(message)}, status=400)
 
     async def _reset_cache(self, request: web.Request) -> web.Response:
-        return web.json_response({"success": self.engine.reset_cache()})
+        return web.json_response({"success": self.driver.engine.reset_cache()})
 
     async def _metrics(self, request: web.Request) -> web.Response:
-        profile, stats = self.engine.profile, self.engine.stats()
+        profile, stats = self.driver.engine.profile, self.driver.engine.stats()
         page = _MetricsPage("vllm", {"engine": "0", "model_name": profile.model})
         page.gauge("num_requests_running", stats.running)
         page.gauge("num_requests_waiting", stats.waiting)
@@ -53,7 +54,7 @@ class Vllm:
         page.counter("num_preemptions", stats.preemptions)
         page.counter("prefix_cache_queries", stats.prefix_queries)
         page.counter("prefix_cache_hits", stats.prefix_hits)
-        page.counter("prompt_tokens", stats.prefix_queries)
+        page.counter("prompt_tokens", stats.prompt_tokens)
         page.counter("generation_tokens", stats.generated_tokens)
         page.gauge(
             "cache_config_info",
@@ -61,18 +62,18 @@ class Vllm:
             block_size=profile.block_tokens,
             enable_prefix_caching=True,
             kv_cache_size_tokens=profile.pool_tokens,
-            num_gpu_blocks=self.engine.batch.pool.blocks,
+            num_gpu_blocks=self.driver.engine.batch.pool.blocks,
         )
         return page.response()
 
 
 @dataclass(frozen=True, slots=True)
 class Sglang:
-    engine: Engine
+    driver: Driver
     headers_wait_for_output: ClassVar[bool] = True
 
     def routes(self) -> list[web.RouteDef]:
-        profile = self.engine.profile
+        profile = self.driver.engine.profile
         server_info = {
             "served_model_name": profile.model,
             "max_total_num_tokens": profile.pool_tokens,
@@ -82,7 +83,7 @@ class Sglang:
             "page_size": profile.block_tokens,
         }
         return [
-            _models(self.engine, "sglang"),
+            _models(self.driver.engine, "sglang"),
             _constant("/health", {}),
             _constant("/ready", {}),
             _constant("/server_info", server_info),
@@ -93,18 +94,18 @@ class Sglang:
         ]
 
     def check(self, job: Job) -> None:
-        _check_context(job.prompt_tokens + (job.max_tokens or 0), self.engine)
+        _check_context(job.prompt_tokens + (job.max_tokens or 0), self.driver.engine)
 
     def refusal(self, message: str) -> web.Response:
         return web.json_response({"object": "error", **_error(message)}, status=400)
 
     async def _reset_cache(self, request: web.Request) -> web.Response:
-        if self.engine.reset_cache():
+        if self.driver.engine.reset_cache():
             return web.Response(text="Cache flushed.\n")
         return web.Response(text="Cache not flushed: there are requests.\n", status=400)
 
     async def _loads(self, request: web.Request) -> web.Response:
-        profile, stats = self.engine.profile, self.engine.stats()
+        profile, stats = self.driver.engine.profile, self.driver.engine.stats()
         load = {
             "dp_rank": 0,
             "num_running_reqs": stats.running,
@@ -116,7 +117,7 @@ class Sglang:
         return web.json_response({"loads": [load]})
 
     async def _metrics(self, request: web.Request) -> web.Response:
-        profile, stats = self.engine.profile, self.engine.stats()
+        profile, stats = self.driver.engine.profile, self.driver.engine.stats()
         ranks = {"tp_rank": "0", "pp_rank": "0", "moe_ep_rank": "0"}
         page = _MetricsPage(
             "sglang", {"model_name": profile.model, "engine_type": "unified", **ranks}
@@ -126,7 +127,7 @@ class Sglang:
         page.gauge("token_usage", stats.kv_usage)
         page.gauge("num_used_tokens", round(stats.kv_usage * profile.pool_tokens))
         page.gauge("max_total_num_tokens", profile.pool_tokens)
-        page.counter("prompt_tokens", stats.prefix_queries)
+        page.counter("prompt_tokens", stats.prompt_tokens)
         page.counter("cached_tokens", stats.prefix_hits)
         page.counter("generation_tokens", stats.generated_tokens)
         if stats.preemptions:

@@ -86,7 +86,7 @@ class SimulatedReplica:
 
     def _application(self) -> web.Application:
         sglang = self.profile.scheduler == "sglang"
-        dialect = (dialects.Sglang if sglang else dialects.Vllm)(self.driver.engine)
+        dialect = (dialects.Sglang if sglang else dialects.Vllm)(self.driver)
         application = web.Application(client_max_size=MOST_BODY_BYTES)
         application.add_routes(dialect.routes())
         application.router.add_post("/sim/control", partial(self._control, dialect))

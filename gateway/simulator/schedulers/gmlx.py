@@ -63,7 +63,7 @@ class Gmlx:
     def _chunk(self, job: Job, most_tokens: int) -> Step:
         batch, step = self.batch, Step()
         if job is not batch.prefilling:
-            batch.admit(batch.match(job)[0])
+            batch.admit(batch.match(job)[0], step)
         tokens = min(job.uncomputed, most_tokens)
         if batch.growth(job, tokens) > batch.pool.free_blocks:
             return self._decode()
@@ -79,7 +79,8 @@ class Gmlx:
             batch.waiting.appendleft(batch.running[-1])
             batch.preempt(batch.running[-1])
         step = batch.decode()
-        step.held_tokens -= (len(step.decoders) - 1) * self._common_prefix_tokens(step.decoders)
+        decoders = batch.running[: step.decoders]
+        step.held_tokens -= (step.decoders - 1) * self._common_prefix_tokens(decoders)
         self.decode_step_s = step.seconds(self.profile.cost)
         self.decoded_since_chunk_s += self.decode_step_s
         return step

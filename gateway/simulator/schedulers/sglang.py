@@ -18,10 +18,21 @@ RETRACTION_MARGIN_TOKENS = 20
 class Sglang:
     profile: Profile
     batch: Batch
-    ratio: float = START_RATIO
-    """The share of its remaining limit that a running job is expected to use."""
     full_at: int | None = None
     """The size of the batch at the last misfit. Nobody is admitted until it has shrunk."""
+    _set_ratio: float = START_RATIO
+    _set_at_step: int = 0
+
+    @property
+    def ratio(self) -> float:
+        """The share of its remaining limit that a running job is expected to use."""
+        steps = self.batch.decoders.steps - self._set_at_step
+        ratio = self._set_ratio - steps * (START_RATIO - FLOOR_RATIO) / DECAY_STEPS
+        return max(FLOOR_RATIO, ratio) if steps else ratio
+
+    @ratio.setter
+    def ratio(self, ratio: float) -> None:
+        self._set_ratio, self._set_at_step = ratio, self.batch.decoders.steps
 
     def enqueue(self, job: Job) -> None:
         if not (self.batch.running or self.batch.waiting):
@@ -46,7 +57,7 @@ class Sglang:
             if batch.running and not self._forecast_fits(job, room):
                 self.full_at = len(batch.running)
                 break
-            batch.admit(hit_blocks)
+            batch.admit(hit_blocks, step)
             batch.prefill(job, min(job.uncomputed, budget - step.prefill_tokens), step)
         return step
 
@@ -54,36 +65,40 @@ class Sglang:
         """Say whether output will fit in the room that is left beside the newcomer's prompt."""
         if room_tokens <= 0:
             return False
-        running = self.batch.running
+        running, ratio = self.batch.running, self.ratio
         if not newcomer.ignore_eos:
-            growth = _left(newcomer) + sum(map(self._expected, running))
-            return growth + self.batch.block_tokens < room_tokens
+            room_tokens -= _left(newcomer) + self.batch.block_tokens
+            return sum(_expected(job, ratio) for job in running) < room_tokens
         known = [
-            Footprint(int(self._expected(job)) + 1, job.known_tokens)
+            Footprint(int(_expected(job, ratio)) + 1, job.known_tokens)
             for job in (*running, newcomer)
         ]
         return peak_kv_tokens(known) - sum(job.held_tokens for job in known) < room_tokens
 
-    def _expected(self, job: Job) -> float:
-        if job.ignore_eos:
-            return job.limit - job.generated
-        return _left(job) * (self.ratio if job.decoding else 1)
-
     def _decode(self) -> Step:
-        if self.batch.decode_fits():
-            self.ratio = max(FLOOR_RATIO, self.ratio - (START_RATIO - FLOOR_RATIO) / DECAY_STEPS)
-        else:
-            self._retract()
-        return self.batch.decode()
+        batch = self.batch
+        if not batch.decode_fits():
+            return self._retract()
+        step = batch.decode()
+        step.repeats = True
+        return step
 
-    def _retract(self) -> None:
+    def _retract(self) -> Step:
         batch = self.batch
         while not batch.decode_fits():
             victim = min(batch.running, key=lambda job: (job.generated, -job.prompt_tokens))
             batch.preempt(victim, cache_output=False)
             batch.waiting.append(victim)
+        step = batch.decode()
         used = sum(job.generated + RETRACTION_MARGIN_TOKENS for job in batch.running)
         self.ratio = min(1, used / (sum(job.limit for job in batch.running) + 1))
+        return step
+
+
+def _expected(job: Job, ratio: float) -> float:
+    if job.ignore_eos:
+        return job.limit - job.generated
+    return _left(job) * (ratio if job.decoding else 1)
 
 
 def _left(job: Job) -> int:

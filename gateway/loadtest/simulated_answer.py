@@ -1,0 +1,66 @@
+"""A planned request on a simulated replica, and what its caller sees of the answer."""
+
+import asyncio
+from collections.abc import Callable
+
+from gateway.loadtest.player import Clock
+from gateway.loadtest.records import Outcome, Record
+from gateway.loadtest.schedule import Request
+from gateway.simulator.driver import Driver
+from gateway.simulator.engine import PromptTooLong
+from gateway.simulator.form import Form
+from gateway.simulator.job import Job
+
+
+class SimulatedAnswer:
+    """Nobody listens to its tokens. Their times are read from the job when they are wanted."""
+
+    __slots__ = ("_request", "events", "job")
+
+    def __init__(self, request: Request) -> None:
+        self._request = request
+        self.job = Job(
+            request.prompt_tokens,
+            request.output_tokens,
+            max_tokens=request.token_limit,
+            ignore_eos=request.forced,
+            prefix=request.prefix,
+        )
+        form = Form(request.stop, request.hidden_tokens, request.held_tokens, request.event_tokens)
+        self.events = form.events(request.output_tokens) if request.streamed else range(1, 1)
+        """The counts of tokens at which the stream has an event, beside that of its end."""
+
+    def at_token(self, token: int, callback: Callable[[], object]) -> None:
+        """Call back once, when the job has so many tokens."""
+        job = self.job
+
+        def once() -> None:
+            job.on_token = None
+            callback()
+
+        job.on_token, job.first_heard_token = once, token
+
+    async def run(self, replica: Driver, record: Record, clock: Clock) -> Outcome:
+        """Run the job. The record has its output once this returns or is cancelled."""
+        job = self.job
+        try:
+            await replica.generate(job)
+        except PromptTooLong:
+            record.reason = "http_400"
+            return Outcome.FAILED
+        finally:
+            start = asyncio.get_running_loop().time() - clock()
+            record.outputs(self.event_times(), start, replica.count_gaps)
+        record.output_tokens = job.generated
+        record.hidden_tokens = min(self._request.hidden_tokens, job.generated)
+        record.counted_prompt_tokens, record.cached_tokens = job.prompt_tokens, job.cached_tokens
+        return Outcome.COMPLETED
+
+    def event_times(self) -> list[float]:
+        """Return when each event so far went out, on the loop's clock."""
+        job, events = self.job, self.events
+        token_times = job.token_times()
+        times = token_times[events.start - 1 : max(0, events.stop - 1) : events.step]
+        if 0 < len(token_times) == job.stop_at and job.stop_at not in events:
+            times.append(token_times[-1])
+        return times
