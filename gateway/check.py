@@ -24,6 +24,7 @@ class Finding:
     summary: str
     passed: bool = True
     details: list[str] = field(default_factory=list)
+    models: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         heading = f"{'ok' if self.passed else 'FAIL':<6}{self.subject}: {self.summary}"
@@ -38,7 +39,10 @@ def main(argv: list[str]) -> int:
     tracer_from(settings)
     if settings.tokenizer:
         Tokenizers(settings.tokenizer)
-    findings = [_admission(settings), _callers(settings), *asyncio.run(_probe_all(settings))]
+    principals = Principals(settings.principals_file) if settings.principals_file else None
+    probed = asyncio.run(_probe_all(settings))
+    served = {model for finding in probed for model in finding.models}
+    findings = [_admission(settings), _callers(settings, principals, served), *probed]
     print(*findings, sep="\n")
     return 0 if all(finding.passed for finding in findings) else 1
 
@@ -55,11 +59,22 @@ def _admission(settings: Settings) -> Finding:
     return Finding("settings", f"{queue}; targets: {aims or 'none'}")
 
 
-def _callers(settings: Settings) -> Finding:
-    if settings.principals_file is None:
+def _callers(settings: Settings, principals: Principals | None, served: set[str]) -> Finding:
+    if principals is None:
         return Finding("principals", "none, so each caller's own key goes to the replica")
-    listed = Principals(settings.principals_file).listed
-    return Finding("principals", f"{len(listed)} in {settings.principals_file}")
+    summary = f"{len(principals.listed)} in {settings.principals_file}"
+    if not (served and (unserved := principals.unserved_models(served))):
+        return Finding("principals", summary)
+    # A model may be yet to come, such as an adapter. Only a principal with no other is shut out.
+    shut_out = [
+        name
+        for name, models in principals.allowed_models().items()
+        if models is not None and models.isdisjoint(served)
+    ]
+    if shut_out:
+        summary += f", and {', '.join(shut_out)} may use no model that is served"
+    notes = [*unserved, f"The replicas list {', '.join(sorted(served))}."]
+    return Finding("principals", summary, not shut_out, [f"note: {line}" for line in notes])
 
 
 async def _probe_all(settings: Settings) -> list[Finding]:
@@ -109,6 +124,7 @@ async def _replica(address: Address, probing: Probing, settings: Settings) -> Fi
         str(address),
         f"{found.engine.name} serving {', '.join(facts.models)}",
         details=[limits, _load(found.reading), *(f"note: {line}" for line in advice)],
+        models=facts.models,
     )
 
 

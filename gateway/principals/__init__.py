@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from pathlib import Path
 
 from multidict import MultiMapping
@@ -35,6 +35,19 @@ class Principals:
     @property
     def trusted_header(self) -> str | None:
         return self._roster.trusted_header
+
+    def allowed_models(self) -> dict[str, frozenset[str] | None]:
+        """Return them by principal. None allows all."""
+        allowed = {name: each.models for name, each in self._roster.listed.items()}
+        return allowed | {"[unlisted]": self._roster.unlisted_limits.get("models")}
+
+    def unserved_models(self, served: Container[str]) -> list[str]:
+        """Return a line for each model that the file names and no replica lists."""
+        return [
+            f"{self._path}: {place}.models names {model!r}, which no replica lists."
+            for model, place in self._roster.named_models.items()
+            if model not in served
+        ]
 
     def identify(self, headers: MultiMapping[str]) -> Principal:
         roster = self._roster

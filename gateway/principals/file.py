@@ -1,6 +1,5 @@
 """The principals file. No message here quotes a key."""
 
-import difflib
 import hashlib
 import re
 import tomllib
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from gateway.errors import UsageError
+from gateway.spelling import meant
 from policies.principal import Principal, ServiceClass
 
 _LARGEST_FILE_BYTES = 64 * 2**20
@@ -17,6 +17,7 @@ _LARGEST_LIMIT = 10**13  # Lua prints 14 digits.
 _DIGEST = re.compile(r"(?:sha256:)?([0-9a-f]{64})", re.IGNORECASE)
 _KEY = re.compile(r"[!-~]+")
 _HEADER_NAME = re.compile(r"[a-z0-9_-]+")
+_RATE = re.compile(r"(requests|tokens)_per_[a-z]+")
 KEY_HEADERS = ("authorization", "x-api-key")
 
 
@@ -26,6 +27,11 @@ class Roster:
     by_digest: dict[bytes, Principal] = field(default_factory=dict)
     trusted_header: str | None = None
     unlisted_limits: dict[str, Any] = field(default_factory=dict)
+    named_models: dict[str, str] = field(default_factory=dict)  # The first place that names each.
+
+    def note_models(self, place: str, fields: dict[str, Any]) -> None:
+        for model in sorted(fields.get("models", ())):
+            self.named_models.setdefault(model, place)
 
 
 def digest_of(key: str) -> bytes:
@@ -54,6 +60,7 @@ def _roster(document: dict[str, Any]) -> Roster:
         roster.trusted_header = _at("trusted_header", _header_name, document["trusted_header"])
         unlisted = _at("unlisted", _table, document.get("unlisted", {}))
         roster.unlisted_limits = _fields("unlisted", unlisted, _LIMITS)
+        roster.note_models("unlisted", roster.unlisted_limits)
     elif "unlisted" in document:
         raise ValueError('[unlisted] needs a line such as trusted_header = "x-user" at the top')
     for name, table in _at("principals", _table, document.get("principals", {})).items():
@@ -71,6 +78,7 @@ def _add(roster: Roster, name: str, table: object) -> None:
     digests = fields.pop("keys", None)
     if digests is None and not roster.trusted_header:
         raise ValueError(f'{place}: add keys = ["..."], or keys = [] to shut it out')
+    roster.note_models(place, fields)
     principal = roster.listed[name] = Principal(name, **fields)
     for number, digest in enumerate(digests or (), start=1):
         if (owner := roster.by_digest.setdefault(digest, principal)) is not principal:
@@ -91,8 +99,12 @@ def _check_names(place: str, table: dict[str, Any], known: Collection[str]) -> N
     for number, name in enumerate(table, start=1):
         if name in known:
             continue
-        if close := difflib.get_close_matches(name.lower(), known, n=1):
-            raise ValueError(f"{place}: unknown name {name!r}; did you mean {close[0]}?")
+        if right := meant(name, known):
+            raise ValueError(f"{place}: unknown name {name!r}; did you mean {right}?")
+        rate = _RATE.fullmatch(name.lower())
+        if rate and (rates := [each for each in known if each.startswith(f"{rate[1]}_per_")]):
+            periods = " and ".join(rates)
+            raise ValueError(f"{place}: {name} is no limit; {rate[1]} have only {periods}")
         # Not quoted: what resembles no setting may be a key in the wrong place.
         raise ValueError(f"{place}: entry {number} is none of {', '.join(known)}")
 

@@ -91,6 +91,10 @@ def test_a_trusted_header_names_listed_and_unlisted_callers(path):
         (SEARCH + "weight = ", "end of document"),
         (SEARCH + "weight == 2\n", "line 3"),
         (SEARCH + "request_per_minute = 1", "did you mean requests_per_minute"),
+        (SEARCH + "tokensPerDay = 1", "did you mean tokens_per_day"),
+        (SEARCH + "tokens-per-min = 1", "did you mean tokens_per_minute"),
+        (SEARCH + "tokens_per_month = 1", "have only tokens_per_minute and tokens_per_day$"),
+        (SEARCH + "requests_per_day = 1", "requests have only requests_per_minute$"),
         (SEARCH + "sk-secret = 1", "principals.search: entry 2"),
         (SEARCH + "max_concurrent = 0", "principals.search.max_concurrent"),
         (SEARCH + "max_concurrent = true", "principals.search.max_concurrent"),
@@ -115,6 +119,20 @@ def test_a_mistake_is_named_with_its_place_and_without_the_key(path, text, messa
         principals_of(path, text)
     assert str(path) in str(caught.value)
     assert "sk-secret" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("tokens_per_month", "tokens_per_hour", "tokens_per_second", "requests_per_second"),
+        *("max_tokens", "min_concurrent", "max_queued_tokens", "output_tokens_per_day"),
+        *("cents_per_day", "blocked_models", "max_new_tokens", "tokens_per_request"),
+    ],
+)
+def test_no_suggestion_changes_what_a_limit_means(path, name):
+    with pytest.raises(UsageError) as caught:
+        principals_of(path, f"{SEARCH}{name} = 1")
+    assert "did you mean" not in str(caught.value)
 
 
 async def test_a_bad_reload_keeps_the_last_good_file_and_a_good_one_replaces_it(path):

@@ -104,3 +104,19 @@ async def test_a_file_that_would_stop_serve_stops_check(run, tmp_path, flag):
     async with FakeReplica(vllm()) as replica:
         with pytest.raises(UsageError, match=r"wrong\.txt"):
             await run(replica.url, flag, "wrong.txt")
+
+
+@pytest.mark.parametrize(
+    ("table", "expected"),
+    [
+        ('[principals.a]\nmodels = ["fsat"]', 1),
+        ('[unlisted]\nmodels = ["fsat"]', 1),
+        ('[principals.a]\nmodels = ["m", "fsat"]', 0),
+    ],
+)
+async def test_it_names_a_principals_model_that_is_not_served(run, tmp_path, table, expected):
+    (tmp_path / "p.toml").write_text(f'trusted_header = "x-user"\n{table}')
+    async with FakeReplica(vllm()) as replica:
+        status, text = await run(replica.url, "--principals-file", "p.toml")
+    assert status == expected
+    assert "models names 'fsat', which no replica lists" in text and "replicas list m." in text
