@@ -9,10 +9,12 @@ from typing import Any
 import orjson
 
 from gateway.proxy.call import Call
+from gateway.proxy.errors import Fault
+from policies.limit import Limit
 
 _FLUSH_S = 0.1
 _MAX_BACKLOG = 50_000
-_LONGEST_ID = 128
+_LONGEST_TEXT = 128
 
 
 class RequestLog:
@@ -62,8 +64,14 @@ def _describe(call: Call, now: float) -> dict[str, Any]:
         "reason": call.reason,
         "total_ms": int((now - call.began_at) * 1000 + 0.5),
     }
+    if call.reason is Fault.UNKNOWN_ROUTE or not call.route:
+        line["asked_route"] = _bounded(f"{call.request.method} {call.request.path}")
     if ticket := call.ticket:
         line["model"] = ticket.model or None
+        if not ticket.model and ticket.demand.model:
+            line["asked_model"] = _bounded(ticket.demand.model)
+        if ticket.held_by is not Limit.NONE:
+            line["held_by"] = ticket.held_by
         line["class"] = ticket.service_class
         line["replica"] = call.replica
         line["outcome"] = ticket.outcome
@@ -77,7 +85,12 @@ def _describe(call: Call, now: float) -> dict[str, Any]:
             line["cached_tokens"] = charged.cached_tokens
     headers = call.request.headers
     if theirs := headers.get("X-Request-Id"):
-        line["caller_id"] = theirs[:_LONGEST_ID].encode(errors="replace").decode()
+        line["caller_id"] = _bounded(theirs)
     if parent := headers.get("traceparent"):
-        line["trace_id"] = parent[3:35].encode(errors="replace").decode()
+        line["trace_id"] = _bounded(parent[3:35])
     return line
+
+
+def _bounded(text: str) -> str:
+    """Cut a caller's text short, and make it UTF-8. JSON then escapes what could end a line."""
+    return text[:_LONGEST_TEXT].encode(errors="replace").decode()
