@@ -28,6 +28,7 @@ from policies.replica import Replica
 
 Row = tuple[Sequence[str], float | None]
 
+_NOT_OF_A_REPLICA = (Limit.NONE, Limit.PRINCIPAL, Limit.NO_REPLICA)
 _OF_A_REPLICA: dict[str, tuple[str, Callable[[Replica], float | None]]] = {
     "replica_up": ("1 if the replica answers.", lambda r: r.facts.healthy),
     "replica_draining": ("1 if it takes no new requests.", lambda r: r.facts.draining),
@@ -86,6 +87,7 @@ class FleetCollector:
         )
         for name, meaning, attribute in (
             ("good_requests_total", "Requests completed within the targets.", "good"),
+            ("engine_refusals_total", "Failed requests that got a 4xx.", "engine_refusals"),
             ("prompt_tokens_total", "Prompt tokens served.", "prompt_tokens"),
             ("output_tokens_total", "Output tokens served.", "output_tokens"),
         ):
@@ -151,7 +153,7 @@ class FleetCollector:
             ["replica"],
             known or [([""], 0)],
         )
-        limits = [limit for limit in Limit if limit is not Limit.NONE]
+        limits = [limit for limit in Limit if limit not in _NOT_OF_A_REPLICA]
         yield _family(
             "replica_limit",
             "1 for the limit that keeps waiting requests off the replica now.",

@@ -39,6 +39,11 @@ class Parts:
         """Without targets nothing says how much a replica can take."""
         return model.replicas_needed if self.gate.admission.rules.learning else None
 
+    def unserved_models(self) -> list[str]:
+        """Say which models the principals file names in vain, once any model is known."""
+        served = self.gate.fleet.models
+        return self.principals.unserved_models(served) if self.principals and served else []
+
     def waiting_by_caller(self) -> Counter[Caller]:
         return Counter(caller_of(ticket) for model in self.models for ticket in waiting_for(model))
 

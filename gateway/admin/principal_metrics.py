@@ -15,6 +15,7 @@ _ESCAPES = str.maketrans({"\\": r"\\", "\n": r"\n", '"': r"\""})
 _COUNTERS = {
     "admitted_total": ("Requests admitted.", "admitted"),
     "good_requests_total": ("Requests completed within the targets.", "good"),
+    "failed_total": ("Requests that ended in an error of the engine's.", "failed"),
     "queue_time_seconds_total": ("Time that admitted requests waited.", "queue_time_s"),
     "prompt_tokens_total": ("Prompt tokens charged.", "prompt_tokens"),
     "output_tokens_total": ("Output tokens charged.", "output_tokens"),

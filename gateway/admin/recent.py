@@ -2,25 +2,25 @@
 
 from collections import Counter, deque
 from dataclasses import dataclass
-from itertools import chain
 from operator import sub
-from statistics import fmean
 
 from gateway.admin.histogram import quantile
 from gateway.admin.parts import Parts, waiting_for
-from gateway.admin.recorder import GAP_BOUNDS_S, WAIT_BOUNDS_S, ModelRecord
-from policies.diagnosis import Symptoms
+from gateway.admin.recorder import GAP_BOUNDS_S, NO_MODEL, WAIT_BOUNDS_S, ModelRecord, Tally
+from policies.diagnosis.symptoms import Harm, Service
 from policies.limit import Limit
 from policies.model import Model
 from policies.principal import ServiceClass
-from policies.refusal import Reason
+from policies.replica import Replica
 from policies.ticket import Outcome
 
 INTERVAL_S = 1.0
 _KEPT = 131  # Two minutes, and the seconds over which the first rate is taken.
 _MINUTE = 60
-_MOMENT = 5  # A limit comes and goes with each request, so the diagnosis looks this far back.
-_SHED = (Reason.QUEUE_FULL, Reason.QUEUE_TIMEOUT, Reason.OVERLOADED)
+_LATEST = 10
+_ENOUGH_REQUESTS = 20
+
+Work = tuple[float | None, ...]  # Figures that change whenever a replica gets something done.
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +42,7 @@ class Sample:
     models: dict[str, ModelSample]
     retractions: dict[str, int]
     rejections: Counter[str]
+    tally: Tally
 
     @property
     def waiting(self) -> int:
@@ -52,6 +53,7 @@ class Recent:
     def __init__(self, parts: Parts) -> None:
         self.samples: deque[Sample] = deque(maxlen=_KEPT)
         self._parts = parts
+        self._work: dict[str, tuple[Work | None, float]] = {}  # And since when, by replica.
 
     def sample(self, now: float) -> None:
         parts = self._parts
@@ -60,14 +62,17 @@ class Recent:
             Sample(
                 now,
                 sum(len(replica.running) for replica in parts.replicas),
-                {model.name: _sample(model, records[model.name]) for model in parts.models},
+                {model.name: sample_model(model, records[model.name]) for model in parts.models},
                 {each.name: each.retractions for each in parts.replicas if each.retractions},
                 parts.recorder.rejections.copy(),
+                parts.recorder.take_tally(),
             )
         )
+        self._note_work(now)
 
-    def rejections(self, samples: int = _MINUTE) -> Counter[str]:
-        return self.samples[-1].rejections - self._ago(samples).rejections
+    def rejections(self) -> Counter[str]:
+        """Count those of the last minute."""
+        return self.samples[-1].rejections - self._ago(_MINUTE).rejections
 
     def retractions(self, replica: str) -> int:
         """Return how many there were in the last minute."""
@@ -92,47 +97,64 @@ class Recent:
             service[f"{name}_p99_s"] = quantile(bounds, new_counts, 0.99)
         return service
 
-    def symptoms(self, model: Model) -> Symptoms:
-        parts = self._parts
-        moment = [each.models.get(model.name) for each in list(self.samples)[-_MOMENT:]]
-        seen = [each for each in moment if each]
-        limits = sum((each.limits for each in seen), _limits(model))
-        classes = Counter(chain(_waiting_classes(model), *(each.waiting_classes for each in seen)))
-        refused = seen[-1].outcomes[Outcome.REFUSED] - seen[0].outcomes[Outcome.REFUSED]
-        shares = [each.reading.kv_used_share for each in model.serving]
-        known_shares = [share for share in shares if share is not None]
-        return Symptoms(
-            serving=len(model.serving),
-            down=sum(not (each.facts.healthy or each.facts.draining) for each in model.replicas),
-            waiting=len(model.queue),
-            # An interactive request that is caught passing through a batch queue does not count.
-            only_batch_waits=classes[ServiceClass.BATCH] > 2 * classes[ServiceClass.INTERACTIVE],
-            limit=max(limits, key=limits.__getitem__, default=Limit.NONE),
-            shedding=refused > 0 and any(each in self.rejections(_MOMENT) for each in _SHED),
-            retractions_per_minute=sum(self.retractions(each.name) for each in model.replicas),
-            engine_waiting=min(each.engine_waiting for each in seen),
-            kv_used_share=fmean(known_shares) if known_shares else None,
-            targets_set=parts.gate.admission.rules.learning,
-            redis_degraded=parts.gate.ledger.degraded,
-        )
+    def latest(self, model: str) -> Service:
+        """Return what the last ten seconds' requests got, or up to a minute's if they were few.
+
+        So a busy fleet is soon seen to recover, and a quiet one is not fine between failures.
+        Harms with `NO_MODEL` are set against the requests for every model.
+        """
+        served, harms = 0, Counter[Harm]()
+        tallies = [self._parts.recorder.tally, *(each.tally for each in reversed(self.samples))]
+        for age, tally in enumerate(tallies[: _MINUTE + 1]):
+            if age > _LATEST and served + harms.total() >= _ENOUGH_REQUESTS:
+                break
+            harms.update(tally.harms.get(model, ()))
+            served += tally.with_a_model if model == NO_MODEL else tally.served.get(model, 0)
+        return Service(served, harms)
+
+    def harmed_principals(self) -> Counter[str]:
+        """Count each one's harms of the last ten seconds."""
+        counts = Counter[str]()
+        latest = (each.tally for each in list(self.samples)[-_LATEST:])
+        for tally in (self._parts.recorder.tally, *latest):
+            for harms in tally.harms.values():
+                for harm, count in harms.items():
+                    counts[harm.principal] += count
+        return counts
+
+    def silence_s(self, replica: Replica, now: float) -> float:
+        """Return for how long it has held requests with no sign of work, where one would show."""
+        work, since = self._work.get(replica.name, (None, now))
+        return now - since if work is not None and work == self._work_of(replica) else 0.0
+
+    def _note_work(self, now: float) -> None:
+        before, self._work = self._work, {}
+        for replica in self._parts.replicas:
+            work, last = self._work_of(replica), before.get(replica.name)
+            self._work[replica.name] = last if last and last[0] == work else (work, now)
+
+    def _work_of(self, replica: Replica) -> Work | None:
+        reading, running = replica.reading, replica.running
+        counters = reading.steps_total, reading.prompt_tokens_total, reading.generated_tokens_total
+        counts_work = any(each is not None for each in counters)
+        if not any(counts_work or ticket.demand.streamed for ticket in running):
+            return None
+        answers = self._parts.recorder.answers[replica.name]
+        return *counters, answers, max(ticket.last_token_at for ticket in running)
 
     def _ago(self, samples: int) -> Sample:
         return self.samples[max(0, len(self.samples) - 1 - samples)]
 
 
-def _waiting_classes(model: Model) -> set[ServiceClass]:
-    return {ticket.service_class for ticket in waiting_for(model)}
-
-
-def _limits(model: Model) -> Counter[Limit]:
-    return Counter(each.limit for each in model.serving if each.limit is not Limit.NONE)
-
-
-def _sample(model: Model, record: ModelRecord) -> ModelSample:
+def sample_model(model: Model, record: ModelRecord) -> ModelSample:
+    waiting = list(waiting_for(model))
+    # Replicas know what binds now, but not of requests that wait for something else.
+    limits = Counter[Limit](each.limit for each in model.serving if each.limit is not Limit.NONE)
+    held_by = Counter(each.held_by for each in waiting if each.held_by is not Limit.NONE)
     return ModelSample(
-        len(model.queue),
-        _waiting_classes(model),
-        _limits(model),
+        len(waiting),
+        {ticket.service_class for ticket in waiting},
+        limits or Counter(limit for limit, _ in held_by.most_common(1)),
         sum(replica.reading.waiting or 0 for replica in model.serving),
         record.outcomes.copy(),
         record.good,

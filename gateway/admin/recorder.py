@@ -6,12 +6,17 @@ from dataclasses import dataclass, field
 
 from gateway.admin.histogram import Histogram
 from gateway.gate import Gate
+from policies.diagnosis.causes import ENGINE_REFUSED, UNKNOWN_KEY
+from policies.diagnosis.symptoms import Fate, Harm
+from policies.limit import Limit
 from policies.principal import Principal, ServiceClass
 from policies.refusal import Reason
 from policies.rules import Rules
 from policies.ticket import Outcome, Ticket, Usage
 
 UNLISTED = "(unlisted)"
+UNIDENTIFIED = "(unidentified)"
+NO_MODEL = ""
 WAIT_BOUNDS_S = (
     *(0.001, 0.005, 0.025, 0.05, 0.1, 0.25, 0.5, 0.75, 1, 1.5),
     *(2, 3, 5, 7.5, 10, 15, 20, 30, 60, 120, 300),
@@ -22,6 +27,12 @@ GAP_BOUNDS_S = (
 )
 FORECAST_BOUNDS = (0.05, 0.1, 0.25, 0.5, 0.75, 0.9, 1, 1.1, 1.25, 1.5, 2, 4)
 
+_OTHERS = "(others)"
+_HARMS_KEPT = 50
+_PATIENCE_S = 2.0  # Without a target: a caller who leaves sooner has just changed its mind.
+_FOR_LACK_OF_ROOM = (Reason.QUEUE_FULL, Reason.QUEUE_TIMEOUT, Reason.OVERLOADED)
+_NOT_THE_CALLERS_DOING = (Reason.NO_REPLICA, Reason.DRAINING, "uploads_full")
+
 Caller = tuple[str, ServiceClass]
 
 
@@ -29,6 +40,7 @@ class ModelRecord:
     def __init__(self) -> None:
         self.outcomes = dict.fromkeys(Outcome, 0)
         self.good = 0
+        self.engine_refusals = 0  # Those of the failed that got a 4xx.
         self.prompt_tokens = 0
         self.output_tokens = 0
         self.queue_times = {each: Histogram(WAIT_BOUNDS_S) for each in ServiceClass}
@@ -41,6 +53,8 @@ class ModelRecord:
 class CallerRecord:
     admitted: int = 0
     good: int = 0
+    failed: int = 0
+    refused: int = 0
     queue_time_s: float = 0.0
     prompt_tokens: int = 0
     output_tokens: int = 0
@@ -49,12 +63,36 @@ class CallerRecord:
     rejections: dict[str, int] = field(default_factory=dict)
 
 
+@dataclass(slots=True)
+class Tally:
+    """What requests got within one interval, by model."""
+
+    served: defaultdict[str, int] = field(default_factory=lambda: defaultdict(int))
+    harms: defaultdict[str, Counter[Harm]] = field(default_factory=lambda: defaultdict(Counter))
+
+    @property
+    def with_a_model(self) -> int:
+        harmed = sum(each.total() for model, each in self.harms.items() if model != NO_MODEL)
+        return harmed + sum(self.served.values())
+
+
 class Recorder:
     def __init__(self, gate: Gate, fault_reasons: Iterable[str] = ()) -> None:
         self.rejections = Counter(dict.fromkeys(map(str, (*Reason, *fault_reasons)), 0))
         self.models: defaultdict[str, ModelRecord] = defaultdict(ModelRecord)
         self.callers: defaultdict[Caller, CallerRecord] = defaultdict(CallerRecord)
+        self.answers = Counter[str]()  # Completed, by replica.
+        self.tally = Tally()
         self._rules = gate.admission.rules
+
+    def take_tally(self) -> Tally:
+        """Return the tally so far, cut down to a size that is cheap to keep, and start anew."""
+        tally, self.tally = self.tally, Tally()
+        for harms in tally.harms.values():
+            for harm, _ in harms.most_common()[_HARMS_KEPT:]:
+                count = harms.pop(harm)
+                harms[harm._replace(principal=_OTHERS)] += count
+        return tally
 
     def admitted(self, ticket: Ticket) -> None:
         assert ticket.admitted_at is not None
@@ -76,14 +114,29 @@ class Recorder:
         """Count a refusal, whether or not the request came as far as a ticket."""
         self.rejections[reason] += 1
         if whose is not None:
-            rejections = self.callers[caller_of(whose)].rejections
-            rejections[reason] = rejections.get(reason, 0) + 1
+            record = self.callers[caller_of(whose)]
+            record.refused += 1
+            record.rejections[reason] = record.rejections.get(reason, 0) + 1
+        if reason in _FOR_LACK_OF_ROOM:
+            self._harm(Fate.SHED, whose.held_by if isinstance(whose, Ticket) else Limit.NONE, whose)
+        else:
+            self._harm(
+                Fate.SHED if reason in _NOT_THE_CALLERS_DOING else Fate.REFUSED, reason, whose
+            )
 
-    def finished(self, ticket: Ticket, now: float) -> None:
-        """Count a ticket that the gate has finished."""
+    def finished(
+        self, ticket: Ticket, now: float, status: int | None = None, replica: str | None = None
+    ) -> None:
+        """Count a ticket that the gate has finished, with the status that its caller got."""
         assert ticket.outcome is not None
         model = self.models[ticket.model]
         model.outcomes[ticket.outcome] += 1
+        if ticket.outcome is Outcome.FAILED:
+            self._failed(ticket, status, replica)
+        elif ticket.outcome is Outcome.CANCELLED:
+            unanswered_s = now - (ticket.last_token_at or ticket.arrived_at)
+            if unanswered_s > _patience_s(self._rules):
+                self._harm(Fate.ABANDONED, delayed_by(ticket, self._rules, now), ticket)
         if (used := ticket.charged) is None:
             return
         caller = self.callers[caller_of(ticket)]
@@ -92,9 +145,14 @@ class Recorder:
             record.output_tokens += used.output_tokens
         if ticket.outcome is not Outcome.COMPLETED:
             return
+        if replica:
+            self.answers[replica] += 1
         if _on_target(ticket, used, self._rules, now):
             model.good += 1
             caller.good += 1
+            self.tally.served[ticket.model] += 1
+        else:
+            self._harm(Fate.LATE, delayed_by(ticket, self._rules, now), ticket)
         if ticket.kv_tokens:
             held_tokens = used.prompt_tokens * ticket.demand.choices + used.output_tokens
             model.forecast_errors.observe(held_tokens / ticket.kv_tokens)
@@ -102,6 +160,31 @@ class Recorder:
             asked_tokens = ticket.limit_tokens * ticket.sequences
             caller.asked_tokens += asked_tokens
             caller.unused_tokens += max(0, asked_tokens - used.output_tokens)
+
+    def _failed(self, ticket: Ticket, status: int | None, replica: str | None) -> None:
+        self.callers[caller_of(ticket)].failed += 1
+        if status and 400 <= status < 500:
+            self.models[ticket.model].engine_refusals += 1
+            self._harm(Fate.REFUSED, UNKNOWN_KEY if status == 401 else ENGINE_REFUSED, ticket)
+        else:
+            self._harm(Fate.FAILED, replica or "", ticket)
+
+    def _harm(self, fate: Fate, cause: str, whose: Ticket | Principal | None) -> None:
+        model = whose.model if isinstance(whose, Ticket) else NO_MODEL
+        principal = caller_of(whose)[0] if whose else UNIDENTIFIED
+        self.tally.harms[model][Harm(fate, cause, principal)] += 1
+
+
+def delayed_by(ticket: Ticket, rules: Rules, now: float) -> Limit:
+    """Return what held a request that came late, if its wait was a large part of that."""
+    if ticket.service_class is ServiceClass.BATCH and ticket.admitted_at is not None:
+        return Limit.NONE
+    waited_s = (ticket.admitted_at or now) - ticket.arrived_at
+    return ticket.held_by if waited_s > _patience_s(rules) / 2 else Limit.NONE
+
+
+def _patience_s(rules: Rules) -> float:
+    return rules.target_ttft_s or _PATIENCE_S
 
 
 def caller_of(whose: Ticket | Principal) -> Caller:

@@ -31,6 +31,7 @@ _PAGE = {
     "/": ("status.html", "text/html"),
     "/status": ("status.html", "text/html"),
     "/status.css": ("status.css", "text/css"),
+    "/dom.js": ("dom.js", "text/javascript"),
     "/status.js": ("status.js", "text/javascript"),
 }
 _HEADERS = {
@@ -57,6 +58,7 @@ class AdminPort:
         self._parts = Parts(settings, gate, recorder, watcher, principals)
         self._recent = Recent(self._parts)
         self._collector = FleetCollector(self._parts)
+        self._unserved: set[str] = set()
         self._loop = asyncio.get_running_loop()
         application = web.Application()
         application.add_routes(
@@ -98,6 +100,9 @@ class AdminPort:
     def _sample(self) -> None:
         self._timer = self._loop.call_later(INTERVAL_S, self._sample)
         self._recent.sample(self._loop.time())
+        logged, self._unserved = self._unserved, set(self._parts.unserved_models())
+        for problem in sorted(self._unserved - logged):
+            log.warning("%s", problem)
 
     async def _health(self, _: web.Request) -> web.Response:
         return web.Response(text="ok\n")

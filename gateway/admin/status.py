@@ -6,8 +6,9 @@ from typing import Any
 
 from gateway.admin.parts import Parts, known_retractions, kv_used_tokens, longest_wait_s
 from gateway.admin.recent import Recent
-from gateway.admin.recorder import CallerRecord
-from policies.diagnosis import Symptoms, diagnose
+from gateway.admin.recorder import Caller, CallerRecord
+from gateway.admin.symptoms import findings
+from policies.diagnosis import Finding
 from policies.replica import Replica
 from policies.ticket import Outcome
 
@@ -21,8 +22,10 @@ def status(parts: Parts, recent: Recent, now: float) -> Document:
     settings, ledger = parts.settings, parts.gate.ledger
     sampled = recent.samples[-1].models
     redis = {"degraded": ledger.degraded, "gateways": ledger.gateways}
+    finding, *other_findings = map(_finding, findings(parts, recent, now))
     return {
-        "finding": _finding(parts, recent),
+        "finding": finding,
+        "other_findings": other_findings,
         "problems": _problems(parts),
         "order": settings.rules.order,
         "targets": {
@@ -32,7 +35,7 @@ def status(parts: Parts, recent: Recent, now: float) -> Document:
         },
         "redis": redis if settings.redis_url else None,
         "running": sum(len(replica.running) for replica in parts.replicas),
-        "waiting": sum(len(model.queue) for model in parts.models),
+        "waiting": parts.gate.admission.lobby.size,
         "replicas": [_replica(each, parts, recent) for each in parts.replicas],
         "queues": [
             {
@@ -47,28 +50,18 @@ def status(parts: Parts, recent: Recent, now: float) -> Document:
             for model in parts.models
         ],
         "rejections_last_minute": dict(recent.rejections().most_common()),
-        **_principals(parts),
+        **_principals(parts, recent),
         "history": _history(recent),
     }
 
 
-def _finding(parts: Parts, recent: Recent) -> Document:
-    # A model that has lost all its replicas may just have been retired, until someone asks for it.
-    refusing = "no_replica" in recent.rejections()
-    models = [
-        model
-        for model in parts.models
-        if model.name in recent.samples[-1].models and (model.replicas or refusing)
-    ]
-    findings = {model.name: diagnose(recent.symptoms(model)) for model in models}
-    if not findings:
-        findings[""] = diagnose(Symptoms(sum(replica.serving for replica in parts.replicas)))
-    model, finding = max(findings.items(), key=lambda pair: pair[1].severity)
+def _finding(finding: Finding) -> Document:
     return {
         "cause": finding.cause,
         "severity": finding.severity.name.lower(),
         "sentence": finding.sentence,
-        "model": model if finding.severity and len(findings) > 1 else None,
+        "model": finding.model,
+        "hit": finding.hit,
     }
 
 
@@ -76,9 +69,7 @@ def _problems(parts: Parts) -> list[str]:
     problems = [f"{name}: {problem}" for name, problem in parts.watcher.problems.items()]
     if parts.principals and parts.principals.fault:
         problems.append(f"The last good principals file is in use. {parts.principals.fault}")
-    if parts.gate.admission.draining:
-        problems.append("This gateway is shutting down, and takes no new requests.")
-    return problems
+    return problems + parts.unserved_models()
 
 
 def _replica(replica: Replica, parts: Parts, recent: Recent) -> Document:
@@ -103,13 +94,19 @@ def _replica(replica: Replica, parts: Parts, recent: Recent) -> Document:
     }
 
 
-def _principals(parts: Parts) -> Document:
+def _principals(parts: Parts, recent: Recent) -> Document:
+    """List first those who are harmed now, then those with most going on, refusals included."""
     records = parts.recorder.callers
     waiting, running = parts.waiting_by_caller(), parts.running_by_caller()
-    shown = [caller for caller, _ in (waiting + running).most_common(_PRINCIPALS_SHOWN)]
-    shown += nlargest(_PRINCIPALS_SHOWN, records, key=lambda caller: records[caller].admitted)
+    harmed = recent.harmed_principals()
+
+    def rank(caller: Caller) -> tuple[int, int, int]:
+        record = records.get(caller)
+        requests = record.admitted + record.refused if record else 0
+        return harmed.get(caller[0], 0), waiting.get(caller, 0) + running.get(caller, 0), requests
+
     rows = []
-    for caller in sorted(list(dict.fromkeys(shown))[:_PRINCIPALS_SHOWN]):
+    for caller in nlargest(_PRINCIPALS_SHOWN, records | waiting, key=rank):
         record = records.get(caller) or CallerRecord()
         rows.append(
             {
@@ -119,7 +116,8 @@ def _principals(parts: Parts) -> Document:
                 "running": running[caller],
                 "admitted": record.admitted,
                 "good": record.good,
-                "refused": sum(record.rejections.values()),
+                "refused": record.refused,
+                "failed": record.failed,
                 "mean_wait_s": record.queue_time_s / record.admitted if record.admitted else None,
                 "prompt_tokens": record.prompt_tokens,
                 "output_tokens": record.output_tokens,
@@ -135,10 +133,12 @@ def _history(recent: Recent) -> Document:
     samples = list(recent.samples)
     totals = {
         "good": [sum(model.good for model in each.models.values()) for each in samples],
-        "completed": [
-            sum(model.outcomes[Outcome.COMPLETED] for model in each.models.values())
-            for each in samples
-        ],
+        **{
+            outcome.value: [
+                sum(model.outcomes[outcome] for model in each.models.values()) for each in samples
+            ]
+            for outcome in (Outcome.COMPLETED, Outcome.FAILED)
+        },
         "refused": [each.rejections.total() for each in samples],
     }
     return {

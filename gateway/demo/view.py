@@ -6,6 +6,7 @@ import shutil
 import sys
 import textwrap
 from itertools import count
+from operator import itemgetter
 
 from gateway.admin.server import AdminPort
 from gateway.admin.status import Document
@@ -33,12 +34,12 @@ async def _redraw(admin: AdminPort) -> None:
 
 
 async def _log(admin: AdminPort) -> None:
-    finding = None
+    cause = None
     for look in count():
         status = admin.status()
-        if status["finding"] != finding or look % _LOOKS_PER_LOG_LINE == 0:
+        if status["finding"]["cause"] != cause or look % _LOOKS_PER_LOG_LINE == 0:
             print(_summary(status), flush=True)
-        finding = status["finding"]
+        cause = status["finding"]["cause"]
         await asyncio.sleep(_LOOK_EVERY_S)
 
 
@@ -60,7 +61,7 @@ def _summary(status: Document) -> str:
 
 
 def _panel(status: Document, columns: int) -> list[str]:
-    lines = [*textwrap.wrap(_summary(status), max(20, columns)), "", ""][:3]
+    lines = [*textwrap.wrap(_summary(status), max(20, columns)), "", "", ""][:4]
     lines.append(f"{'replica':<17}{'in flight / knee':<22}{'KV forecast / pool':<22}limit")
     for replica in status["replicas"]:
         knee, pool = replica["learned_knee"], replica["kv_pool_tokens"]
@@ -70,7 +71,7 @@ def _panel(status: Document, columns: int) -> list[str]:
         lines.append(f"{replica['name']:<17}{slots:<22}{memory:<22}{replica['limit']}")
     heads = ("waiting", "running", "admitted", "refused")
     lines += ["", f"{'principal':<10}{'class':<12}{''.join(f'{c:>10}' for c in heads)}  mean wait"]
-    for caller in status["principals"]:
+    for caller in sorted(status["principals"], key=itemgetter("name")):
         figures = "".join(f"{caller[head]:>10}" for head in heads)
         wait_s = caller["mean_wait_s"] or 0
         lines.append(f"{caller['name']:<10}{caller['class']:<12}{figures}{wait_s:>9.2f} s")

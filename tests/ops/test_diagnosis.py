@@ -1,40 +1,117 @@
-from itertools import product
+import random
+from collections import Counter
 
 import pytest
 
-from policies.diagnosis import Severity, Symptoms, diagnose
+from gateway.proxy.errors import Fault
+from policies.diagnosis import Severity, diagnose
+from policies.diagnosis.symptoms import Fate, GatewaySymptoms, Harm, ModelSymptoms, Service
 from policies.limit import Limit
+from policies.refusal import Reason
+
+FINE, BUSY, WARNING, CRITICAL = Severity
+UP = GatewaySymptoms(2)
+WAITING = Counter(chat=3)
+
+
+def harmed(fate, cause, count, of=100, principal="chat"):
+    return Service(of - count, Counter({Harm(fate, cause, principal): count}))
+
+
+def finding(gateway=UP, serving=2, **symptoms):
+    return diagnose(gateway, {"m": ModelSymptoms(serving, **symptoms)})[0]
 
 
 @pytest.mark.parametrize(
     ("symptoms", "cause", "severity"),
     [
-        (Symptoms(2), "none", Severity.FINE),
-        (Symptoms(2, retractions_per_minute=1), "none", Severity.FINE),
-        (Symptoms(0, down=2, waiting=9), "no_replica", Severity.CRITICAL),
-        (Symptoms(2, waiting=900, limit=Limit.KNEE), "knee", Severity.BUSY),
-        (Symptoms(2, limit=Limit.KNEE, shedding=True), "knee", Severity.WARNING),
-        (Symptoms(2, limit=Limit.KV_POOL, kv_used_share=0.9), "kv_pool", Severity.BUSY),
-        (Symptoms(2, limit=Limit.KV_POOL), "kv_pool", Severity.BUSY),
-        (Symptoms(2, limit=Limit.KV_POOL, kv_used_share=0.1), "forecast", Severity.BUSY),
-        (Symptoms(2, limit=Limit.TIME_PER_TOKEN), "gpu", Severity.BUSY),
-        (Symptoms(2, limit=Limit.KNEE, retractions_per_minute=4), "retractions", Severity.WARNING),
-        (Symptoms(1, down=1, limit=Limit.KNEE), "replica_down", Severity.WARNING),
-        (Symptoms(2, redis_degraded=True), "redis_degraded", Severity.WARNING),
-        (Symptoms(2, waiting=3), "own_limit", Severity.BUSY),
-        (Symptoms(2, engine_waiting=3), "engine_queue", Severity.WARNING),
+        ({}, "none", FINE),
+        ({"service": Service(100), "retractions_per_minute": 1}, "none", FINE),
+        ({"serving": 0, "down": 2, "waiting": WAITING}, "no_replica", CRITICAL),
+        ({"waiting": WAITING, "limit": Limit.KNEE}, "knee", BUSY),
+        ({"limit": Limit.KV_POOL, "kv_used_share": 0.9}, "kv_pool", BUSY),
+        ({"limit": Limit.KV_POOL}, "kv_pool", BUSY),
+        ({"limit": Limit.KV_POOL, "kv_used_share": 0.1}, "forecast", BUSY),
+        ({"limit": Limit.TIME_PER_TOKEN}, "gpu", BUSY),
+        ({"limit": Limit.FAIR_SHARE}, "fair_share", BUSY),
+        ({"limit": Limit.OTHER_TRAFFIC}, "other_traffic", BUSY),
+        ({"limit": Limit.PRINCIPAL, "drained": 1}, "own_limit", BUSY),
+        ({"limit": Limit.KNEE, "drained": 1}, "replica_drained", BUSY),
+        ({"limit": Limit.KNEE, "retractions_per_minute": 4}, "retractions", WARNING),
+        ({"limit": Limit.KNEE, "silent": ["a:1"]}, "stalled", WARNING),
+        ({"engine_waiting": 3}, "engine_queue", WARNING),
+        ({"slow_tokens": True}, "slow_engines", WARNING),
+        ({"service": harmed(Fate.SHED, Limit.KNEE, 1)}, "knee", WARNING),
+        ({"service": harmed(Fate.SHED, Limit.NONE, 50)}, "overload", CRITICAL),
+        ({"service": harmed(Fate.FAILED, "a:1", 1)}, "failures", WARNING),
+        ({"service": harmed(Fate.LATE, Limit.NONE, 1)}, "slow_engines", BUSY),
+        ({"service": harmed(Fate.LATE, Limit.KV_POOL, 10)}, "kv_pool", WARNING),
+        ({"service": harmed(Fate.REFUSED, Reason.TOKEN_BUDGET, 100)}, "budget", WARNING),
+        ({"service": harmed(Fate.REFUSED, "too_large", 1), "limit": Limit.KNEE}, "knee", BUSY),
+        ({"gateway": GatewaySymptoms(2, redis_degraded=True)}, "redis_degraded", WARNING),
+        ({"gateway": GatewaySymptoms(2, disagreements=["KNEE"])}, "settings_differ", WARNING),
+        (
+            {"gateway": GatewaySymptoms(1, down={"a:1": "Refused."}), "limit": Limit.KNEE},
+            "replica_down",
+            WARNING,
+        ),
     ],
 )
 def test_symptoms_lead_to_their_cause(symptoms, cause, severity):
-    finding = diagnose(symptoms)
-    assert (finding.cause, finding.severity) == (cause, severity)
+    found = finding(**symptoms)
+    assert (found.cause, found.severity) == (cause, severity)
 
 
 def test_every_limit_has_its_own_sentence_with_a_remedy():
-    limits = [limit for limit in Limit if limit is not Limit.NONE]
-    sentences = {
-        diagnose(Symptoms(1, limit=limit, shedding=shedding)).sentence
-        for limit, shedding in product([Limit.NONE, *limits], [True, False])
+    sentences = {finding(limit=limit, waiting=WAITING).sentence for limit in Limit}
+    assert len(sentences) == len(Limit)
+    assert all(": " in each and each.endswith(". Hit: chat.") for each in sentences)
+
+
+def test_a_fairness_hold_is_not_called_time_per_token():
+    sentence = finding(service=harmed(Fate.SHED, Limit.FAIR_SHARE, 20, principal="flood")).sentence
+    assert "fair share" in sentence and "Hit: flood" in sentence and "TPOT" not in sentence
+
+
+def test_refusals_come_before_the_lost_replica_that_explains_them():
+    gateway = GatewaySymptoms(1, down={"a:1": "Refused."})
+    assert finding(gateway, 1, down=1, service=harmed(Fate.SHED, Limit.KNEE, 75)).sentence == (
+        "75 of the last 100 requests were refused because only 1 of 2 replicas can serve, and the "
+        "replicas are at their knee: bring back those that are down. Hit: chat."
+    )
+
+
+def test_a_small_model_that_fails_is_not_lost_beside_a_large_one():
+    models = {
+        "large": ModelSymptoms(8, Service(10_000)),
+        "small": ModelSymptoms(1, harmed(Fate.FAILED, "a:1", 2, of=2)),
     }
-    assert len(sentences) == 2 * len(Limit)
-    assert all(": " in sentence and sentence.count(".") == 1 for sentence in sentences)
+    [found] = diagnose(UP, models)
+    assert (found.model, found.severity) == ("small", CRITICAL)
+
+
+@pytest.mark.parametrize("seed", range(200))
+def test_any_harm_has_a_finding_that_names_who_is_hit_whatever_else_holds(seed):
+    draw = random.Random(seed)
+    causes = {Fate.FAILED: ["a:1"], Fate.REFUSED: [*Reason, *Fault]}
+    harms = Counter(
+        {
+            Harm(fate, draw.choice(causes.get(fate, list(Limit))), f"p{number}"): draw.randint(
+                1, 50
+            )
+            for number, fate in enumerate(draw.choices(list(Fate), k=draw.randint(1, 3)))
+        }
+    )
+    symptoms = ModelSymptoms(
+        serving=draw.randrange(3),
+        service=Service(draw.choice([0, 10, 100_000]), harms),
+        down=draw.randrange(2),
+        silent=["a:1"] * draw.randrange(2),
+        only_batch_waits=draw.random() < 0.5,
+        limit=draw.choice(list(Limit)),
+    )
+    findings = diagnose(UP, {"m": symptoms})
+    assert min(each.severity for each in findings) > FINE
+    assert {name for each in findings for name in each.hit} == {each.principal for each in harms}
+    if harms.total() >= symptoms.service.served:
+        assert findings[0].severity >= WARNING and "nothing needs" not in findings[0].sentence

@@ -4,13 +4,15 @@ from dataclasses import replace
 from playwright.async_api import expect
 
 from policies.principal import Principal
+from policies.refusal import Reason
 from tests.support.admin import L4, admin_bench
 from tests.support.browser import browser_page
 
 MARKUP = "<img src=x onerror=alert(1)>"
 
 
-async def test_the_page_follows_the_gateway_and_shows_names_as_text():
+async def test_the_page_follows_the_gateway_and_shows_names_as_text(monkeypatch):
+    monkeypatch.setattr("gateway.admin.symptoms._SILENT_S", 1000)  # No engine runs these tickets.
     expect.set_options(timeout=30_000)
     async with browser_page() as page:
         errors, fetched = [], set()
@@ -42,3 +44,37 @@ async def test_the_page_follows_the_gateway_and_shows_names_as_text():
             await waiting
 
         await expect(finding).to_contain_text("The gateway does not answer")
+
+
+async def test_on_a_phone_names_and_headings_stay_in_view_and_a_selection_survives():
+    expect.set_options(timeout=30_000)
+    async with browser_page(viewport={"width": 375, "height": 700}) as page, admin_bench() as bench:
+
+        def refuse(name, count=1):
+            for _ in range(count):
+                bench.recorder.rejected(Reason.TOKEN_BUDGET, Principal(name))
+
+        for number in range(40):
+            refuse(f"team-{number:02}")
+        await page.goto(bench.admin.endpoint.url)
+        rows = page.locator("#principals tbody tr")
+        await expect(rows).to_have_count(40)
+        scroller = page.locator(".scroll:has(#principals)")
+        await scroller.evaluate("box => { box.scrollIntoView(); box.scrollTo(9999, 9999) }")
+        for cell in (rows.last.locator("td").first, page.get_by_text("max_tokens used")):
+            await expect(cell).to_be_in_viewport(ratio=0.9)
+
+        async def select(locator):
+            await locator.select_text()
+            return await page.evaluate("getSelection().toString()")
+
+        row = rows.filter(has_text="team-39")
+        selected = await select(row.locator("td").first)
+        refuse("team-39", 76)
+        await expect(row).to_contain_text("77")
+        assert "team-39" in selected == await page.evaluate("getSelection().toString()")
+
+        selected = await select(page.locator("#finding span"))
+        refuse("team-39", 11)
+        await expect(rows.first).to_contain_text("88")
+        assert "refused" in selected == await page.evaluate("getSelection().toString()")

@@ -57,6 +57,11 @@ class Bench:
         async with self.session.request(method, self.admin.endpoint.url + path, **options) as got:
             return got.status, await got.text()
 
+    def tick(self):
+        """Take the next second's sample now."""
+        self.admin._timer.cancel()
+        self.admin._sample()
+
     async def scrape(self):
         return Scrape((await self.ask("/metrics"))[1])
 

@@ -1,5 +1,7 @@
 // Names come from engines and configuration, so everything goes into the page as text nodes.
 
+import { element, keyed, show } from "./dom.js";
+
 const UNKNOWN = "–";
 const HISTORY_S = 120;
 const RATE_OVER_S = 10;
@@ -10,6 +12,8 @@ const LIMITS = {
   time_per_token: "time per token",
   first_token: "first token",
   pacing: "pacing",
+  fair_share: "fair share",
+  other_traffic: "other traffic",
 };
 
 const byId = (id) => document.getElementById(id);
@@ -22,14 +26,8 @@ function time(seconds) {
   return seconds < 1 ? `${Math.round(seconds * 1000)} ms` : `${+seconds.toFixed(1)} s`;
 }
 
-function element(tag, className, ...children) {
-  const made = document.createElement(tag);
-  made.className = className;
-  made.append(...children);
-  return made;
-}
-
 const toned = (tone, text) => element("span", `toned ${tone}`, text);
+const alarming = (tone, count) => element("span", count ? `toned ${tone}` : "", whole(count));
 const small = (text) => element("small", "", text);
 
 function bar(limit, parts) {
@@ -42,11 +40,12 @@ function bar(limit, parts) {
   return element("div", "bar", ...fills);
 }
 
-function table(id, rows, columns) {
+// The first column names its row. `keyOf` lets a row keep its nodes when it moves.
+function table(id, rows, keyOf, columns) {
   const heads = Object.keys(columns).map((title) => element("th", "", title));
   const cells = (row) => Object.values(columns).map((cell) => element("td", "", ...[cell(row)].flat()));
-  const body = rows.map((row) => element("tr", "", ...cells(row)));
-  byId(id).replaceChildren(element("tr", "", ...heads), ...body);
+  const body = rows.map((row) => keyed(keyOf(row), element("tr", "", ...cells(row))));
+  show(byId(id), element("thead", "", element("tr", "", ...heads)), element("tbody", "", ...body));
 }
 
 function tile(title, tone, history, format) {
@@ -72,27 +71,40 @@ function rates(counts) {
 function showSetup({ order, targets, redis }) {
   const named = { "first token": targets.ttft_s, "per token": targets.tpot_s, "P99 gap": targets.itl_s };
   const set = Object.entries(named).filter(([, seconds]) => seconds);
-  byId("setup").textContent = [
+  const parts = [
     `${order} order`,
     set.map(([name, seconds]) => `${name} ${time(seconds)}`).join(", ") || "no targets",
     !redis ? "no Redis" : redis.degraded ? "Redis out of reach" : `gateways on Redis: ${redis.gateways}`,
-  ].join(" · ");
+  ];
+  show(byId("setup"), parts.join(" · "));
 }
 
-function showFinding(severity, sentence) {
-  const finding = byId("finding");
-  finding.className = severity;
-  if (finding.textContent !== sentence) finding.textContent = sentence;
+// A selection holds the figures of a sentence still, but a new cause or severity replaces it.
+function sentenceOf(tag, { cause, severity, sentence, model }) {
+  const made = element(tag, severity, model ? `${model}: ${sentence}` : sentence);
+  return keyed(`${model} ${cause} ${severity}`, made);
+}
+
+function showFinding(finding) {
+  byId("finding").className = finding.severity;
+  show(byId("finding"), sentenceOf("span", finding));
+}
+
+function showProblems({ other_findings, problems }) {
+  const others = other_findings.map((finding) => sentenceOf("li", finding));
+  show(byId("problems"), ...others, ...problems.map((text) => keyed(text, element("li", "warning", text))));
 }
 
 function showTiles({ history, targets, running, waiting }) {
   const judged = targets.ttft_s || targets.tpot_s;
-  byId("tiles").replaceChildren(
+  show(
+    byId("tiles"),
     tile("Running", "busy", [...history.running, running], whole),
     tile("Waiting", "busy", [...history.waiting, waiting], whole),
     tile("Completed per second", "fine", rates(history.completed), tenths),
     judged ? tile("On target per second", "fine", rates(history.good), tenths) : "",
     tile("Refused per second", "warning", rates(history.refused), tenths),
+    tile("Failed per second", "critical", rates(history.failed), tenths),
   );
 }
 
@@ -109,7 +121,7 @@ function againstPool({ kv_used_tokens: used, kv_forecast_tokens: forecast, kv_po
 
 function showReplicas({ replicas }) {
   const troubledFirst = replicas.toSorted((a, b) => (a.state === "up") - (b.state === "up"));
-  table("replicas", troubledFirst, {
+  table("replicas", troubledFirst, (r) => r.name, {
     Replica: (r) => [r.name, small(r.problem ?? [r.engine, ...r.models].join(" · "))],
     State: (r) => toned(r.state, r.drained_by_hand ? "drained by hand" : r.state),
     "In flight": againstKnee,
@@ -124,7 +136,7 @@ function showReplicas({ replicas }) {
 function showQueues({ queues, rejections_last_minute }) {
   const spread = (name) => ({ last_minute: minute }) =>
     `${time(minute[`${name}_p50_s`])} / ${time(minute[`${name}_p99_s`])}`;
-  table("queues", queues, {
+  table("queues", queues, (q) => q.model, {
     Model: (q) => q.model,
     Waiting: (q) => `${whole(q.waiting)} of ${whole(q.size)}`,
     Oldest: (q) => (q.waiting ? time(q.oldest_s) : UNKNOWN),
@@ -132,28 +144,31 @@ function showQueues({ queues, rejections_last_minute }) {
     "First token": spread("first_token"),
     "Token gap": spread("token_gap"),
     "Tokens / s": (q) => whole(q.last_minute.output_tokens_per_s),
+    "Failed / s": ({ last_minute: { failed_per_s: rate } }) => (rate ? toned("critical", rate.toFixed(2)) : tenths(rate)),
     "Replicas serving": (q) => whole(q.replicas_serving),
     Needed: (q) => tenths(q.replicas_needed),
   });
   const counts = Object.entries(rejections_last_minute).map(([reason, n]) => `${reason} ${whole(n)}`);
-  byId("rejections").textContent = `Refused in the last minute: ${counts.join(", ") || "none"}`;
+  show(byId("rejections"), `Refused in the last minute: ${counts.join(", ") || "none"}`);
 }
 
 function showPrincipals({ principals, principals_not_shown: more }) {
-  table("principals", principals, {
-    Principal: (p) => p.name,
-    Class: (p) => p.class,
+  const unanswered = (p) => p.refused + p.failed;
+  const worstFirst = principals.toSorted((a, b) => unanswered(b) - unanswered(a) || a.name.localeCompare(b.name));
+  table("principals", worstFirst, (p) => `${p.class} ${p.name}`, {
+    Principal: (p) => [p.name, small(p.class)],
     Waiting: (p) => whole(p.waiting),
     Running: (p) => whole(p.running),
+    Refused: (p) => alarming("warning", p.refused),
+    Failed: (p) => alarming("critical", p.failed),
     Admitted: (p) => whole(p.admitted),
     "On target": (p) => whole(p.good),
-    Refused: (p) => whole(p.refused),
     "Mean wait": (p) => time(p.mean_wait_s),
     "Tokens in": (p) => whole(p.prompt_tokens),
     "Tokens out": (p) => whole(p.output_tokens),
     "max_tokens used": (p) => percent(p.asked_tokens - p.unused_tokens, p.asked_tokens),
   });
-  byId("more-principals").textContent = more ? `${whole(more)} quieter ones are in the metrics.` : "";
+  show(byId("more-principals"), more ? `${whole(more)} quieter ones are in the metrics.` : "");
 }
 
 async function refresh() {
@@ -163,13 +178,12 @@ async function refresh() {
     .catch(() => null);
   document.body.classList.toggle("stale", !status);
   if (!status) {
-    showFinding("critical", "The gateway does not answer. The figures below are the last that it gave.");
+    const sentence = "The gateway does not answer. The figures below are the last that it gave.";
+    showFinding({ cause: "unreachable", severity: "critical", sentence });
     return;
   }
-  const { severity, sentence, model } = status.finding;
-  showFinding(severity, model ? `${model}: ${sentence}` : sentence);
-  byId("problems").replaceChildren(...status.problems.map((problem) => element("li", "", problem)));
-  for (const show of [showSetup, showTiles, showReplicas, showQueues, showPrincipals]) show(status);
+  showFinding(status.finding);
+  for (const part of [showProblems, showSetup, showTiles, showReplicas, showQueues, showPrincipals]) part(status);
 }
 
 refresh();

@@ -1,0 +1,111 @@
+"""Gathers what the diagnosis needs, from the recent samples and the gateway as it is now."""
+
+import math
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import chain
+from operator import sub
+from statistics import fmean
+
+from gateway.admin.parts import Parts, waiting_for
+from gateway.admin.recent import Recent, sample_model
+from gateway.admin.recorder import GAP_BOUNDS_S, NO_MODEL, caller_of, delayed_by
+from gateway.replicas.watch import State
+from policies.diagnosis import Finding, diagnose
+from policies.diagnosis.symptoms import Fate, GatewaySymptoms, Harm, ModelSymptoms, Service
+from policies.limit import Limit
+from policies.model import Model
+from policies.principal import ServiceClass
+from policies.rules import Rules
+from policies.ticket import Ticket
+
+_MOMENT = 5  # Samples. A limit comes and goes with each request, so this many are looked at.
+_SILENT_S = 5.0
+
+
+def findings(parts: Parts, recent: Recent, now: float) -> list[Finding]:
+    models = {}
+    for model in parts.models:
+        service = recent.latest(model.name)
+        service.harms.update(_overdue(model, parts.gate.admission.rules, now))
+        # A model that has lost all its replicas may have been retired, until someone asks for it.
+        if model.replicas or model.queue or service.harms:
+            models[model.name] = _of_model(model, service, parts, recent, now)
+    return diagnose(_of_gateway(parts, recent), models)
+
+
+def _of_gateway(parts: Parts, recent: Recent) -> GatewaySymptoms:
+    down = {
+        name: watch.problem or "it has not answered yet"
+        for name, watch in parts.watcher.replicas.items()
+        if watch.state in (State.DOWN, State.STARTING) and not watch.replica.facts.draining
+    }
+    return GatewaySymptoms(
+        serving=sum(replica.serving for replica in parts.replicas),
+        service=recent.latest(NO_MODEL),
+        down=down | parts.watcher.problems,
+        draining=parts.gate.admission.draining,
+        redis_degraded=parts.gate.ledger.degraded,
+    )
+
+
+def _of_model(
+    model: Model, service: Service, parts: Parts, recent: Recent, now: float
+) -> ModelSymptoms:
+    moment = [each.models.get(model.name) for each in list(recent.samples)[-_MOMENT:]]
+    seen = [*filter(None, moment), sample_model(model, parts.recorder.models[model.name])]
+    limits = Counter(chain.from_iterable(each.limits.elements() for each in seen))
+    classes = Counter(chain.from_iterable(each.waiting_classes for each in seen))
+    gaps = list(map(sub, seen[-1].counts["token_gap"], seen[0].counts["token_gap"]))
+    shares = [each.reading.kv_used_share for each in model.serving]
+    known_shares = [share for share in shares if share is not None]
+    # One that has never answered lists no model, and may be this model's.
+    replicas = [*model.replicas, *(each for each in parts.replicas if not each.facts.models)]
+    silent_s = max(_SILENT_S, 3 * parts.settings.probe_interval)  # Counters move only when read.
+    return ModelSymptoms(
+        serving=len(model.serving),
+        service=service,
+        down=sum(not (each.facts.healthy or each.facts.draining) for each in replicas),
+        drained=sum(each.facts.draining for each in model.replicas),
+        silent=[each.name for each in model.serving if recent.silence_s(each, now) > silent_s],
+        producing=any(gaps) or seen[-1].output_tokens > seen[0].output_tokens,
+        slow_tokens=_are_slow(gaps, service, parts),
+        waiting=Counter(caller_of(ticket)[0] for ticket in waiting_for(model)),
+        # An interactive request that is caught passing through a batch queue does not count.
+        only_batch_waits=classes[ServiceClass.BATCH] > 2 * classes[ServiceClass.INTERACTIVE],
+        limit=max(limits, key=limits.__getitem__, default=Limit.NONE),
+        retractions_per_minute=sum(recent.retractions(each.name) for each in model.replicas),
+        engine_waiting=min(each.engine_waiting for each in seen),
+        kv_used_share=fmean(known_shares) if known_shares else None,
+        targets_set=parts.gate.admission.rules.learning,
+    )
+
+
+def _overdue(model: Model, rules: Rules, now: float) -> Iterator[Harm]:
+    """Yield the open requests that can no longer be on target for want of a first token."""
+    running = (ticket for replica in model.replicas for ticket in replica.running)
+    for ticket in chain(waiting_for(model), running) if rules.target_ttft_s else ():
+        is_due = ticket.first_token_at is None and ticket.service_class is not ServiceClass.BATCH
+        if is_due and ticket.model == model.name and now > _due_at(ticket, rules):
+            yield Harm(Fate.LATE, delayed_by(ticket, rules, now), caller_of(ticket)[0])
+
+
+def _due_at(ticket: Ticket, rules: Rules) -> float:
+    """An unstreamed answer that runs shows nothing until its end."""
+    due_at = ticket.arrived_at + (rules.target_ttft_s or math.inf)
+    if ticket.waiting or ticket.demand.streamed:
+        return due_at
+    return due_at + (rules.target_tpot_s or math.inf) * (ticket.demand.max_new_tokens or math.inf)
+
+
+def _are_slow(gaps: Sequence[int], service: Service, parts: Parts) -> bool:
+    """Long streams may be late for minutes before one ends and is counted."""
+
+    def share_above(target_s: float | None) -> float:
+        longer = gaps[bisect_left(GAP_BOUNDS_S, target_s) + 1 :] if target_s else ()
+        return sum(longer) / (sum(gaps) or 1)
+
+    # An event may carry several tokens, so answers that end on target overrule the gaps.
+    slow = not service.served and share_above(parts.settings.target_tpot) > 0.5
+    return slow or share_above(parts.settings.target_itl) > 0.01

@@ -1,0 +1,167 @@
+"""The status sentence: what callers get, why, what to do about it, and who is hit.
+
+Any harm to a request is a finding, and so is any wait. Only when there is no finding at all is
+the status fine.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from enum import IntEnum
+
+from policies.diagnosis import causes
+from policies.diagnosis.causes import Cause
+from policies.diagnosis.symptoms import Fate, GatewaySymptoms, ModelSymptoms, Service
+from policies.limit import Limit
+from policies.principal import ANONYMOUS
+
+_NOTABLE_SHARE = 0.1  # Of requests. The alerts draw the same line.
+_CRITICAL_SHARE = 0.5
+_NAMES_SHOWN = 3
+_WHAT_HAPPENED = {
+    Fate.FAILED: "failed",
+    Fate.SHED: "{were} refused",
+    Fate.REFUSED: "{were} refused",
+    Fate.ABANDONED: "{were} given up by the caller",
+    Fate.LATE: "missed a target",
+}
+
+
+class Severity(IntEnum):
+    FINE = 0
+    BUSY = 1  # Requests wait, which is admission doing its job, or a few are late or mistaken.
+    WARNING = 2
+    CRITICAL = 3
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    cause: str
+    severity: Severity
+    sentence: str
+    hit: tuple[str, ...] = ()  # The principals that are hit most.
+    share: float = _NOTABLE_SHARE  # Of requests. It orders the findings of one severity.
+    model: str | None = None
+
+
+_FINE = Finding("none", Severity.FINE, "Nothing limits the fleet: requests start as they come.")
+
+
+def diagnose(gateway: GatewaySymptoms, models: Mapping[str, ModelSymptoms]) -> list[Finding]:
+    """Return one finding or more, first the one that most needs acting on."""
+    findings = [
+        replace(finding, model=name if len(models) > 1 else None)
+        for name, symptoms in models.items()
+        for finding in _of_model(symptoms)
+    ]
+    findings += _of_gateway(gateway)
+    findings.sort(key=lambda each: (each.severity, each.share), reverse=True)
+    return list(dict.fromkeys(findings)) or [_FINE]
+
+
+def _of_gateway(symptoms: GatewaySymptoms) -> Iterator[Finding]:
+    yield from _of_harms(symptoms.service, lambda _, reason: causes.of_refusal(reason))
+    if not symptoms.serving:
+        yield _state(causes.NO_REPLICA, Severity.CRITICAL)
+    if symptoms.draining:
+        yield _state(causes.DRAINING)
+    if symptoms.redis_degraded:
+        why = "Redis is out of reach, so this gateway keeps to its own share of every limit"
+        remedy = "bring Redis back, and shared limits resume by themselves"
+        yield _state(Cause("redis_degraded", why, remedy))
+    if down := symptoms.down:
+        name, problem = next(iter(down.items()))
+        why = (
+            f"{len(down)} of {symptoms.serving + len(down)} replicas "
+            f"{'is' if len(down) == 1 else 'are'} down ({name}: {problem.rstrip('.')})"
+        )
+        yield _state(Cause("replica_down", why, "mend the engine, and it rejoins by itself"))
+    if symptoms.disagreements:
+        why = f"gateways disagree, so one may starve another ({symptoms.disagreements[0]})"
+        yield _state(Cause("settings_differ", why, "give them all the same settings"))
+
+
+def _of_model(symptoms: ModelSymptoms) -> Iterator[Finding]:
+    harms = symptoms.service.harms
+    failing = _few(sorted({each.cause for each in harms if each.fate is Fate.FAILED}))
+
+    def explain(fate: Fate, cause: str) -> Cause:
+        if fate is Fate.FAILED:
+            return causes.of_failure(failing)
+        if fate is Fate.REFUSED:
+            return causes.of_refusal(cause)
+        if fate is Fate.SHED:
+            return causes.of_delay(symptoms.limit if cause == Limit.NONE else cause, symptoms)
+        return causes.of_delay(cause, symptoms, otherwise=causes.SLOW_ENGINES)
+
+    yield from _of_harms(symptoms.service, explain)
+    if not symptoms.serving:
+        yield _state(causes.NO_REPLICA, Severity.CRITICAL)
+    if symptoms.silent:
+        yield _state(causes.of_silence(_few(list(symptoms.silent))))
+    if symptoms.retractions_per_minute > 1:
+        count = symptoms.retractions_per_minute
+        why = f"engines retracted {count:.0f} running requests in the last minute"
+        remedy = "stop traffic that bypasses the gateway, or lower KV_TOKENS"
+        yield _state(Cause("retractions", why, remedy))
+    if symptoms.slow_tokens:
+        yield _because("Tokens come late", causes.SLOW_ENGINES, Severity.WARNING, Counter())
+    if symptoms.waiting or symptoms.limit is not Limit.NONE:
+        yield _of_waiting(symptoms)
+    elif symptoms.engine_waiting:
+        why = "requests wait inside the engines, where the gateway cannot order them"
+        remedy = "lower the knee" if symptoms.targets_set else "set TARGET_TTFT and TARGET_TPOT"
+        remedy += ", and check that no traffic bypasses the gateway"
+        yield _state(Cause("engine_queue", why, remedy))
+
+
+def _of_waiting(symptoms: ModelSymptoms) -> Finding:
+    cause = causes.of_delay(symptoms.limit, symptoms)
+    if symptoms.only_batch_waits and symptoms.serving and not symptoms.silent:
+        cause = cause._replace(remedy="nothing needs doing")
+        return _because("Only batch requests wait,", cause, Severity.BUSY, Counter())
+    return _because("Requests wait", cause, Severity.BUSY, symptoms.waiting)
+
+
+def _of_harms(service: Service, explain: Callable[[Fate, str], Cause]) -> Iterator[Finding]:
+    """Yield a finding for each cause of each fate, as severe as that fate is common."""
+    hit: defaultdict[tuple[Fate, Cause], Counter[str]] = defaultdict(Counter)
+    fates = Counter[Fate]()
+    for (fate, cause, principal), count in service.harms.items():
+        hit[fate, explain(fate, cause)][principal] += count
+        fates[fate] += count
+    requests = service.requests
+    let_down = fates.total() - fates[Fate.REFUSED]
+    for (fate, explained), counts in hit.items():
+        count = counts.total()
+        which = f"{count:,} of the last {requests:,} requests" if requests > 1 else "A request"
+        what = _WHAT_HAPPENED[fate].format(were="were" if count > 1 else "was")
+        severity = _severity(fate, fates[fate] / requests, let_down / requests)
+        finding = _because(f"{which} {what}", explained, severity, counts)
+        yield replace(finding, share=count / requests)
+
+
+def _severity(fate: Fate, share: float, let_down_share: float) -> Severity:
+    """Callers' own mistakes are never critical, or any stranger could make them so."""
+    if fate is not Fate.REFUSED and let_down_share >= _CRITICAL_SHARE:
+        return Severity.CRITICAL
+    if fate in (Fate.FAILED, Fate.SHED) or share >= _NOTABLE_SHARE:
+        return Severity.WARNING
+    return Severity.BUSY
+
+
+def _state(cause: Cause, severity: Severity = Severity.WARNING) -> Finding:
+    return Finding(cause.name, severity, f"{cause.why[0].upper()}{cause.why[1:]}: {cause.remedy}.")
+
+
+def _because(what: str, cause: Cause, severity: Severity, counts: Counter[str]) -> Finding:
+    sentence = f"{what} because {cause.why}: {cause.remedy}."
+    hit = [name for name, _ in counts.most_common() if name != ANONYMOUS.name]
+    if hit:
+        sentence += f" Hit: {_few(hit)}."
+    return Finding(cause.name, severity, sentence, tuple(hit[:_NAMES_SHOWN]))
+
+
+def _few(names: list[str]) -> str:
+    more = len(names) - _NAMES_SHOWN
+    return ", ".join(names[:_NAMES_SHOWN]) + f" and {more:,} more" * (more > 0)

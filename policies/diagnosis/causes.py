@@ -1,0 +1,162 @@
+"""Each cause of harm or waiting: its name, how to say it, and what to do about it."""
+
+from typing import NamedTuple
+
+from policies.diagnosis.symptoms import ModelSymptoms
+from policies.limit import Limit
+from policies.refusal import Reason
+
+ENGINE_REFUSED = "engine_refused"  # A 4xx of the engine's, which has no reason of the gateway's.
+UNKNOWN_KEY = "unknown_key"
+
+_FORECAST_FAR_ABOVE_USE = 0.5
+
+
+class Cause(NamedTuple):
+    name: str
+    why: str
+    remedy: str
+
+
+NO_REPLICA = Cause(
+    "no_replica",
+    "no replica is serving",
+    "start or resume one, or run `kneegate check` to see why none answers",
+)
+DRAINING = Cause("draining", "this gateway is shutting down", "send its traffic to another")
+SLOW_ENGINES = Cause(
+    "slow_engines",
+    "the engines answer too slowly",
+    "check the GPUs, look for traffic that bypasses the gateway, or add a replica",
+)
+_NONE_FOR_THEM = NO_REPLICA._replace(why="no replica could take them")
+_OVERLOAD = Cause("overload", "more arrive than the replicas can serve", "add a replica")
+_OF_A_LIMIT = {
+    Limit.KNEE: Cause(
+        "knee",
+        "the replicas are at their knee",
+        "add a replica, or raise the knee if tokens are faster than you need",
+    ),
+    Limit.KV_POOL: Cause(
+        "kv_pool", "the KV pool is full", "enlarge it (FP8 cache) or add a replica"
+    ),
+    Limit.TIME_PER_TOKEN: Cause(
+        "gpu",
+        "the GPUs are full and one more stream would slow the rest",
+        "add a replica, or relax TARGET_TPOT",
+    ),
+    Limit.FIRST_TOKEN: Cause(
+        "gpu",
+        "the GPUs are busy with the prompts ahead of them",
+        "add a replica, or relax TARGET_TTFT",
+    ),
+    Limit.PACING: Cause(
+        "pacing",
+        "prompts are spaced out to keep token gaps short",
+        "add a replica, or relax TARGET_ITL",
+    ),
+    Limit.FAIR_SHARE: Cause(
+        "fair_share",
+        "their principal is past its fair share, and the room is kept for the others",
+        "raise its weight if it should get more, or add a replica",
+    ),
+    Limit.OTHER_TRAFFIC: Cause(
+        "other_traffic",
+        "the engines are full of requests that this gateway cannot account for",
+        "stop traffic that bypasses it, and give all gateways one Redis",
+    ),
+    Limit.PRINCIPAL: Cause(
+        "own_limit",
+        "their principal is at its own limit",
+        "raise its max_concurrent or max_kv_tokens if it should get more",
+    ),
+    Limit.NO_REPLICA: _NONE_FOR_THEM,
+}
+_OF_A_REFUSAL = {
+    UNKNOWN_KEY: Cause(
+        "keys", "their API key is missing or unknown", "check the keys that callers send"
+    ),
+    ENGINE_REFUSED: Cause(
+        "bad_requests",
+        "the engine would not take them",
+        "the callers have its message, and the request log its status",
+    ),
+    Reason.REQUEST_BUDGET: Cause(
+        "budget",
+        "their principal has spent its request budget",
+        "raise its requests_per_minute if it should get more",
+    ),
+    Reason.TOKEN_BUDGET: Cause(
+        "budget",
+        "their principal has spent its token budget",
+        "raise its tokens_per_minute or tokens_per_day if it should get more",
+    ),
+    Reason.QUEUE_BUDGET: Cause(
+        "own_limit",
+        "their principal has as many waiting as it may",
+        "raise its max_queued if it should get more",
+    ),
+    Reason.CONCURRENCY_BUDGET: _OF_A_LIMIT[Limit.PRINCIPAL],
+    Reason.UNKNOWN_MODEL: Cause(
+        "unknown_model",
+        "their model is not served, or not to their principal",
+        "the request log has the name that they ask for",
+    ),
+    Reason.NO_REPLICA: _NONE_FOR_THEM,
+    Reason.DRAINING: DRAINING,
+    "uploads_full": Cause(
+        "memory",
+        "the gateway holds as many request bodies as it may",
+        "add a gateway, or raise MAX_UPLOAD_BYTES",
+    ),
+}
+
+
+def of_refusal(reason: str) -> Cause:
+    return _OF_A_REFUSAL.get(reason) or Cause(
+        "bad_requests", f"of a mistake in them ({reason})", "the request log has each one"
+    )
+
+
+def of_failure(replicas: str) -> Cause:
+    why = f"{replicas or 'a replica'} answered with an error, broke off or stayed silent"
+    return Cause("failures", why, "read the engine's log")
+
+
+def of_silence(replicas: str) -> Cause:
+    remedy = "unless it is reading a very long prompt, the engine hangs and needs a restart"
+    return Cause("stalled", f"no token has come from {replicas} for several seconds", remedy)
+
+
+def of_delay(held_by: str, symptoms: ModelSymptoms, otherwise: Cause = _OVERLOAD) -> Cause:
+    """Explain a wait. Replicas that are lost come before the limit that the rest then reach."""
+    if held_by not in Limit.__members__.values():
+        return of_refusal(held_by)
+    if not symptoms.serving:
+        return NO_REPLICA
+    if symptoms.silent:
+        return of_silence(symptoms.silent[0])
+    if held_by == Limit.NONE:
+        return otherwise
+    cause = _of_limit(Limit(held_by), symptoms)
+    if held_by in (Limit.PRINCIPAL, Limit.NO_REPLICA) or not (symptoms.down or symptoms.drained):
+        return cause
+    replicas = symptoms.serving + symptoms.down + symptoms.drained
+    why = f"only {symptoms.serving} of {replicas} replicas can serve, and {cause.why}"
+    if symptoms.down:
+        return Cause("replica_down", why, "bring back those that are down")
+    return Cause("replica_drained", why, "resume those that are drained, or add a replica")
+
+
+def _of_limit(limit: Limit, symptoms: ModelSymptoms) -> Cause:
+    used_share = symptoms.kv_used_share
+    if limit is Limit.KV_POOL and used_share is not None and used_share < _FORECAST_FAR_ABOVE_USE:
+        return Cause(
+            "forecast",
+            f"forecasts fill the KV pool while only {used_share:.0%} of it is in use",
+            "have callers stream and set max_tokens near what they need",
+        )
+    if limit is Limit.KNEE and not symptoms.producing:
+        remedy = "add a replica if their answers are long, but none has shown a token of late"
+        return _OF_A_LIMIT[limit]._replace(remedy=remedy)
+    return _OF_A_LIMIT[limit]

@@ -1,0 +1,71 @@
+"""What a diagnosis is made from: what callers got, and the state of the fleet."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import NamedTuple
+
+from policies.limit import Limit
+
+
+class Fate(Enum):
+    """What a request can get in place of an answer on target."""
+
+    FAILED = auto()
+    SHED = auto()  # Refused through no fault of its own.
+    REFUSED = auto()  # For something of the caller's: its key, its budget or its request.
+    ABANDONED = auto()  # Its caller gave up waiting.
+    LATE = auto()
+
+
+class Harm(NamedTuple):
+    """`cause` is the replica of a failure, the reason for a refusal, or the `Limit` that held."""
+
+    fate: Fate
+    cause: str
+    principal: str
+
+
+@dataclass(frozen=True, slots=True)
+class Service:
+    """What the latest requests got. One that is still open counts once it is overdue."""
+
+    served: int = 0
+    harms: Counter[Harm] = field(default_factory=Counter)
+
+    @property
+    def requests(self) -> int:
+        return self.served + self.harms.total()
+
+
+@dataclass(frozen=True, slots=True)
+class ModelSymptoms:
+    """One model over the last while. None is unknown."""
+
+    serving: int
+    service: Service = field(default_factory=Service)
+    down: int = 0
+    drained: int = 0
+    silent: Sequence[str] = ()  # Replicas that hold requests and have stopped producing tokens.
+    producing: bool = True  # Whether any token was seen.
+    slow_tokens: bool = False  # Running streams miss a target for the time between tokens.
+    waiting: Counter[str] = field(default_factory=Counter)  # By principal.
+    only_batch_waits: bool = False
+    limit: Limit = Limit.NONE  # The one that bound most often.
+    retractions_per_minute: float = 0.0
+    engine_waiting: int = 0  # The fewest seen, so that a request passing through does not count.
+    kv_used_share: float | None = None
+    targets_set: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class GatewaySymptoms:
+    """What belongs to no one model. `service` has the harms that came before a model was known."""
+
+    serving: int
+    service: Service = field(default_factory=Service)
+    down: Mapping[str, str] = field(default_factory=dict)  # What is wrong, by replica.
+    draining: bool = False
+    redis_degraded: bool = False
+    disagreements: Sequence[str] = ()  # Between the settings of gateways that share replicas.
