@@ -136,6 +136,10 @@ class Replica:
         self.reading = reading
         gauges = reading.running, reading.waiting, reading.kv_used_share
         self._other_traffic.observe(gauges, self._known_sequences)
+        if reading.running is not None:
+            sequences = reading.running + (reading.waiting or 0)
+            requests = sequences - self._counters.held(self._choices_counter)
+            self._counters.note_use(self.slot_counter, requests, now)
         retractions = self._increase("retractions", reading.retractions_total) or 0
         self.retractions += retractions
         self.pool.note_retractions(retractions, now)
