@@ -11,6 +11,8 @@ FROM python:3.13-slim
 COPY --from=build /opt/kneegate /opt/kneegate
 ENV PATH=/opt/kneegate/bin:$PATH
 ENV KNEEGATE_LISTEN=0.0.0.0:8080 KNEEGATE_ADMIN_LISTEN=0.0.0.0:9464
+ENV XDG_STATE_HOME=/var/lib
+RUN install -d -o 65532 -g 65532 /var/lib/kneegate
 USER 65532:65532
 EXPOSE 8080 9464
 ENTRYPOINT ["kneegate"]

@@ -18,12 +18,16 @@ x-gateway: &gateway
   environment:
     KNEEGATE_REPLICAS: http://replica-1:8000,http://replica-2:8000
     KNEEGATE_REDIS_URL: redis://redis:6379
+    KNEEGATE_EXPECTED_GATEWAYS: "2"
+    KNEEGATE_STATE_DIR: /var/lib/kneegate
     KNEEGATE_PRINCIPALS_FILE: /etc/kneegate/principals.toml
     KNEEGATE_TARGET_TTFT: ${KNEEGATE_TARGET_TTFT:-2s}
     KNEEGATE_TARGET_TPOT: ${KNEEGATE_TARGET_TPOT:-100ms}
     KNEEGATE_ADMIN_KEY: ${KNEEGATE_ADMIN_KEY:-}
     KNEEGATE_DRAIN_TIMEOUT: 2m
-  volumes: ["./gateway/demo/principals.toml:/etc/kneegate/principals.toml:ro"]
+  volumes:
+    - ./gateway/demo/principals.toml:/etc/kneegate/principals.toml:ro
+    - state:/var/lib/kneegate
   depends_on: [redis, replica-1, replica-2]
   stop_grace_period: 2m10s
   healthcheck:
@@ -58,7 +62,7 @@ services:
 
   redis:
     image: redis:7.4-alpine
-    # Gateways write their leases back after a restart, so nothing is kept on disk.
+    # Gateways write their leases and budgets back after a restart, so it keeps nothing on disk.
     command: [redis-server, --bind, 0.0.0.0, --protected-mode, "no", --save, ""]
     restart: unless-stopped
 
@@ -92,3 +96,6 @@ services:
       - ./deploy/helm/monitoring/dashboard.json:/etc/grafana/dashboards/kneegate.json:ro
     ports: ["127.0.0.1:3000:3000"]
     restart: unless-stopped
+
+volumes:
+  state:

@@ -14,7 +14,7 @@ import uvloop
 from gateway.admin.recorder import Recorder
 from gateway.admin.server import AdminPort
 from gateway.gate import Gate
-from gateway.ledger.opening import open_ledger
+from gateway.ledger.opening import ledger_for
 from gateway.principals import Principals
 from gateway.proxy.errors import REJECTIONS
 from gateway.proxy.front import Front
@@ -35,6 +35,13 @@ class Gateway:
     gate: Gate
     front: Front
     admin: AdminPort
+    principals: Principals | None
+
+    async def reload(self) -> None:
+        if self.principals:
+            await self.principals.reload()
+        else:
+            log.info("There is no principals file to read again. Settings are read at the start.")
 
     async def drain(self) -> None:
         """Turn load balancers away, then new requests, and give the open ones time to end."""
@@ -53,10 +60,9 @@ async def running(
     """Serve inside the block. Leaving it ends whatever is still open with an error."""
     if principals is None and settings.principals_file:
         principals = Principals(settings.principals_file)
-    redis_url = settings.redis_url.get_secret_value() if settings.redis_url else None
     async with AsyncExitStack() as stack:
         enter = stack.enter_async_context
-        ledger = await enter(open_ledger(redis_url, settings.redis_namespace, settings.lease_ttl))
+        ledger = await enter(ledger_for(settings, principals))
         gate = Gate(settings.rules, ledger)
         watcher = await enter(Watcher(gate, settings.replicas, Probing.from_settings(settings)))
         recorder = Recorder(gate, fault_reasons=REJECTIONS)
@@ -70,10 +76,11 @@ async def running(
         endpoint = await enter(listening(front, settings.listen))
         stack.callback(front.forwarder.cut_short)
         admin = await enter(AdminPort(settings, gate, recorder, watcher, principals))
-        yield Gateway(settings, endpoint, gate, front, admin)
+        yield Gateway(settings, endpoint, gate, front, admin, principals)
 
 
 def main(argv: list[str]) -> int:
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # Until the loop takes it over.
     settings = load_settings(argv, "kneegate serve", "Run the gateway.")
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", stream=sys.stderr)
     logging.getLogger("gateway").setLevel(settings.log_level.upper())
@@ -85,13 +92,23 @@ async def _serve(settings: Settings) -> None:
     signals: asyncio.Queue[None] = asyncio.Queue()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, None)
+    hung_up = asyncio.Event()
+    asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, hung_up.set)
     async with running(settings) as gateway:
+        reloading = asyncio.create_task(_reload_when(hung_up, gateway))
         calm_the_collector()
         log.info("Serving on %s, status on %s", gateway.endpoint.url, gateway.admin.endpoint.url)
         await signals.get()
         log.info("Draining. A second signal stops at once.")
         ways_out = asyncio.create_task(gateway.drain()), asyncio.create_task(signals.get())
         await asyncio.wait(ways_out, return_when=asyncio.FIRST_COMPLETED)
+        reloading.cancel()
+
+
+async def _reload_when(asked: asyncio.Event, gateway: Gateway) -> None:
+    while await asked.wait():
+        asked.clear()
+        await gateway.reload()
 
 
 def calm_the_collector() -> None:

@@ -1,14 +1,16 @@
 """The kinds of value that a setting takes. Each `ValueError` here says how to fix the value."""
 
+import os
 import re
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Annotated, NamedTuple, TypeVar
 from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, SecretStr
 
-from gateway.durations import duration
+from gateway.durations import duration, first_token_time, token_time
 
 Value = TypeVar("Value")
 
@@ -78,6 +80,12 @@ def _readable(path: Path) -> Path:
     return path
 
 
+def _directory(path: Path) -> Path:
+    if "\0" in str(path):
+        raise ValueError("give the path of a directory")
+    return Path(os.path.expanduser(path))
+
+
 def _key(key: SecretStr) -> SecretStr:
     if not re.fullmatch(r"[!-~]+", key.get_secret_value()):
         raise ValueError("give the key alone: ASCII, with no spaces and no 'Bearer'")
@@ -88,6 +96,15 @@ def at_least(least: float, fix: str) -> AfterValidator:
     def check(value: float) -> float:
         if not least <= value <= _MOST:
             raise ValueError(fix)
+        return value
+
+    return AfterValidator(check)
+
+
+def at_most(most: int) -> AfterValidator:
+    def check(value: int) -> int:
+        if value > most:
+            raise ValueError(f"give {most} or less")
         return value
 
     return AfterValidator(check)
@@ -107,9 +124,13 @@ _POSITIVE = at_least(1e-9, "give a value above zero, or leave it unset")
 Listen = Annotated[Endpoint, parsed_by(_endpoint)]
 Count = Annotated[int, parsed_by(_count)]
 PositiveCount = Annotated[Count, _POSITIVE]
-Seconds = Annotated[float, parsed_by(duration)]
+Seconds = Annotated[float, parsed_by(partial(duration, bare_below_s=10_000))]
 PositiveSeconds = Annotated[Seconds, _POSITIVE]
+BriefSeconds = Annotated[float, parsed_by(partial(duration, bare_below_s=200)), _POSITIVE]
+FirstTokenSeconds = Annotated[float, parsed_by(first_token_time), _POSITIVE]
+TokenSeconds = Annotated[float, parsed_by(token_time), _POSITIVE]
 Bytes = Annotated[int, parsed_by(_size), _POSITIVE]
 Switch = Annotated[bool, parsed_by(_switch)]
 File = Annotated[Path, AfterValidator(_readable)]
+Directory = Annotated[Path, AfterValidator(_directory)]
 Key = Annotated[SecretStr, AfterValidator(_key)]

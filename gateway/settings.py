@@ -6,7 +6,7 @@ import logging
 import os
 import re
 import sys
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -18,16 +18,21 @@ from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, Settings
 from gateway.errors import UsageError
 from gateway.replicas.address import Address, parse_replicas
 from gateway.setting_types import (
+    BriefSeconds,
     Bytes,
     Count,
+    Directory,
     File,
+    FirstTokenSeconds,
     Key,
     Listen,
     PositiveCount,
     PositiveSeconds,
     Seconds,
     Switch,
+    TokenSeconds,
     at_least,
+    at_most,
     matching,
     parsed_by,
 )
@@ -38,6 +43,7 @@ PREFIX = "KNEEGATE_"
 # Kubernetes and Docker links inject these for any service whose name starts with "kneegate".
 _INJECTED = re.compile(r"(.*_)?(port(_\d+_\w+)?|service_(host|port)(_\w+)?|name|env_\w+)")
 _OUR_LINE = re.compile(rf"\s*(?:export\s+|set\s+|-\s*)?({PREFIX}\w+)\b\s*\S", re.IGNORECASE)
+_SHORTEST_TTFT_S, _SHORTEST_GAP_S, _LONGEST_GAP_S = 0.02, 0.001, 10.0
 _LOWER_CASE = parsed_by(str.lower)
 
 
@@ -56,11 +62,11 @@ class Settings(BaseSettings):
     kv_tokens: PositiveCount | None = _setting(None, "KV pool of one replica, in tokens.")
     upstream_api_key: Key | None = _setting(None, "The key that the replicas ask for.")
     upstream_ca_file: File | None = _setting(None, "PEM certificates that sign https replicas.")
-    probe_interval: PositiveSeconds = _setting("1s", "How often each replica is read.")
+    probe_interval: BriefSeconds = _setting("1s", "How often each replica is read.")
 
-    target_ttft: PositiveSeconds | None = _setting(None, "First-token time, queue included.")
-    target_tpot: PositiveSeconds | None = _setting(None, "Mean time for each later token.")
-    target_itl: PositiveSeconds | None = _setting(None, "P99 gap between tokens.")
+    target_ttft: FirstTokenSeconds | None = _setting(None, "First-token time, queue included.")
+    target_tpot: TokenSeconds | None = _setting(None, "Mean time for each later token.")
+    target_itl: TokenSeconds | None = _setting(None, "P99 gap between tokens.")
     max_new_tokens_clip: PositiveCount = _setting("4096", "Longest answer that is forecast.")
     tokenizer: str | None = _setting(None, "A tokenizer.json, or MODEL=PATH pairs, to count with.")
 
@@ -71,13 +77,17 @@ class Settings(BaseSettings):
     queue_order: Annotated[Order, _LOWER_CASE] | None = _setting(None, "fcfs, fair or goodput.")
 
     principals_file: File | None = _setting(None, "TOML file of callers, keys and budgets.")
+    state_dir: Directory | None = _setting(None, "Where spent budgets outlive a restart.")
 
     redis_url: SecretStr | None = _setting(None, "Redis that several gateways share.")
     redis_namespace: Annotated[
         str, matching(r"[\w.:-]{1,64}", "give up to 64 letters, digits, '.', ':', '-' or '_'")
     ] = _setting("kneegate", "Prefix of this fleet's keys in Redis.")
-    lease_ttl: Annotated[Seconds, at_least(1, "give 1s or more")] = _setting(
+    lease_ttl: Annotated[BriefSeconds, at_least(1, "give 1s or more")] = _setting(
         "10s", "How long a dead gateway keeps its slots."
+    )
+    expected_gateways: Annotated[PositiveCount, at_most(1000)] = _setting(
+        "3", "How many gateways to allow for, after a start without Redis."
     )
 
     listen: Listen = _setting("127.0.0.1:8080", "Where callers connect.")
@@ -86,7 +96,7 @@ class Settings(BaseSettings):
     max_body_bytes: Bytes = _setting("32MiB", "Largest request body.")
     max_upload_bytes: Bytes = _setting("512MiB", "Most bytes of bodies being received at once.")
     upload_timeout: PositiveSeconds = _setting("60s", "Longest time to send a request.")
-    connect_timeout: PositiveSeconds = _setting("5s", "Longest time to connect to a replica.")
+    connect_timeout: BriefSeconds = _setting("5s", "Longest time to connect to a replica.")
     stall_timeout: PositiveSeconds = _setting("60s", "Longest time a caller may stop reading.")
     replica_timeout: PositiveSeconds = _setting("10m", "Longest silence of a replica.")
     drain_delay: Seconds = _setting("0s", "After SIGTERM, time to keep serving while unready.")
@@ -131,6 +141,8 @@ def load_settings(argv: Sequence[str], prog: str, description: str | None = None
             f"{PREFIX}REPLICAS is not set: give your engines' URLs, "
             "such as http://gpu-1:8000,http://gpu-2:8000"
         )
+    for doubt in _doubts(settings):
+        print(f"kneegate: {doubt}", file=sys.stderr)
     return settings
 
 
@@ -172,6 +184,25 @@ def settings_from(arguments: argparse.Namespace, **defaults: str) -> Settings:
         place, text = given[name]
         fix = mistake["msg"].removeprefix("Value error, ").replace("Input should be", "give")
         raise UsageError(f"{place} is {_shown(name, text)}: {' '.join(fix.split())}") from None
+
+
+def _doubts(settings: Settings) -> Iterator[str]:
+    """Name the values that can be run with, but that contradict each other or their purpose."""
+    ttft_s, tpot_s, itl_s = settings.target_ttft, settings.target_tpot, settings.target_itl
+    if ttft_s and ttft_s > settings.queue_max_age:
+        yield (
+            f"TARGET_TTFT is {ttft_s:g}s and QUEUE_MAX_AGE only {settings.queue_max_age:g}s, so "
+            "requests that could still meet the target will be refused"
+        )
+    if ttft_s and ttft_s < _SHORTEST_TTFT_S:
+        yield f"TARGET_TTFT is {ttft_s:g}s, which hardly any request can meet: check its unit"
+    for name, seconds in ("TARGET_TPOT", tpot_s), ("TARGET_ITL", itl_s):
+        if seconds and not _SHORTEST_GAP_S <= seconds <= _LONGEST_GAP_S:
+            yield f"{name} is {seconds:g}s for a single token: check its unit"
+    if tpot_s and ttft_s and tpot_s > ttft_s:
+        yield f"TARGET_TPOT is {tpot_s:g}s and TARGET_TTFT only {ttft_s:g}s: are they swapped?"
+    if tpot_s and itl_s and itl_s < tpot_s:
+        yield f"TARGET_ITL, the P99 gap, is {itl_s:g}s, and so below TARGET_TPOT, the mean gap"
 
 
 def _flag(name: str) -> str:

@@ -5,18 +5,25 @@
 -- KEYS[1] is one hash, so that Redis loses all of it or none:
 --   epoch               tells this hash from an earlier one that was lost
 --   deadlines           JSON: when each gateway will count as dead
+--   time                of the last renewal
+--   stepped             the epoch that a step of Redis's clock ended, if one did
 --   GATEWAY             the sequence number of its last exchange
 --   GATEWAY=COUNTER     what it holds
 --   =COUNTER            what all hold
 local fleet, channel, message = KEYS[1], ARGV[1], cjson.decode(ARGV[2])
 local gateway, sequence, join = message.gateway, message.sequence, message.join
 local flags_key, receipt_key = fleet .. ':flags', fleet .. ':receipt:' .. gateway
-local DAY_S, SPARE_S = 86400, 10
+local terms_key = fleet .. ':terms:'
+local DAY_S, SPARE_S, STEP_S, SCAN_KEYS = 86400, 10, 2, 1000
 local call = redis.call
 
 local time = call('TIME')
 local now = time[1] + time[2] / 1e6
 local news = {gateway = gateway, sequence = sequence, now = now, posts = message.posts}
+
+if message.clock and math.abs(now - message.clock) > STEP_S then
+  return cjson.encode({gateway = gateway, sequence = sequence, now = now, wrong_clock = true})
+end
 
 local function tell(part, name, value)
   news[part] = news[part] or {}
@@ -54,6 +61,8 @@ local function debt_of(counter, refill)
     if stored then
       local owed, at, old_refill, epoch = struct.unpack('<ddds', stored)
       amount, began[counter] = math.max(0, owed - math.max(0, now - at) * old_refill), epoch
+      refill = refill or old_refill
+      if at > now then changed[counter] = true end -- The clock has stepped back.
     else
       began[counter] = call('HGET', fleet, 'epoch')
     end
@@ -73,6 +82,11 @@ if join then
   local receipt = cjson.decode(call('GET', receipt_key) or '[0, {}]')
   -- An attempt that the gateway gave up on can arrive after a later one.
   if sequence <= math.max(last or 0, receipt[1]) then return redis.error_reply('late join') end
+  -- A step of the clock spoils every stored time. So the fleet starts a new epoch, as if Redis had
+  -- lost its data, and the gateways restate what they have followed on their own clocks.
+  local stepped_back = now < (tonumber(call('HGET', fleet, 'time')) or now) - STEP_S
+  local witness = join.stepped and last and join.epoch == call('HGET', fleet, 'epoch')
+  if stepped_back or witness then call('DEL', fleet) end
   call('HSETNX', fleet, 'epoch', gateway .. sequence)
   if last then dismiss({[gateway] = true}) end
   -- The gateway never heard how its last exchange went, and sends those spends again.
@@ -80,6 +94,7 @@ if join then
     for counter, spend in pairs(receipt[2]) do charge(counter, -spend[1], spend[2]) end
   end
   local epoch = call('HGET', fleet, 'epoch')
+  if join.stepped and join.epoch ~= epoch then call('HSETNX', fleet, 'stepped', join.epoch) end
   for _, flag in ipairs(join.epoch ~= epoch and join.flags or {}) do
     call('SADD', flags_key, flag)
     tell('flags', flag, true)
@@ -101,20 +116,49 @@ if message.renew then
     end
     latest = math.max(latest, deadline)
   end
-  call('HSET', fleet, 'deadlines', cjson.encode(deadlines))
+  call('HSET', fleet, 'deadlines', cjson.encode(deadlines), 'time', now)
   call('EXPIRE', fleet, math.ceil(latest - now + SPARE_S))
   news.longest_lease_s = message.renew.longest_lease_s
 end
 
+if message.terms then
+  call('SET', terms_key .. gateway, cjson.encode(message.terms), 'EX', DAY_S)
+  news.terms = message.terms
+elseif message.renew then
+  call('EXPIRE', terms_key .. gateway, DAY_S)
+end
+
+-- The first to recall a lost debt may know less of it than the second, so the most is what counts.
+local function restore(counter, amount, refill, epoch, spoiled)
+  local key = fleet .. ':restored:' .. epoch .. ':' .. counter
+  local stored, missing = call('GET', key), amount
+  if stored then
+    local before, at = struct.unpack('<dd', stored)
+    missing = amount - math.max(0, before - math.max(0, now - at) * refill)
+    if missing <= 0 then return end
+  elseif began[counter] ~= epoch then
+    if not spoiled then return end
+    debts[counter][1] = 0
+  end
+  began[counter] = ''
+  charge(counter, missing)
+  call('SET', key, struct.pack('<dd', amount, now), 'EX', DAY_S)
+end
+
 if message.reminders then
-  local epoch = call('HGET', fleet, 'epoch')
+  local epoch, stepped = unpack(call('HMGET', fleet, 'epoch', 'stepped'))
   for counter, known in pairs(message.reminders) do
     debt_of(counter, known[2])
-    if known[3] ~= epoch and began[counter] == epoch then
-      charge(counter, known[1])
-      began[counter] = ''
-    end
+    if known[3] ~= epoch then restore(counter, known[1], known[2], epoch, known[3] == stepped) end
   end
+end
+
+-- Gateways must know every debt, since they are its only copy should Redis lose it.
+if message.scan then
+  local prefix = fleet .. ':debt:'
+  local page = call('SCAN', message.scan, 'MATCH', prefix .. '*', 'COUNT', SCAN_KEYS)
+  for _, key in ipairs(page[2]) do debt_of(string.sub(key, #prefix + 1)) end
+  news.scan = page[1]
 end
 for counter, spend in pairs(spends) do charge(counter, spend[1], spend[2]) end
 for _, debt in pairs(debts) do debt[1] = math.max(0, debt[1]) end
@@ -186,14 +230,16 @@ end
 
 if news.gone then
   dismiss(news.gone)
-  if news.gone[gateway] then call('DEL', receipt_key) end
+  if news.gone[gateway] then call('DEL', receipt_key, terms_key .. gateway) end
 end
 call('PUBLISH', channel, cjson.encode(news))
 if not join then return nil end
 
-local holdings, flags = {}, {}
-for member in pairs(cjson.decode(call('HGET', fleet, 'deadlines'))) do holdings[member] = {} end
+local holdings, flags, terms = {}, {}, {}
+for member in pairs(cjson.decode(call('HGET', fleet, 'deadlines'))) do
+  holdings[member], terms[member] = {}, cjson.decode(call('GET', terms_key .. member) or '{}')
+end
 each_holding(function(holder, counter, amount) holdings[holder][counter] = amount end)
 for _, flag in ipairs(call('SMEMBERS', flags_key)) do flags[flag] = true end
-news.snapshot = {holdings = holdings, flags = flags}
+news.snapshot = {holdings = holdings, flags = flags, terms = terms}
 return cjson.encode(news)

@@ -4,19 +4,27 @@ One exchange is under way at a time, so under load each carries many requests. W
 wrong, the cure is the same: a new connection, and a join that states everything afresh.
 """
 
+from collections.abc import Iterable
+
+from gateway.ledger.absences import Absence
+from gateway.ledger.agreement import Terms, differences
 from gateway.ledger.memory import add
 from gateway.ledger.messages import Join, LinkError, Message, News, Snapshot
 from gateway.ledger.reminders import Reminders
 from gateway.ledger.shared import SharedLedger
-from gateway.ledger.shares import Shares
+from gateway.ledger.shares import GuessedShares, Shares
+from gateway.ledger.store import Saved
 from gateway.ledger.untold import Take
 from policies.claims import Denial
 
 _FORGET_EVERY_S = 30.0
+_STEP_S = 1.0  # The script puts up with twice as much.
 
 
 class Exchanges:
-    def __init__(self, ledger: SharedLedger, gateway: str, lease_ttl_s: float) -> None:
+    def __init__(
+        self, ledger: SharedLedger, gateway: str, lease_ttl_s: float, expected_gateways: int
+    ) -> None:
         self.joined = False
         self.asked_at: float | None = None  # While an exchange is under way.
         self._ledger = ledger
@@ -25,7 +33,10 @@ class Exchanges:
         self._sequence = self._answered = 0
         self._asked: list[Take] = []
         self._recorded: dict[str, int] = {}  # Our holds as the others know them.
-        self._epoch = ""
+        self._expected_gateways = expected_gateways
+        self._terms: Terms = {}
+        self._terms_due = self._stepped = False
+        self._cursor: str | None = "0"  # Over the debts in Redis, until all have been heard.
         self._reminders = Reminders()
         self._renewal_due = self._leaving = False
         self._joined_at = self._forgot_at = 0.0
@@ -37,14 +48,20 @@ class Exchanges:
         join = None if self.joined else self._join(now)
         self._sequence += 1
         self._asked, self.asked_at = list(untold.takes.values()), now
-        message = untold.message(self._id, self._sequence, ledger.ranks)
+        message = untold.message(self._id, self._sequence, ledger.ranks, ledger.limit_on)
         if join:
             message["join"] = join
+        if ledger.epoch:
+            message["clock"] = now + ledger.epoch_s
+        if self._terms and (join or self._terms_due):
+            message["terms"], self._terms_due = dict(self._terms), False
         if self._reminders:
             taken = [condition[0] for take in message["takes"] for condition in take]
             message["reminders"] = self._reminders.next([*message["spends"], *taken], now)
         if join or self._renewal_due:
             self._renewal_due = False
+            if self._cursor:
+                message["scan"] = self._cursor
             message["renew"] = {
                 "ttl_s": 0 if self._leaving and not join else self._ttl_s,
                 "longest_lease_s": ledger.lease_times.longest_s(now),
@@ -52,19 +69,29 @@ class Exchanges:
         ledger.round_trips += 1
         return message
 
+    def restore(self, saved: Saved, now: float) -> None:
+        self._ledger.restore(saved, now)
+        self._reminders.recall(saved.debts, now)
+
+    def state_terms(self, terms: Terms) -> None:
+        self._terms, self._terms_due = terms, True
+
     def leave(self) -> None:
         self._leaving = self._renewal_due = True
         self._ledger.touched.set()
 
     def hear(self, news: News, now: float) -> None:
         ledger, peers = self._ledger, self._ledger.peers
+        if "wrong_clock" in news:
+            self._stepped |= self._read_clock(news["now"], now) > _STEP_S
+            raise LinkError("its clock has stepped" if self._stepped else "the answer came late")
         snapshot = news.get("snapshot")
         if not (snapshot or self.joined):
             return  # The snapshot will include it.
         if news["gateway"] != self._id:
             if "joined" in news:
                 self._welcome(news["gateway"], news["joined"], now)
-            changed = peers.hear(news, now)
+            changed = self._hear_peer(news, now)
         elif snapshot or "joined" not in news:
             if snapshot:
                 self._start_from(snapshot, news["joined"], now)
@@ -77,7 +104,7 @@ class Exchanges:
             if name not in ledger.untold.flags:
                 (ledger.flags.add if raised else ledger.flags.discard)(name)
         if gone := news.get("gone"):
-            changed += peers.remove(gone)
+            changed += self._dismiss(gone, now)
             self.joined = not (self._leaving and self._id in gone)
         if self._renewal_due or ledger.untold:
             ledger.touched.set()
@@ -93,14 +120,16 @@ class Exchanges:
         if ledger.degraded and now - self._forgot_at > _FORGET_EVERY_S:
             self._forgot_at = now
             ledger.forget_refilled(now)
+        ledger.gauges.forget_stale(now)
         changed = ledger.peers.ignore_silent(now)
-        due = [each for each in ledger.shares if not each.handed_over and each.handover_at <= now]
-        for shares in due:
-            shares.handed_over = True
-        if mended := bool(ledger.shares) and self.joined and self._all_are_back(now):
-            ledger.shares = []
-        if due or mended or changed:
-            ledger.on_change(None if due or mended else changed)
+        all_changed = self._hand_over(now)
+        if self.joined:
+            if ledger.shares and self._all_are_back(now):
+                self._end_shares(now)
+                all_changed = True
+            all_changed |= self._review_absences(now) | self._compare_terms(now)
+        if all_changed or changed:
+            ledger.on_change(None if all_changed else changed)
 
     def break_off(self, now: float) -> None:
         """The connection is lost. Others may be cut off too, so keep to a share from now on."""
@@ -110,23 +139,93 @@ class Exchanges:
         if not self.joined:
             return
         self.joined = False
-        holdings = {gateway: peer.held for gateway, peer in peers.by_id.items()}
-        lease_s = max([0, *(peer.longest_lease_s for peer in peers.by_id.values() if peer.held)])
-        shares = Shares(
-            self._id, holdings | {self._id: self._recorded}, now + self._ttl_s + 2 * lease_s
-        )
         # Some gateways may still go by the shares of an earlier break, and some by these.
-        ledger.shares = [*ledger.shares[:1], shares]
+        ledger.shares = [*ledger.shares[:1], self._shares_of(self._id, now)]
         ledger.gateways = max(len(each.gateways) for each in ledger.shares)
         peers.ignore_silent(float("inf"))
+        ledger.note_change_of_touch()
         ledger.judge_again(False, now)
         ledger.on_change(None)
 
     def degrade(self, now: float) -> None:
         """Stop waiting for Redis."""
-        self._ledger.outages += 1
-        self._ledger.judge_again(True, now)
-        self._ledger.on_change(None)
+        ledger = self._ledger
+        ledger.outages += 1
+        if not ledger.shares:  # It has never joined.
+            ledger.gateways = max(self._expected_gateways, ledger.saved.gateways)
+            ledger.shares = [GuessedShares(ledger.gateways)]
+        ledger.judge_again(True, now)
+        ledger.on_change(None)
+
+    def _shares_of(self, gateway: str, now: float) -> Shares:
+        peers, absences = self._ledger.peers.by_id, self._ledger.absences.by_id
+        holdings = {name: each.held for name, each in absences.items() if each.alive}
+        holdings |= {name: peer.held for name, peer in peers.items()}
+        lease_s = max([0, *(peer.longest_lease_s for peer in peers.values() if peer.held)])
+        handover_at = now + self._ttl_s + 2 * lease_s
+        return Shares(gateway, holdings | {self._id: self._recorded}, handover_at)
+
+    def _hand_over(self, now: float) -> bool:
+        ledger = self._ledger
+        due = [each for each in ledger.shares if not each.handed_over and each.handover_at <= now]
+        for shares in due:
+            shares.handed_over = True
+        if due and not self.joined and all(each.handed_over for each in ledger.shares):
+            ledger.peers.remove(list(ledger.peers.by_id))  # What they held then has ended.
+        return bool(due)
+
+    def _end_shares(self, now: float) -> None:
+        """Those that have not come back may be dead, or still cut off."""
+        ledger = self._ledger
+        ended, ledger.shares = ledger.shares, []
+        for shares in ended:
+            missing = set(shares.gateways) - {self._id, *ledger.peers.by_id, *ledger.absences.by_id}
+            for gateway in () if shares.guessed else missing:
+                theirs, held = shares.seen_by(gateway)
+                ledger.absences.by_id[gateway] = Absence(theirs, held, self._joined_at, True)
+
+    def _review_absences(self, now: float) -> bool:
+        ledger = self._ledger
+        absences, peers = ledger.absences, ledger.peers.by_id
+        for gateway, peer in peers.items():
+            if peer.silent and gateway not in absences.by_id:
+                shares = self._shares_of(gateway, now)
+                absences.by_id[gateway] = Absence(shares, dict(peer.held), now)
+                ledger.note_change_of_touch()
+        if not (absences.by_id or absences.binding):
+            return False
+        in_touch = 1 + sum(not peer.silent for peer in peers.values())
+        return absences.review(ledger.gauges.show_unusual_work(), in_touch, now)
+
+    def _compare_terms(self, now: float) -> bool:
+        ledger, before = self._ledger, self._ledger.differences
+        others = [peer.terms for peer in ledger.peers.by_id.values() if peer.terms != self._terms]
+        ledger.differences = differences(self._terms, others)
+        for name, limit in ledger.limits_in_use.posts(bool(ledger.differences), now).items():
+            ledger.post(name, limit)
+        return bool(before) != bool(ledger.differences)
+
+    def _hear_peer(self, news: News, now: float) -> list[str]:
+        ledger, gateway = self._ledger, news["gateway"]
+        if ledger.absences.binding and not ledger.shares:
+            for counter, (amount, refill_per_s) in news.get("spends", {}).items():
+                ledger.absences.note_spend(counter, amount, refill_per_s, now)
+        changed = ledger.peers.hear(news, now)
+        ledger.note_held(changed)
+        if ledger.absences.by_id.pop(gateway, None):
+            ledger.note_change_of_touch()
+            self._review_absences(now)
+            ledger.on_change(None)
+        return changed
+
+    def _dismiss(self, gateways: Iterable[str], now: float) -> list[str]:
+        absences = self._ledger.absences.by_id
+        for gateway in absences.keys() & gateways:
+            absences[gateway].expired = True
+        changed = self._ledger.peers.remove(gateways)
+        if self._review_absences(now):
+            self._ledger.on_change(None)
+        return changed
 
     def _join(self, now: float) -> Join:
         ledger = self._ledger
@@ -134,12 +233,17 @@ class Exchanges:
             ledger.forget_refilled(now)
         ledger.untold.holds = ledger.own_holds()
         ledger.untold.posts = set(ledger.ranks)
-        if self._epoch:
-            self._reminders.add(ledger.told_debts(now), self._epoch, now)
-        return {"answered": self._answered, "epoch": self._epoch, "flags": sorted(ledger.flags)}
+        if ledger.epoch:
+            self._reminders.add(ledger.told_debts(now), ledger.epoch, now)
+        return {
+            "answered": self._answered,
+            "epoch": ledger.epoch,
+            "flags": sorted(ledger.flags),
+            "stepped": self._stepped,
+        }
 
     def _welcome(self, gateway: str, epoch: str, now: float) -> None:
-        if epoch != self._epoch:
+        if epoch != self._ledger.epoch:
             raise LinkError("Redis has lost its data")
         ledger, known = self._ledger, self._ledger.peers.by_id
         ledger.untold.posts.update(ledger.ranks)
@@ -150,10 +254,16 @@ class Exchanges:
 
     def _start_from(self, snapshot: Snapshot, epoch: str, now: float) -> None:
         ledger = self._ledger
-        self.joined, self._joined_at, self._epoch = True, now, epoch
+        self.joined, self._joined_at, self._stepped = True, now, False
+        ledger.epoch, ledger.saved = epoch, Saved()
         self._recorded = {}
         del snapshot["holdings"][self._id]
-        ledger.peers.replace(snapshot["holdings"], now)
+        ledger.peers.replace(snapshot, now)
+        for gateway, absence in list(ledger.absences.by_id.items()):
+            if gateway in ledger.peers.by_id or not absence.alive:
+                del ledger.absences.by_id[gateway]
+            absence.expired = True
+        ledger.note_change_of_touch()
         flags = snapshot["flags"] | ledger.untold.flags
         ledger.flags = {name for name, raised in flags.items() if raised}
         ledger.recover()
@@ -161,11 +271,9 @@ class Exchanges:
 
     def _take_answer(self, news: News, now: float) -> list[str]:
         ledger, changed = self._ledger, []
-        assert self.asked_at is not None
-        # Redis read its clock between the question and the answer.
-        earliest, latest = news["now"] - now, news["now"] - self.asked_at
-        if not earliest - 0.002 <= ledger.epoch_s <= latest + 0.002:
-            ledger.epoch_s = (earliest + latest) / 2
+        self._read_clock(news["now"], now)
+        if cursor := news.get("scan"):
+            self._cursor = None if cursor == "0" else cursor
         self._answered, self.asked_at = news["sequence"], None
         self._reminders.answered()
         ledger.untold.subtract(news)
@@ -184,12 +292,22 @@ class Exchanges:
                 ledger.grant(take.lease)
         return changed
 
+    def _read_clock(self, reading: float, now: float) -> float:
+        """Follow Redis's clock, and return how far from the expected time it must have been."""
+        assert self.asked_at is not None
+        # Redis read it between the question and the answer.
+        earliest, latest = reading - now, reading - self.asked_at
+        error_s = max(earliest - self._ledger.epoch_s, self._ledger.epoch_s - latest)
+        if error_s > 0.002:
+            self._ledger.epoch_s = (earliest + latest) / 2
+        return error_s
+
     def _all_are_back(self, now: float) -> bool:
         # One exchange may be an old one that a frozen Redis ran late. A second proves the sender
         # had an answer, and has since told all that it admitted alone.
         peers = self._ledger.peers.by_id
+        back = {self._id, *(gateway for gateway, peer in peers.items() if peer.exchanges >= 2)}
         return now - self._joined_at > self._ttl_s or all(
-            gateway == self._id or (gateway in peers and peers[gateway].exchanges >= 2)
-            for shares in self._ledger.shares
-            for gateway in shares.gateways
+            len(back) >= len(each.gateways) if each.guessed else back >= set(each.gateways)
+            for each in self._ledger.shares
         )

@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable, Collection, Sequence
 
 from gateway.ledger.debt import Debt
+from gateway.ledger.messages import Owed
+from gateway.ledger.store import Changes, Saved
 from policies.claims import Claim, Denial, Hold, Spend
 
 _FEWEST_BUDGETS_TO_SWEEP = 1024
@@ -30,6 +32,7 @@ class MemoryLedger:
         self._held: dict[str, int] = {}
         self._debts: dict[str, Debt] = {}
         self._sweep_size = _FEWEST_BUDGETS_TO_SWEEP
+        self._unsaved: dict[str, Owed] = {}  # How each debt has changed since it was saved.
 
     def take(self, lease: str, claims: Sequence[Claim], now: float) -> Denial | None:
         if lease in self._leases:
@@ -107,6 +110,32 @@ class MemoryLedger:
     def lowest(self, counter: str) -> float:
         return math.inf
 
+    def restore(self, saved: Saved, now: float) -> None:
+        for counter, (amount, refill_per_s) in saved.assumed.items():
+            self._debts[counter] = Debt(amount, now, refill_per_s)
+
+    def take_changes(self, last: bool, now: float) -> Changes | None:
+        """Return what there is to save since the last call."""
+        spent, self._unsaved = self._unsaved, {}
+        return Changes(spent=spent) if spent else None
+
+    def put_back(self, changes: Changes, file_lost: bool, now: float) -> None:
+        """Take back changes that could not be saved."""
+        if file_lost:
+            self._unsaved = {}
+        for counter in self._debts if file_lost else changes.spent | changes.debts:
+            debt = self._debts.get(counter)
+            if debt and (owed := debt.remaining(now)):
+                change = owed if file_lost else changes.spent.get(counter, (0, 0))[0]
+                self._note_unsaved(counter, min(change, owed), debt.refill_per_s)
+
+    def adopt(self, untold: dict[str, Owed], now: float) -> None:
+        """There is no Redis to tell what an earlier gateway could not."""
+
+    def _note_unsaved(self, counter: str, change: float, refill_per_s: float) -> None:
+        before = self._unsaved.get(counter, (0, 0))[0]
+        self._unsaved[counter] = before + change, refill_per_s
+
     def _lacking(self, spend: Spend, now: float) -> float:
         return spend.amount - self.left(spend, now)
 
@@ -127,7 +156,9 @@ class MemoryLedger:
         add(self._held, counter, change)
 
     def _spend(self, spend: Spend, change: int, now: float) -> None:
-        self._debt(spend.counter, now).change(change, spend.capacity / spend.period_s, now)
+        refill_per_s = spend.capacity / spend.period_s
+        self._debt(spend.counter, now).change(change, refill_per_s, now)
+        self._note_unsaved(spend.counter, change, refill_per_s)
 
     def _debt(self, counter: str, now: float) -> Debt:
         debt = self._debts.get(counter)

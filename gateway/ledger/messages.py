@@ -22,6 +22,7 @@ class Join(TypedDict):
     answered: int  # The last exchange whose result the gateway knows.
     epoch: str  # If this is no longer Redis's, the flags are restored.
     flags: list[str]
+    stepped: NotRequired[bool]  # Redis's clock has stepped since the gateway last had an answer.
 
 
 class Renewal(TypedDict):
@@ -44,11 +45,15 @@ class Message(TypedDict):
     recalls: NotRequired[list[str]]
     renew: NotRequired[Renewal]
     join: NotRequired[Join]
+    clock: NotRequired[float]  # What Redis's clock should read. If it does not, nothing is done.
+    scan: NotRequired[str]  # A cursor over the debts in Redis, which are to be announced.
+    terms: NotRequired[dict[str, str]]
 
 
 class Snapshot(TypedDict):
     holdings: dict[str, dict[str, int]]  # By gateway and counter.
     flags: dict[str, bool]
+    terms: dict[str, dict[str, str]]  # By gateway and setting.
 
 
 class News(TypedDict):
@@ -67,6 +72,9 @@ class News(TypedDict):
     recalled: NotRequired[dict[str, str]]
     longest_lease_s: NotRequired[float]
     gone: NotRequired[dict[str, bool]]
+    scan: NotRequired[str]
+    terms: NotRequired[dict[str, str]]
+    wrong_clock: NotRequired[bool]  # Only in an answer, to an exchange that did nothing.
     snapshot: NotRequired[Snapshot]  # Only in the answer to a join.
 
 
@@ -75,7 +83,7 @@ class LinkError(Exception):
 
 
 class Misconfigured(LinkError):
-    """Waiting will not help: the password, the permissions or the certificate is wrong."""
+    """Waiting will not help: the password, permissions, certificate or kind of server is wrong."""
 
 
 class Link(Protocol):

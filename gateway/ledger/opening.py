@@ -2,30 +2,87 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
-
-import orjson
+from contextlib import AsyncExitStack, asynccontextmanager
 
 from gateway.errors import UsageError
-from gateway.ledger import Ledger
+from gateway.ledger import Ledger, agreement
+from gateway.ledger.agreement import Terms
+from gateway.ledger.keeping import keeping, load, store_for
 from gateway.ledger.memory import MemoryLedger
 from gateway.ledger.messages import LinkError, Misconfigured
 from gateway.ledger.session import Session
+from gateway.ledger.terms import terms_of
+from gateway.principals import Principals
+from gateway.settings import Settings
 
 _PROBE_S = 3.0
+_ROSTER_EVERY_S = 0.5
 
 
 @asynccontextmanager
-async def open_ledger(
-    redis_url: str | None, namespace: str, lease_ttl_s: float
-) -> AsyncIterator[Ledger]:
-    """Starts even if Redis is down, but not with a wrong password or certificate."""
-    if redis_url is None:
-        yield MemoryLedger()
+async def ledger_for(settings: Settings, principals: Principals | None) -> AsyncIterator[Ledger]:
+    """Open the ledger of a gateway, with the budgets that its last run left."""
+    store = store_for(settings)
+    saved = load(store, required=settings.state_dir is not None)
+    if settings.redis_url is None:
+        ledger = MemoryLedger()
+        ledger.restore(saved, asyncio.get_running_loop().time())
+        async with keeping(ledger, store):
+            yield ledger
         return
+    url, namespace = settings.redis_url.get_secret_value(), settings.redis_namespace
+    session = _session(url, namespace, settings.lease_ttl, settings.expected_gateways)
+    session.restore(saved)
+    session.state_terms(terms_of(settings, principals))
+    # The last save comes after the leaving, and so holds just what Redis was never told.
+    async with keeping(session.ledger, store), _joined(session), AsyncExitStack() as stack:
+        if principals:
+            stack.callback(asyncio.create_task(_restate(session, settings, principals)).cancel)
+        yield session.ledger
+
+
+@asynccontextmanager
+async def open_ledger(redis_url: str, namespace: str, lease_ttl_s: float) -> AsyncIterator[Ledger]:
+    """Open a ledger on Redis that keeps nothing on disk."""
+    expected_gateways = Settings().expected_gateways
+    async with _joined(_session(redis_url, namespace, lease_ttl_s, expected_gateways)) as ledger:
+        yield ledger
+
+
+async def probe(redis_url: str, namespace: str) -> str:
+    """Describe the Redis at this URL in one line, or raise `UsageError`."""
+    info, terms, round_trip_s = await _describe(redis_url, namespace)
+    if info.get("role") != "master":
+        raise UsageError("REDIS_URL: this server is a read-only replica; name the primary")
+    name = "Valkey" if "valkey_version" in info else "Redis"
+    return (
+        f"{name} {info.get(f'{name.lower()}_version')}, round trip {round_trip_s * 1000:.1f} ms, "
+        f"gateways in namespace {namespace}: {len(terms)}"
+    )
+
+
+async def differences(redis_url: str, namespace: str, own: Terms) -> list[str]:
+    """Return a line for each setting in which a running gateway differs, or raise `UsageError`."""
+    _, others, _ = await _describe(redis_url, namespace)
+    return agreement.differences(own, others)
+
+
+def describe_state(settings: Settings) -> str:
+    """Say where budgets outlive a restart, or raise `UsageError`."""
+    if (store := store_for(settings)) is None:
+        return "none, since there are no budgets"
+    return f"{len(load(store, required=True).assumed)} budgets in use, saved in {store.path}"
+
+
+def _session(redis_url: str, namespace: str, lease_ttl_s: float, gateways: int) -> Session:
     from gateway.ledger.redis_link import RedisLink
 
-    session = Session(RedisLink(redis_url, namespace), lease_ttl_s)
+    return Session(RedisLink(redis_url, namespace), lease_ttl_s, gateways)
+
+
+@asynccontextmanager
+async def _joined(session: Session) -> AsyncIterator[Ledger]:
+    """Starts even if Redis is down, but not with a wrong password, certificate or server."""
     try:
         await session.started.wait()
         if isinstance(session.error, Misconfigured):
@@ -35,27 +92,24 @@ async def open_ledger(
         await session.close()
 
 
-async def probe(redis_url: str, namespace: str) -> str:
-    """Describe the Redis at this URL in one line, or raise `UsageError`."""
+async def _restate(session: Session, settings: Settings, principals: Principals) -> None:
+    stated = principals.listed
+    while True:
+        await asyncio.sleep(_ROSTER_EVERY_S)
+        if principals.listed is not stated:
+            stated = principals.listed
+            session.state_terms(await asyncio.to_thread(terms_of, settings, principals))
+
+
+async def _describe(redis_url: str, namespace: str) -> tuple[dict[str, str], list[Terms], float]:
     from gateway.ledger.redis_link import RedisLink
 
     link = RedisLink(redis_url, namespace)
     try:
         async with asyncio.timeout(_PROBE_S):
             await link.connect()
-            info, deadlines, round_trip_s = await link.describe()
+            return await link.describe()
     except (LinkError, TimeoutError) as error:
         raise UsageError(f"REDIS_URL: {str(error) or 'Redis does not answer'}") from None
     finally:
         await link.close()
-    if info.get("role") != "master":
-        raise UsageError("REDIS_URL: this server is a read-only replica; name the primary")
-    if info.get("cluster_enabled") == "1":
-        raise UsageError("REDIS_URL: this server is in cluster mode; use a single primary")
-    name = "Valkey" if "valkey_version" in info else "Redis"
-    now = int(info.get("server_time_usec", 0)) / 1e6
-    gateways = sum(deadline > now for deadline in orjson.loads(deadlines or "{}").values())
-    return (
-        f"{name} {info.get(f'{name.lower()}_version')}, round trip {round_trip_s * 1000:.1f} ms, "
-        f"gateways in namespace {namespace}: {gateways}"
-    )

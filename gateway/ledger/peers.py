@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from gateway.ledger.memory import add
-from gateway.ledger.messages import News
+from gateway.ledger.messages import News, Snapshot
 from gateway.ledger.shares import UNKNOWN_LEASE_S
 
 _SILENCE_S = 0.6  # Three heartbeats.
@@ -19,6 +19,7 @@ class Peer:
     longest_lease_s: float = UNKNOWN_LEASE_S
     exchanges: int = 0  # Heard on this connection, since it joined.
     silent: bool = False
+    terms: dict[str, str] = field(default_factory=dict)
 
 
 class Peers:
@@ -31,6 +32,9 @@ class Peers:
 
     def held(self, counter: str) -> int:
         return sum(peer.held.get(counter, 0) for peer in self.by_id.values())
+
+    def held_in_silence(self, counter: str) -> int:
+        return sum(peer.held.get(counter, 0) for peer in self.by_id.values() if peer.silent)
 
     def hear(self, news: News, now: float) -> list[str]:
         peer = self.by_id.get(news["gateway"])
@@ -54,13 +58,15 @@ class Peers:
                 else:
                     peer.posts[counter] = float(rank)
             changed += self._rank(posts)
+        peer.terms = news.get("terms", peer.terms)
         peer.longest_lease_s = news.get("longest_lease_s", peer.longest_lease_s)
         return changed
 
-    def replace(self, holdings: dict[str, dict[str, int]], now: float) -> None:
+    def replace(self, snapshot: Snapshot, now: float) -> None:
         self.remove(list(self.by_id))
-        for gateway, held in holdings.items():
-            self._add(self.by_id.setdefault(gateway, Peer(now)), held)
+        for gateway, held in snapshot["holdings"].items():
+            self.by_id[gateway] = Peer(now, terms=snapshot["terms"][gateway])
+            self._add(self.by_id[gateway], held)
 
     def remove(self, gateways: Iterable[str]) -> list[str]:
         changed = []

@@ -4,10 +4,12 @@ import hashlib
 import time
 from typing import Any
 
-from redis.asyncio.connection import Connection, DefaultParser
+import orjson
+from redis.asyncio.connection import Connection
 from redis.asyncio.sentinel import Sentinel
 from redis.exceptions import AuthenticationError, NoPermissionError, NoScriptError, RedisError
 
+from gateway.ledger.agreement import Terms
 from gateway.ledger.messages import SCRIPT, LinkError, Misconfigured, fleet_key
 from gateway.ledger.redis_url import parse_redis_url
 
@@ -17,11 +19,6 @@ _SENTINEL_S = 0.5
 _FAILURES = RedisError, OSError
 
 
-class _Parser(DefaultParser):  # type: ignore[valid-type,misc]
-    async def handle_push_response(self, response: Any) -> Any:
-        return response  # redis-py would write each one to the debug log.
-
-
 class RedisLink:
     def __init__(self, url: str, namespace: str) -> None:
         self._url = parse_redis_url(url)
@@ -29,7 +26,6 @@ class RedisLink:
         self._connection: Connection = options.pop("connection_class", Connection)(
             **options,
             protocol=3,
-            parser_class=_Parser,
             client_name="kneegate",
             socket_connect_timeout=_CONNECT_S,
             socket_timeout=None,  # The session times each exchange, more cheaply.
@@ -45,6 +41,8 @@ class RedisLink:
             if self._sentinels:
                 self._connection.host, self._connection.port = await self._find_primary()
             await self._connection.connect()  # type: ignore[no-untyped-call]
+            if (await self._call("HELLO", "3")).get(b"mode") == b"cluster":
+                raise Misconfigured("this server is in cluster mode; use a single primary")
             await self._call("SUBSCRIBE", self._channel)
         except _FAILURES as error:
             raise self._explain(error) from None
@@ -69,16 +67,20 @@ class RedisLink:
     async def close(self) -> None:
         await self._connection.disconnect(nowait=True)
 
-    async def describe(self) -> tuple[dict[str, str], bytes | None, float]:
-        """Return the server's INFO, the fleet's deadlines, and the time of a round trip."""
+    async def describe(self) -> tuple[dict[str, str], list[Terms], float]:
+        """Return the server's INFO, each live gateway's terms, and the time of a round trip."""
         try:
             began = time.perf_counter()
-            deadlines = await self._call("HGET", self._key, "deadlines")
+            deadlines = orjson.loads(await self._call("HGET", self._key, "deadlines") or "{}")
             round_trip_s = time.perf_counter() - began
             lines = (await self._call("INFO")).decode().splitlines()
+            info = dict(line.split(":", 1) for line in lines if ":" in line)
+            now = int(info.get("server_time_usec", 0)) / 1e6
+            live = [name.encode() for name, deadline in deadlines.items() if deadline > now]
+            terms = [await self._call("GET", b"%s:terms:%s" % (self._key, name)) for name in live]
         except _FAILURES as error:
             raise self._explain(error) from None
-        return dict(line.split(":", 1) for line in lines if ":" in line), deadlines, round_trip_s
+        return info, [orjson.loads(each or "{}") for each in terms], round_trip_s
 
     async def _run(self, command: bytes, script: bytes) -> None:
         connection = self._connection

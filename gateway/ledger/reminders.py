@@ -23,6 +23,10 @@ class Reminders:
         earlier = {name: entry for name, entry in self._due.items() if entry[2] != epoch}
         self._due = {name: (owed, now, epoch) for name, owed in debts.items()} | earlier
 
+    def recall(self, debts: Mapping[str, tuple[Owed, str]], now: float) -> None:
+        """Add the debts that an earlier gateway saved, each with its epoch."""
+        self._due |= {name: (owed, now, epoch) for name, (owed, epoch) in debts.items()}
+
     def next(self, urgent: Iterable[str], now: float) -> dict[str, Reminder]:
         due = self._due
         self._sent = {name: due.pop(name) for name in urgent if name in due}

@@ -10,6 +10,7 @@ import orjson
 from gateway.ledger.exchanges import Exchanges
 from gateway.ledger.messages import Link, LinkError
 from gateway.ledger.shared import SharedLedger
+from gateway.ledger.store import Saved
 
 _BEAT_S = 0.2
 
@@ -18,17 +19,23 @@ _ANSWER_BEATS = 3
 _RECONNECT_BEATS = 2
 _FIRST_CONNECT_BEATS = 10
 _JOIN_BEATS = 15
+_DIFFERING_BEATS = 15  # Gateways do not all read a changed principals file at the same moment.
 
 log = logging.getLogger(__name__)
 
 
 class Session:
-    def __init__(self, link: Link, lease_ttl_s: float, gateway: str | None = None) -> None:
+    def __init__(
+        self, link: Link, lease_ttl_s: float, expected_gateways: int, gateway: str | None = None
+    ) -> None:
         self.ledger = SharedLedger()
         self.error: Exception | None = None  # Why the last connection ended.
         self.started = asyncio.Event()  # It has joined, or has stopped waiting to.
         self._link = link
-        self._exchanges = Exchanges(self.ledger, gateway or secrets.token_hex(6), lease_ttl_s)
+        gateway = gateway or secrets.token_hex(6)
+        self._exchanges = Exchanges(self.ledger, gateway, lease_ttl_s, expected_gateways)
+        self.state_terms = self._exchanges.state_terms
+        self._differing_beats = 0
         self._loop = asyncio.get_running_loop()
         self._unanswered_beats = 0
         self._beats_to_degrade = _FIRST_CONNECT_BEATS
@@ -36,6 +43,10 @@ class Session:
         self._left: asyncio.Event | None = None
         self._timer = self._loop.call_later(_BEAT_S, self._beat)
         self._task = self._loop.create_task(self._stay_connected())
+
+    def restore(self, saved: Saved) -> None:
+        """Call this at once, before the session has had a turn on the loop."""
+        self._exchanges.restore(saved, self._loop.time())
 
     async def close(self) -> None:
         """Hand in the last spends and leave, so that the others need not wait for the expiry."""
@@ -109,6 +120,15 @@ class Session:
             if self._beats_to_degrade <= 0:
                 self._degrade()
         self._exchanges.beat(self._loop.time())
+        self._report_differences()
+
+    def _report_differences(self) -> None:
+        differences = self.ledger.differences
+        if not differences and self._differing_beats >= _DIFFERING_BEATS:
+            log.warning("The gateways' settings agree again.")
+        self._differing_beats = self._differing_beats + 1 if differences else 0
+        if self._differing_beats == _DIFFERING_BEATS:
+            log.warning("The gateways' settings differ: %s.", "; ".join(differences))
 
     def _fail(self, error: Exception) -> None:
         if not isinstance(error, LinkError | TimeoutError) and repr(error) != repr(self.error):
@@ -124,7 +144,8 @@ class Session:
             self._exchanges.degrade(self._loop.time())
             self.started.set()
             log.warning(
-                "Redis is out of reach (%s). Each limit is divided by the gateways last known, %d.",
+                "Redis is out of reach (%s). Each limit is divided by the gateways %s, %d.",
                 str(self.error or "").rstrip(".") or "no answer",
+                "last known" if self.ledger.epoch else "expected",
                 self.ledger.gateways,
             )

@@ -6,15 +6,23 @@ do piles up in `untold`, until an exchange takes it to Redis.
 
 import asyncio
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import count
 
+from gateway.ledger.absences import Absences
+from gateway.ledger.agreement import LimitsInUse, limit_post
+from gateway.ledger.gauges import Gauges
 from gateway.ledger.memory import MemoryLedger, add
 from gateway.ledger.messages import Owed
 from gateway.ledger.peers import Peers
 from gateway.ledger.shares import LeaseTimes, Shares
+from gateway.ledger.store import Changes, Saved
 from gateway.ledger.untold import Take, Untold
 from policies.claims import Claim, Denial, Hold, Spend, Turn
+
+_BLIND_ALLOWANCE_S = 3600.0
+_BLIND_RETRY_S = 30.0
+_CHECK_IN_S = 2.0
 
 
 class SharedLedger(MemoryLedger):
@@ -26,6 +34,13 @@ class SharedLedger(MemoryLedger):
         self.ranks: dict[str, float] = {}
         self.shares: list[Shares] = []  # They bind from a break until all gateways are back.
         self.lease_times = LeaseTimes()
+        self.absences = Absences()
+        self.gauges = Gauges()
+        self.limits_in_use = LimitsInUse()
+        self.epoch = ""  # Redis's, as of the last join.
+        self.saved = Saved()  # What an earlier gateway left on disk, until the first join.
+        self._outage_is_saved = False
+        self._saved_at = -math.inf
         self._weight = 1
         self._spent_apart: dict[str, int] = {}  # While the shares bind though Redis answers.
         self._denials: dict[str, Denial] = {}
@@ -36,6 +51,8 @@ class SharedLedger(MemoryLedger):
         if lease in self._leases:
             return None
         if denial := super().take(lease, claims, now):
+            if self._is_blind and denial.retry_after_s > _BLIND_RETRY_S:
+                return Denial(denial.claim, _BLIND_RETRY_S)  # Redis may know better by then.
             return denial
         self._denials.pop(lease, None)
         counted = [claim for claim in claims if not isinstance(claim, Turn)]
@@ -87,11 +104,22 @@ class SharedLedger(MemoryLedger):
 
     def room(self, counter: str, limit: int) -> int:
         total = self._held.get(counter, 0)
-        if not self.shares:
+        if not (self.shares or self.absences.binding or self.differences):
             return limit - total
+        allowed = self.limit_on(counter, limit)
+        if not self.shares:
+            return limit if total == 0 and allowed > 0 else allowed - total
         mine = total - self.peers.held(counter)
         room = min(shares.room(counter, limit, mine) for shares in self.shares)
-        return room if self.degraded else min(room, limit - total)
+        return min(
+            room,
+            limit - self._in_touch(counter) - self.gauges.excess(counter),
+            limit if self.degraded else limit - total,
+        )
+
+    def note_use(self, counter: str, amount: int, now: float) -> None:
+        self.gauges.read(counter, amount, self._in_touch(counter), not self._misses_some, now)
+        self.absences.note_use(counter, amount)
 
     def post(self, counter: str, rank: float | None) -> None:
         if rank == self.ranks.get(counter):
@@ -106,7 +134,55 @@ class SharedLedger(MemoryLedger):
     def lowest(self, counter: str) -> float:
         return self.peers.lowest.get(counter, math.inf)
 
+    def restore(self, saved: Saved, now: float) -> None:
+        super().restore(saved, now)
+        self.saved = saved
+
+    def take_changes(self, last: bool, now: float) -> Changes | None:
+        spends = self.untold.spends
+        apart = self.degraded or last or self._outage_is_saved
+        if not (self._unsaved or last) and now - self._saved_at < _CHECK_IN_S:
+            return None
+        changes = Changes(epoch=self.epoch, adopting=not (self.degraded or last), last=last)
+        if apart:
+            lasting = spends if self.degraded or last else {}
+            changes.outage = {
+                name: (amount, (self._debt(name, now).remaining(now), refill_per_s))
+                for name, (amount, refill_per_s) in lasting.items()
+            }
+            self._outage_is_saved = bool(lasting)
+        if self.epoch:
+            changes.debts = self.told_debts(now, self._unsaved)
+        changes.gateways = 0 if self._is_blind else self.gateways
+        self._unsaved, self._saved_at = {}, now
+        return changes
+
+    def put_back(self, changes: Changes, file_lost: bool, now: float) -> None:
+        super().put_back(changes, file_lost, now)
+        self._outage_is_saved |= changes.outage is not None
+
+    def adopt(self, untold: dict[str, Owed], now: float) -> None:
+        for counter, (amount, refill_per_s) in untold.items():
+            self._charge(counter, round(amount), refill_per_s, now)
+
     # The rest is for `Exchanges`.
+
+    def limit_on(self, counter: str, limit: int) -> int:
+        """Return how much of a limit the gateways in touch may hold between them."""
+        if self.differences:
+            limit = self._lowest_limit(counter, limit)
+        if self.absences.binding and not self.shares:
+            limit -= self.absences.kept(counter, limit)
+        return limit
+
+    def note_held(self, counters: Iterable[str]) -> None:
+        if self._misses_some:
+            for counter in self.gauges.by_counter.keys() & counters:
+                self.gauges.note_known(counter, self._in_touch(counter))
+
+    def note_change_of_touch(self) -> None:
+        for counter in self.gauges.by_counter:
+            self.gauges.start_over(counter, self._in_touch(counter))
 
     def grant(self, lease: str) -> None:
         take = self.untold.takes.pop(lease, None)
@@ -156,17 +232,35 @@ class SharedLedger(MemoryLedger):
             owed = math.ceil(self._debt(counter, now).remaining(now) / self._weight)
             self.untold.spend(counter, min(0, owed - amount), refill_per_s)
 
-    def told_debts(self, now: float) -> dict[str, Owed]:
-        """Return the debts without what is untold."""
+    def told_debts(self, now: float, counters: Iterable[str] | None = None) -> dict[str, Owed]:
+        """Return these debts, or all, without what is untold."""
         return {
             name: (debt.remaining(now) - self._weighted(self.untold.spent(name)), debt.refill_per_s)
-            for name, debt in self._debts.items()
-            if debt.refill_per_s
+            for name in (self._debts if counters is None else counters)
+            if (debt := self._debts.get(name)) and debt.refill_per_s
         }
 
     def set_debt(self, counter: str, told: float, refill_per_s: float, now: float) -> None:
         debt = self._debt(counter, now)
         debt.change(told + self.untold.spent(counter) - debt.remaining(now), refill_per_s, now)
+        self._note_unsaved(counter, 0, refill_per_s)
+
+    @property
+    def _misses_some(self) -> bool:
+        return bool(self.shares or self.absences.by_id)
+
+    @property
+    def _is_blind(self) -> bool:
+        """It has learned what is left of the budgets neither from Redis nor from the disk."""
+        return self.degraded and not (self.epoch or self.saved.recent)
+
+    def _in_touch(self, counter: str) -> int:
+        """Return what is held by this gateway and those that it hears."""
+        return self._held.get(counter, 0) - self.peers.held_in_silence(counter)
+
+    def _lowest_limit(self, counter: str, limit: int) -> int:
+        self.limits_in_use.note(counter, limit, self._loop.time())
+        return int(min(limit, self.lowest(limit_post(counter))))
 
     async def _next_exchange(self, recall: str | None = None) -> Take:
         take = Take(f"errand:{next(self._errands)}", [], recall=recall)
@@ -182,14 +276,25 @@ class SharedLedger(MemoryLedger):
         self.lease_times.running.pop(take.lease, None)
 
     def _lacking(self, spend: Spend, now: float) -> float:
-        needed = spend.amount
+        needed: float = spend.amount
+        left = self.left(spend, now)
         if self.shares:
             needed *= self.gateways
             if not self.degraded:  # The others may still be, and spend unseen.
                 needed += (self.gateways - 1) * max(0, self._spent_apart.get(spend.counter, 0))
             # Without the ceiling, a request larger than a share could never be admitted.
             needed = min(needed, max(spend.amount, spend.capacity))
-        return needed - self.left(spend, now)
+        elif self.absences.binding:
+            needed = self.absences.needed(spend.counter, spend.amount, spend.capacity, now)
+        if self.differences:
+            lowest = max(self._lowest_limit(spend.counter, spend.capacity), spend.amount)
+            needed = min(needed + max(0, spend.capacity - lowest), max(needed, spend.capacity))
+        if self._is_blind and spend.period_s > _BLIND_ALLOWANCE_S:
+            # The budget may be spent already. So it counts only on an hour's refill.
+            allowance = spend.capacity * _BLIND_ALLOWANCE_S / spend.period_s
+            spent = self._weighted(self.untold.spent(spend.counter))
+            return max(needed - left, min(needed, allowance) + spent - allowance)
+        return needed - left
 
     def _untold_amounts(self) -> dict[str, int]:
         return {counter: amount for counter, (amount, _) in self.untold.spends.items()}
@@ -197,18 +302,25 @@ class SharedLedger(MemoryLedger):
     def _hold(self, counter: str, change: int) -> None:
         add(self._held, counter, change)
         add(self.untold.holds, counter, change)
+        if counter in self.gauges.by_counter:
+            self.note_held([counter])
         self.touched.set()
 
     def _spend(self, spend: Spend, change: int, now: float) -> None:
-        refill_per_s = spend.capacity / spend.period_s
+        self._charge(spend.counter, change, spend.capacity / spend.period_s, now)
+
+    def _charge(self, counter: str, change: int, refill_per_s: float, now: float) -> None:
         seen = change
         if self.degraded:
-            before = self.untold.spent(spend.counter)
+            before = self.untold.spent(counter)
             seen = self._weighted(before + change) - self._weighted(before)
+            self._note_unsaved(counter, 0, refill_per_s)
         elif self.shares:
-            add(self._spent_apart, spend.counter, change)
-        self._debt(spend.counter, now).change(seen, refill_per_s, now)
-        self.untold.spend(spend.counter, change, refill_per_s)
+            add(self._spent_apart, counter, change)
+        elif self.absences.binding:
+            self.absences.note_spend(counter, change, refill_per_s, now)
+        self._debt(counter, now).change(seen, refill_per_s, now)
+        self.untold.spend(counter, change, refill_per_s)
         self.touched.set()
 
     def _weighted(self, untold: int) -> int:

@@ -14,6 +14,8 @@ class Shares:
     handover they count its excess as still running, and divide only what was free.
     """
 
+    guessed = False
+
     def __init__(self, me: str, holdings: Mapping[str, Mapping[str, int]], handover_at: float):
         self.gateways = sorted(holdings)
         self.handover_at = handover_at
@@ -21,11 +23,16 @@ class Shares:
         self._rank = self.gateways.index(me)
         self._holdings = [dict(holdings[gateway]) for gateway in self.gateways]
 
+    def seen_by(self, gateway: str) -> tuple["Shares", dict[str, int]]:
+        """Return the same division from another gateway's side, and what that one held."""
+        holdings = dict(zip(self.gateways, self._holdings, strict=True))
+        return Shares(gateway, holdings, self.handover_at), dict(holdings[gateway])
+
+    def share(self, counter: str, limit: int) -> int:
+        return self._divide(counter, limit)[self._rank]
+
     def room(self, counter: str, limit: int, mine: int) -> int:
-        count = len(self.gateways)
-        each, spare = divmod(limit, count)
-        first = zlib.crc32(counter.encode())  # So that the spare ones do not all go the same way.
-        shares = [each + ((first + rank) % count < spare) for rank in range(count)]
+        shares = self._divide(counter, limit)
         allowed = share = shares[self._rank]
         if not self.handed_over:
             held = [max(0, holding.get(counter, 0)) for holding in self._holdings]
@@ -37,6 +44,26 @@ class Shares:
         if mine == 0 and allowed == share > 0:
             return limit  # Or a request larger than a share could run nowhere.
         return allowed - mine
+
+    def _divide(self, counter: str, limit: int) -> list[int]:
+        count = len(self.gateways)
+        each, spare = divmod(limit, count)
+        first = zlib.crc32(counter.encode())  # So that the spare ones do not all go the same way.
+        return [each + ((first + rank) % count < spare) for rank in range(count)]
+
+
+class GuessedShares(Shares):
+    """Those of a gateway that has never reached Redis, and knows only how many there may be."""
+
+    guessed = True
+
+    def __init__(self, count: int) -> None:
+        super().__init__("0", {str(rank): {} for rank in range(count)}, 0.0)
+        self.handed_over = True
+
+    def _divide(self, counter: str, limit: int) -> list[int]:
+        """It cannot know whose the spare ones are. With no share at all it would serve nobody."""
+        return [max(1, limit // len(self.gateways))]
 
 
 class LeaseTimes:

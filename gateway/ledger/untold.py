@@ -5,7 +5,7 @@ that overtakes its grant and a lost reply all come out right by subtraction.
 """
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from gateway.ledger.memory import add
@@ -44,7 +44,13 @@ class Untold:
     def spend(self, counter: str, change: int, refill_per_s: float) -> None:
         _draw(self.spends, counter, change, refill_per_s)
 
-    def message(self, gateway: str, sequence: int, ranks: Mapping[str, float]) -> Message:
+    def message(
+        self,
+        gateway: str,
+        sequence: int,
+        ranks: Mapping[str, float],
+        limit_on: Callable[[str, int], int],
+    ) -> Message:
         holds, spends, takes = self.holds.copy(), self.spends.copy(), []
         for take in self.takes.values():
             conditions: list[Condition] = []
@@ -56,10 +62,11 @@ class Untold:
                     conditions.append((counter, amount, claim.capacity, refill_per_s))
                 else:
                     add(holds, counter, -amount)
-                    limit = claim.limit
-                    conditions.append(
-                        (counter, amount) if limit is None else (counter, amount, limit)
-                    )
+                    if claim.limit is None:
+                        conditions.append((counter, amount))
+                    else:  # One that is larger than what is left of the limit runs alone.
+                        limit = max(amount, limit_on(counter, claim.limit))
+                        conditions.append((counter, amount, min(limit, claim.limit)))
             takes.append(conditions)
         message: Message = {
             "gateway": gateway,

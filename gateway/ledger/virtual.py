@@ -29,15 +29,17 @@ class VirtualRedis:
 
     def __init__(self, client: redis.Redis, delay_s: Callable[[], float] = lambda: 1e-4) -> None:
         self.delay_s = delay_s
+        self.clock_ahead_s = 0.0
         self.links: list[VirtualLink] = []
         self.key = fleet_key(f"virtual-{secrets.token_hex(6)}")
         self._client = client
         self._script = client.register_script(_ON_LOOP_TIME)
         self._numbers = count()
 
-    def session(self, lease_ttl_s: float = 10.0) -> Session:
+    def session(self, lease_ttl_s: float = 10.0, expected_gateways: int = 3) -> Session:
         self.links.append(VirtualLink(self))
-        return Session(self.links[-1], lease_ttl_s, f"{next(self._numbers):012x}")
+        gateway = f"{next(self._numbers):012x}"
+        return Session(self.links[-1], lease_ttl_s, expected_gateways, gateway)
 
     def erase(self) -> None:
         if keys := list(self._client.scan_iter(f"{self.key}*", count=1000)):
@@ -47,14 +49,14 @@ class VirtualRedis:
         await asyncio.sleep(2 * self.delay_s())
 
     def execute(self, line: "Line", message: bytes) -> None:
-        now = asyncio.get_running_loop().time()
+        now = asyncio.get_running_loop().time() + self.clock_ahead_s
         try:
             news, reply = self._script([self.key], ["", message, repr(now)])
         except redis.ResponseError as error:
             line.deliver(LinkError(str(error)))
             return
         for link in self.links:
-            if link.line:
+            if link.line and news:
                 link.line.deliver(news)
         if reply:
             line.deliver(reply)

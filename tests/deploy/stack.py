@@ -42,7 +42,7 @@ class Stack:
     def start(self, name):
         service, root = self.services[name], self._directory / name
         root.mkdir(exist_ok=True)
-        for volume in service.get("volumes", ()):
+        for volume in [each for each in service.get("volumes", ()) if each["type"] == "bind"]:
             mounted = root / volume["target"].lstrip("/")
             mounted.parent.mkdir(parents=True, exist_ok=True)
             mounted.write_text(self._localised(Path(volume["source"]).read_text(), name))

@@ -72,14 +72,14 @@ async def test_a_dead_gateway_loses_its_turn_soon_and_its_slots_at_the_ttl(redis
     a.post("turn", 1.0)
     await asyncio.sleep(1)
     changed = []
-    b.on_change = changed.extend
+    b.on_change = lambda counters: changed.append((b.lowest("turn"), b.room("slots", 3)))
     redis.sessions[0].abandon()
     await asyncio.sleep(0.9)
-    assert (changed, b.lowest("turn")) == (["turn"], math.inf)
+    assert changed == [(math.inf, 0)]
     await asyncio.sleep(3.8)
     assert b.room("slots", 3) == 0
     await asyncio.sleep(0.6)
-    assert ("slots" in changed, b.room("slots", 3), b.gateways) == (True, 3, 1)
+    assert (changed[-1], b.gateways) == ((math.inf, 3), 1)
 
 
 @in_virtual_time

@@ -1,0 +1,77 @@
+"""Gateways that fell silent without leaving, and what the others keep free for them.
+
+One that is dead needs nothing. One that is only cut off from Redis goes on within its share. Until
+its lease expires it may be either. After that it counts as cut off while the engines show work
+that no gateway in touch accounts for.
+"""
+
+from dataclasses import dataclass
+
+from gateway.ledger.debt import Debt
+from gateway.ledger.shares import Shares
+
+_ABORT_S = 5.0  # By then an engine has dropped the requests of a gateway that died.
+_IDLE_S = 60.0  # How long one that is cut off may run nothing, and keep its share.
+_FORGET_S = 3600.0
+
+
+@dataclass(slots=True)
+class Absence:
+    shares: Shares  # As that gateway will have worked them out.
+    held: dict[str, int]  # When it was last heard.
+    since: float
+    expired: bool = False  # Redis no longer counts what it held.
+    alive_until: float = 0.0
+    alive: bool = False
+
+
+class Absences:
+    def __init__(self) -> None:
+        self.by_id: dict[str, Absence] = {}
+        self.binding: list[Absence] = []
+        self._spent: dict[str, Debt] = {}  # By those in touch, against their part of the refill.
+        self._part_in_touch = 1.0
+
+    def review(self, unusual_work: bool, in_touch: int, now: float) -> bool:
+        """Return whether less may be kept free than before."""
+        before = self._standing()
+        for gateway, absence in list(self.by_id.items()):
+            if unusual_work and now - absence.since > _ABORT_S:
+                absence.alive_until = now + _IDLE_S
+            absence.alive = unusual_work or now < absence.alive_until
+            if now >= absence.shares.handover_at and absence.expired:
+                absence.held = {}
+            if now - absence.since > _FORGET_S:
+                del self.by_id[gateway]
+        self.binding = [each for each in self.by_id.values() if each.alive or not each.expired]
+        self._part_in_touch = in_touch / (in_touch + len(self.binding))
+        if not self.binding:
+            self._spent.clear()
+        return before != self._standing()
+
+    def note_use(self, counter: str, amount: int) -> None:
+        for absence in self.by_id.values():
+            if absence.expired and absence.held.get(counter, 0) > amount:
+                absence.held[counter] = amount
+
+    def kept(self, counter: str, limit: int) -> int:
+        """Return how much to keep free, beyond what Redis counts as held."""
+        kept = 0
+        for absence in self.binding:
+            held = absence.held.get(counter, 0)
+            kept += max(absence.shares.share(counter, limit), held) - held * (not absence.expired)
+        # Without a sign of life, nobody is shut out for the sake of one that may be dead.
+        return kept if any(each.alive for each in self.binding) else min(kept, max(0, limit - 1))
+
+    def note_spend(self, counter: str, amount: int, refill_per_s: float, now: float) -> None:
+        debt = self._spent.setdefault(counter, Debt(0.0, now, 0.0))
+        debt.change(amount, refill_per_s * self._part_in_touch, now)
+
+    def needed(self, counter: str, amount: int, capacity: int, now: float) -> float:
+        """Return what a budget must hold, if each absent gateway spends as much as the others."""
+        spent = debt.remaining(now) if (debt := self._spent.get(counter)) else 0.0
+        own = min(amount / self._part_in_touch, max(amount, capacity))
+        return own + spent * (1 / self._part_in_touch - 1)
+
+    def _standing(self) -> list[tuple[bool, bool]]:
+        return [(each.alive, bool(each.held)) for each in self.binding]

@@ -1,0 +1,88 @@
+"""Keeps a ledger's budgets on disk while it runs, so that a restart refills none of them."""
+
+import asyncio
+import hashlib
+import logging
+import os
+import secrets
+import sqlite3
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+
+from gateway.errors import UsageError
+from gateway.ledger.memory import MemoryLedger
+from gateway.ledger.store import Damaged, Saved, Store
+from gateway.settings import Settings
+
+_SAVE_EVERY_S = 0.25
+_FAILURES = OSError, sqlite3.Error
+
+log = logging.getLogger(__name__)
+
+
+def store_for(settings: Settings) -> Store | None:
+    """Return None for a gateway with neither budgets nor a fleet to remember."""
+    if not (settings.principals_file or settings.redis_url):
+        return None
+    directory = settings.state_dir
+    if directory is None:
+        # One user may run unrelated gateways, whose principals happen to have the same names.
+        owner = os.fsencode(settings.principals_file.absolute() if settings.principals_file else "")
+        home = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
+        directory = Path(home, "kneegate", hashlib.sha256(owner).hexdigest()[:12])
+    return Store(directory / f"{settings.redis_namespace}.sqlite3", secrets.token_hex(6))
+
+
+def load(store: Store | None, required: bool) -> Saved:
+    if store is None:
+        return Saved()
+    try:
+        try:
+            return store.load()
+        except Damaged as error:
+            log.warning("The budgets saved in %s are lost: %s.", store.path, error)
+            return store.load()
+    except _FAILURES as error:
+        if required:
+            raise UsageError(f"STATE_DIR: {_cannot_save(store, error)}") from None
+        return Saved()  # The first attempt to save will say so.
+
+
+@asynccontextmanager
+async def keeping(ledger: MemoryLedger, store: Store | None) -> AsyncIterator[None]:
+    """Save a few times a second inside the block, and once more after it."""
+    if store is None:
+        yield
+        return
+    stopping = asyncio.Event()
+    task = asyncio.create_task(_keep(ledger, store, stopping))
+    try:
+        yield
+    finally:
+        stopping.set()
+        await task
+
+
+async def _keep(ledger: MemoryLedger, store: Store, stopping: asyncio.Event) -> None:
+    now, failing, last = asyncio.get_running_loop().time, False, False
+    while not last:
+        with suppress(TimeoutError):
+            await asyncio.wait_for(stopping.wait(), _SAVE_EVERY_S)
+        last = stopping.is_set()
+        if (changes := ledger.take_changes(last, now())) is None:
+            continue
+        try:
+            ledger.adopt(await asyncio.to_thread(store.save, changes), now())
+        except _FAILURES as error:
+            ledger.put_back(changes, file_lost=isinstance(error, Damaged), now=now())
+            if not failing:
+                log.warning("A restart may refill budgets: %s.", _cannot_save(store, error))
+            failing = True
+        else:
+            failing = False
+
+
+def _cannot_save(store: Store, error: Exception) -> str:
+    cause = getattr(error, "strerror", None) or error
+    return f"{store.path} cannot be written ({cause}); give a STATE_DIR that can be"

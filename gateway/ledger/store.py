@@ -1,0 +1,140 @@
+"""Budgets on disk, in SQLite: it survives a kill, and several gateways may write to it at once.
+
+Times here are the wall clock's, since they must outlive the process and the machine's uptime.
+"""
+
+import sqlite3
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from gateway.ledger.messages import Owed
+
+_LOCK_WAIT_S = 2.0
+_ORPHANED_S = 5.0
+_TRUSTED_S = 600.0
+_DAMAGED = sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB
+_SWEEP_EVERY_S = 600.0
+_OWED = "max(0, amount - max(0, :now - at) * refill)"
+_ASSUMED = "max(0, assumed - max(0, :now - at) * refill)"
+_SCHEMA = """
+PRAGMA journal_mode = TRUNCATE;
+CREATE TABLE IF NOT EXISTS debts (
+    counter TEXT PRIMARY KEY, amount REAL, refill REAL, at REAL, epoch TEXT
+) WITHOUT ROWID;
+CREATE TABLE IF NOT EXISTS outage (
+    gateway TEXT, counter TEXT, untold REAL, assumed REAL, refill REAL, at REAL, orphaned_at REAL,
+    PRIMARY KEY (gateway, counter)
+) WITHOUT ROWID;
+CREATE TABLE IF NOT EXISTS fleet (one INTEGER PRIMARY KEY, gateways INTEGER, at REAL);
+"""
+
+
+@dataclass(slots=True)
+class Saved:
+    debts: dict[str, tuple[Owed, str]] = field(default_factory=dict)  # Each with Redis's epoch.
+    assumed: dict[str, Owed] = field(default_factory=dict)  # The most that may be owed by now.
+    gateways: int = 0
+    recent: bool = False  # A gateway that knew the fleet's budgets wrote it just now.
+
+
+@dataclass(slots=True)
+class Changes:
+    spent: dict[str, Owed] = field(default_factory=dict)  # Without Redis: to add to the debts.
+    debts: dict[str, Owed] = field(default_factory=dict)  # With Redis: to replace them.
+    epoch: str = ""
+    outage: dict[str, tuple[int, Owed]] | None = None  # Untold and assumed; all of this gateway's.
+    gateways: int = 0  # Zero unless it knows the fleet.
+    adopting: bool = False
+    last: bool = False
+
+
+class Store:
+    """Its methods block, and raise `OSError` or `sqlite3.Error`."""
+
+    def __init__(self, path: Path, gateway: str) -> None:
+        self.path = path
+        self._gateway = gateway
+        self._swept_at = 0.0
+
+    def load(self) -> Saved:
+        with self._transaction() as db:
+            now, saved = {"now": time.time()}, Saved()
+            self._sweep(db, now["now"])
+            # This also proves that the file can be written.
+            db.execute("INSERT OR IGNORE INTO fleet VALUES (1, 0, 0)")
+            rows = db.execute(f"SELECT counter, {_OWED}, refill, epoch FROM debts", now)
+            for counter, amount, refill, epoch in rows:
+                saved.debts[counter] = (amount, refill), epoch
+                saved.assumed[counter] = amount, refill
+            rows = db.execute(f"SELECT counter, {_ASSUMED}, refill FROM outage", now)
+            for counter, amount, refill in rows:
+                saved.assumed[counter] = max(saved.assumed.get(counter, (0, 0)), (amount, refill))
+            saved.gateways, at = db.execute("SELECT gateways, at FROM fleet").fetchone()
+            saved.recent = abs(now["now"] - at) < _TRUSTED_S
+            return saved
+
+    def save(self, changes: Changes) -> dict[str, Owed]:
+        """If adopting, take and return what gateways that have ended never told Redis."""
+        with self._transaction() as db:
+            now = time.time()
+            if abs(now - self._swept_at) > _SWEEP_EVERY_S:
+                self._sweep(db, now)
+            for debts, kept in (changes.spent, _OWED), (changes.debts, "0"):
+                common = {"now": now, "epoch": changes.epoch}
+                db.executemany(
+                    "INSERT INTO debts VALUES (:counter, :change, :refill, :now, :epoch) "
+                    f"ON CONFLICT (counter) DO UPDATE SET amount = {kept} + :change, "
+                    "refill = :refill, at = :now, epoch = :epoch",
+                    (
+                        {"counter": name, "change": change, "refill": rate, **common}
+                        for name, (change, rate) in debts.items()
+                    ),
+                )
+            if changes.outage is not None:
+                orphaned_at = 0 if changes.last else now + _ORPHANED_S
+                db.execute("DELETE FROM outage WHERE gateway = ?", [self._gateway])
+                db.executemany(
+                    "INSERT INTO outage VALUES (?, ?, ?, ?, ?, ?, ?)",
+                    (
+                        (self._gateway, counter, untold, *assumed, now, orphaned_at)
+                        for counter, (untold, assumed) in changes.outage.items()
+                    ),
+                )
+            if changes.gateways:
+                db.execute("REPLACE INTO fleet VALUES (1, ?, ?)", [changes.gateways, now])
+            return self._adopt(db, now) if changes.adopting else {}
+
+    def _sweep(self, db: sqlite3.Connection, now: float) -> None:
+        self._swept_at = now
+        db.execute(f"DELETE FROM debts WHERE {_OWED} = 0", {"now": now})
+        db.execute(f"DELETE FROM outage WHERE {_ASSUMED} = 0", {"now": now})
+
+    def _adopt(self, db: sqlite3.Connection, now: float) -> dict[str, Owed]:
+        orphans, values = "FROM outage WHERE orphaned_at < :now", {"now": now}
+        untold = f"sum(min(untold, {_ASSUMED}))"
+        rows = db.execute(f"SELECT counter, {untold}, refill {orphans} GROUP BY counter", values)
+        adopted = {counter: (amount, refill) for counter, amount, refill in rows}
+        db.execute(f"DELETE {orphans}", values)
+        return adopted
+
+    @contextmanager
+    def _transaction(self) -> Iterator[sqlite3.Connection]:
+        """The file is opened each time, so that one that was deleted or set aside is made anew."""
+        self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        try:
+            with closing(sqlite3.connect(self.path, _LOCK_WAIT_S)) as db, db:
+                db.executescript(_SCHEMA)
+                db.execute("BEGIN IMMEDIATE")
+                yield db
+        except sqlite3.DatabaseError as error:
+            if getattr(error, "sqlite_errorcode", 0) & 0xFF not in _DAMAGED:
+                raise
+            aside = self.path.replace(self.path.with_suffix(".damaged"))
+            raise Damaged(f"it is damaged, and is now {aside.name}") from None
+
+
+class Damaged(OSError):
+    """The file has been set aside, and the next use begins a new one."""
