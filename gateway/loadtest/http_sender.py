@@ -1,10 +1,15 @@
 """Sends planned requests to an OpenAI-compatible server, and times what streams back."""
 
+import math
 import secrets
+import time
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from email.utils import parsedate_to_datetime
 from enum import StrEnum
 from typing import Any
+from urllib.parse import quote
 
 import aiohttp
 import orjson
@@ -14,9 +19,13 @@ from gateway.loadtest.player import Clock
 from gateway.loadtest.prompts import prompt_text, prompt_token_ids
 from gateway.loadtest.records import Outcome, Record, outcome_of_error
 from gateway.loadtest.schedule import Request
+from gateway.replicas.engines.base import count
 
 _DISCOVERY_TIMEOUT = aiohttp.ClientTimeout(total=5)
 _CONTENT_FIELDS = ("content", "reasoning", "reasoning_content", "tool_calls")
+_RETRIED_STATUSES = (408, 409, 429, *range(500, 600))
+_STOP_TOKEN_ID = 1000  # Ordinary text, so an engine that does not stop at it still shows output.
+_TEMPLATE_TOKENS = 128
 
 
 class Api(StrEnum):
@@ -34,6 +43,7 @@ class Endpoint:
     model: str | None = None
     api_key: str | None = field(default=None, repr=False)
     identities: Mapping[str, Mapping[str, str]] = field(default_factory=dict, repr=False)
+    context_tokens: int | None = None
 
     def headers(self, principal: str) -> dict[str, str]:
         common = {"Authorization": f"Bearer {self.api_key}"} if self.api_key else {}
@@ -53,9 +63,10 @@ def open_session() -> aiohttp.ClientSession:
     )
 
 
-async def first_model(
+async def _listed_models(
     session: aiohttp.ClientSession, endpoint: Endpoint, principal: str
-) -> str | None:
+) -> dict[str, int | None]:
+    """Return the server's models, each with the length of its context if that is given."""
     try:
         async with session.get(
             f"{endpoint.url}/v1/models",
@@ -63,9 +74,19 @@ async def first_model(
             timeout=_DISCOVERY_TIMEOUT,
             allow_redirects=False,
         ) as response:
-            return str(orjson.loads(await response.read())["data"][0]["id"])
+            cards = orjson.loads(await response.read())["data"]
+            return {str(card["id"]): count(card.get("max_model_len")) for card in cards}
     except (aiohttp.ClientError, TimeoutError, ValueError, LookupError, TypeError):
-        return None
+        return {}
+
+
+async def discovered(
+    session: aiohttp.ClientSession, endpoint: Endpoint, principal: str
+) -> Endpoint:
+    """Fill in the model, if none was given, and its context."""
+    models = await _listed_models(session, endpoint, principal)
+    model = endpoint.model or next(iter(models), None)
+    return replace(endpoint, model=model, context_tokens=models.get(model or ""))
 
 
 class HttpSender:
@@ -85,6 +106,9 @@ class HttpSender:
         headers = {"Content-Type": "application/json", **self._endpoint.headers(request.principal)}
         if request.is_batch:
             headers["x-kneegate-class"] = "batch"
+        if request.session is not None:
+            headers["x-session-id"] = quote(request.session, safe="")
+        response = None
         try:
             async with self._session.post(
                 f"{self._endpoint.url}/v1/{route}",
@@ -92,18 +116,25 @@ class HttpSender:
                 headers=headers,
                 allow_redirects=False,
             ) as response:
-                if response.status == 200:
-                    return await _read_stream(response, request, record, clock)
-                await response.read()
-        except aiohttp.ClientConnectorError:
-            return _failed(record, "no_connection")
-        except (aiohttp.ClientError, HttpProcessingError):
-            return _failed(record, "cut_short")
+                if response.status == 200 and request.streamed:
+                    outcome = await _read_stream(response, request, record, clock)
+                    if outcome is Outcome.REJECTED:
+                        record.retry_after_s = math.inf  # No SDK retries a stream that has begun.
+                    return outcome
+                body = await response.read()
+        except (aiohttp.ClientError, HttpProcessingError) as error:
+            if response is None or response.status != 200 or not request.streamed:
+                record.retry_after_s = 0.0
+            is_unheard = isinstance(error, aiohttp.ClientConnectorError)
+            return _failed(record, "no_connection" if is_unheard else "cut_short")
+        if response.status == 200:
+            return _read_whole(body, record, clock)
         reason = response.headers.get("x-kneegate-reason")
         if api is Api.TEXT and response.status in (404, 405) and not reason:
             self.api = Api.CHAT  # Some servers offer nothing else.
             return await self.send(request, record, clock)
         record.reason = reason if reason and reason.isidentifier() else f"http_{response.status}"
+        record.retry_after_s = _retry_after_s(response)
         return outcome_of_error(response.status)
 
     def _body(self, request: Request) -> dict[str, object]:
@@ -114,12 +145,56 @@ class HttpSender:
             body["prompt"] = prompt_text(request, self.salt)
         else:
             body["prompt"] = prompt_token_ids(request, self.salt)
-        body |= {"ignore_eos": True} if request.forced else {"min_tokens": request.output_tokens}
+        body |= {"max_tokens": self._limit(request), "stream": request.streamed}
+        if request.streamed:
+            body["stream_options"] = {"include_usage": True}
+        if form := request.answer_form:
+            body["sim"] = form
+        if request.forced:
+            return body | {"ignore_eos": True}
+        # vLLM and SGLang forbid a stop token until `min_tokens`. Then the bias makes it the next.
         return body | {
-            "max_tokens": request.token_limit,
-            "stream": True,
-            "stream_options": {"include_usage": True},
+            "min_tokens": request.output_tokens,
+            "stop_token_ids": [_STOP_TOKEN_ID],
+            "logit_bias": {str(_STOP_TOKEN_ID): 100},
         }
+
+    def _limit(self, request: Request) -> int:
+        """Engines refuse a limit that the context has no room for. Their count may exceed ours."""
+        if (context_tokens := self._endpoint.context_tokens) is None:
+            return request.token_limit
+        room = context_tokens - request.prompt_tokens * 17 // 16 - _TEMPLATE_TOKENS
+        return max(request.output_tokens, min(request.token_limit, room))
+
+
+def _retry_after_s(response: aiohttp.ClientResponse) -> float | None:
+    """Return what `Retries` needs to know of an error, read as OpenAI's SDK reads it."""
+    headers = response.headers
+    if (advice := headers.get("x-should-retry")) == "false":
+        return math.inf
+    if advice != "true" and response.status not in _RETRIED_STATUSES:
+        return None
+    for name, unit_s in (("retry-after-ms", 0.001), ("retry-after", 1.0)):
+        with suppress(KeyError, ValueError):
+            return max(0.0, float(headers[name]) * unit_s)
+    with suppress(KeyError, ValueError, OverflowError):
+        return max(0.0, parsedate_to_datetime(headers["retry-after"]).timestamp() - time.time())
+    return 0.0
+
+
+def _read_whole(body: bytes, record: Record, clock: Clock) -> Outcome:
+    try:
+        answer = orjson.loads(body)
+        choices = answer.get("choices") or ()
+        if answer.get("error") or any(map(_is_aborted, choices)):
+            return _failed(record, "aborted")
+        if not any(map(_has_content, choices)):
+            return _failed(record, "no_output")
+        record.output(clock())
+        _note_usage(record, answer.get("usage") or {})
+    except (ValueError, AttributeError, TypeError):
+        return _failed(record, "bad_event")
+    return Outcome.COMPLETED
 
 
 async def _read_stream(
@@ -141,13 +216,13 @@ async def _read_stream(
             for choice in event.get("choices") or ():
                 if _has_content(choice):
                     record.output(clock())
-                if choice.get("finish_reason") in ("abort", "error"):
+                if _is_aborted(choice):
                     return _failed(record, "aborted")
                 finished = finished or bool(choice.get("finish_reason"))
             if usage := event.get("usage"):
                 _note_usage(record, usage)
             if record.output_tokens > request.output_tokens and not request.forced:
-                return Outcome.COMPLETED  # A real model talks on past the planned answer.
+                return Outcome.COMPLETED  # This engine could not be told where to stop.
     except (ValueError, AttributeError, TypeError):
         return _failed(record, "bad_event")
     if record.first_output_s is None:
@@ -155,8 +230,12 @@ async def _read_stream(
     return Outcome.COMPLETED if finished else _failed(record, "cut_short")
 
 
+def _is_aborted(choice: dict[str, Any]) -> bool:
+    return choice.get("finish_reason") in ("abort", "error")
+
+
 def _has_content(choice: dict[str, Any]) -> bool:
-    delta = choice.get("delta") or {}
+    delta = choice.get("delta") or choice.get("message") or {}
     return bool(choice.get("text")) or any(map(delta.get, _CONTENT_FIELDS))
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from graphlib import TopologicalSorter
 from itertools import count, takewhile
 from random import Random
+from statistics import fmean
 
 from gateway.loadtest.prefixes import SYSTEM_TEXT
 from gateway.loadtest.schedule import MAX_REQUESTS, Request
@@ -78,6 +79,9 @@ def session_loop(
     The users start evenly over `stagger_s`. With `part_way` each joins its first session at a
     random turn. A session that is dealt again shares only its common texts with the earlier copy.
     """
+    turn_s = fmean(_quickest_s(turn, longest_pause_s) for each in sessions for turn in each.turns)
+    if users * duration_s / turn_s > MAX_REQUESTS:
+        raise ValueError(f"that is more than {MAX_REQUESTS:,} requests")
     random = Random(f"users {seed}")
     deck = random.sample(sessions, len(sessions))
     requests: list[Request] = []
@@ -94,17 +98,19 @@ def session_loop(
             for turn in _copy(turns, session.common_texts, f"u{user}.{number}", last):
                 turn = replace(turn, offset_s=start_s, think_s=min(turn.think_s, longest_pause_s))
                 ready_s = max((ends_s.get(id, earliest_s) for id in turn.awaited), default=start_s)
-                quickest_s = _QUICKEST_TURN_S + _QUICKEST_TOKEN_S * turn.output_tokens
-                ends_s[turn.id] = ready_s + turn.think_s + quickest_s
+                ends_s[turn.id] = ready_s + _quickest_s(turn, longest_pause_s)
                 requests.append(turn)
                 if ends_s[turn.id] >= duration_s and turn.session == f"u{user}.{number}":
                     break
-            if len(requests) > MAX_REQUESTS:
-                raise ValueError(f"that is more than {MAX_REQUESTS:,} requests")
             last = requests[-1].id
             if (earliest_s := ends_s[last]) >= duration_s:
                 break
     return requests
+
+
+def _quickest_s(turn: Request, longest_pause_s: float) -> float:
+    pause_s = min(turn.think_s, longest_pause_s)
+    return pause_s + _QUICKEST_TURN_S + _QUICKEST_TOKEN_S * turn.output_tokens
 
 
 def _copy(

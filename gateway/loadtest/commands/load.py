@@ -12,11 +12,10 @@ from gateway.errors import UsageError
 from gateway.loadtest.callers import identities
 from gateway.loadtest.commands import options, playing
 from gateway.loadtest.engine_metrics import EngineMetrics
-from gateway.loadtest.http_sender import Api, Endpoint, HttpSender, first_model, open_session
+from gateway.loadtest.http_sender import Api, Endpoint, HttpSender, discovered, open_session
 from gateway.loadtest.onlookers import Journal
 from gateway.loadtest.runs import About, Run
 from gateway.loadtest.schedule import Request, schedule_hash
-from gateway.loadtest.traces import read_schedule
 from gateway.loadtest.trial import Terms, run_trial
 
 _SPARE_FILES = 64
@@ -24,7 +23,7 @@ _SPARE_FILES = 64
 
 def main(argv: list[str]) -> int:
     arguments = _parser().parse_args(argv)
-    requests = read_schedule(arguments.schedule)
+    requests = playing.requests(arguments)
     endpoint = _endpoint(arguments, requests)
     terms = replace(playing.terms(arguments), max_open=_allow_connections(arguments.max_open))
     for directory, about in playing.repetitions(
@@ -53,8 +52,8 @@ async def _load(
 ) -> Run:
     async with open_session() as session:
         principal = requests[0].principal
-        model = endpoint.model or await first_model(session, endpoint, principal)
-        if model is None:
+        endpoint = await discovered(session, endpoint, principal)
+        if endpoint.model is None:
             _warn(
                 f"{endpoint.url}/v1/models lists no model: check --url and the key, or give --model"
             )
@@ -63,8 +62,8 @@ async def _load(
         metrics = EngineMetrics(session, arguments.metrics or [endpoint.url], headers)
         if (silent := await metrics.silent_urls()) and arguments.metrics:
             raise UsageError(f"--metrics: {silent[0]}/metrics gave no engine's figures")
-        sender = HttpSender(session, replace(endpoint, model=model), arguments.salt)
-        about.settings.update(model=model, api=sender.api, salt=sender.salt)
+        sender = HttpSender(session, endpoint, arguments.salt)
+        about.settings.update(model=endpoint.model, api=sender.api, salt=sender.salt)
         run = await run_trial(requests, sender.send, metrics.read, terms, journal)
         about.settings.update(api=sender.api)
         return run

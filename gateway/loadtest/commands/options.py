@@ -31,6 +31,16 @@ def positive(text: str) -> float:
     return value
 
 
+def share(text: str) -> float:
+    try:
+        value = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+    except ValueError:
+        value = math.nan
+    if not 0 <= value <= 1:
+        raise argparse.ArgumentTypeError("give a share from 0 to 1, such as 0.3 or 30%")
+    return value
+
+
 def whole(most: int) -> Callable[[str], int]:
     def parse(text: str) -> int:
         if not text.isdecimal() or not 0 < int(text) <= most:
@@ -57,6 +67,14 @@ def api_key(text: str) -> str:
     if not text.strip().isprintable():
         raise argparse.ArgumentTypeError("a key cannot hold a line break or control character")
     return text.strip()
+
+
+def add_force_lengths(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--force-lengths",
+        action="store_true",
+        help="each request declares its true length, and runs to it with ignore_eos",
+    )
 
 
 def add_targets(parser: argparse.ArgumentParser, ttft: str = "2s", tpot: str = "100ms") -> None:

@@ -1,17 +1,24 @@
 """What `load` and `replay` have in common: their flags, repetitions and output."""
 
 import argparse
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from gateway.loadtest import runs
+from gateway.errors import UsageError
+from gateway.loadtest import answers, runs
 from gateway.loadtest.commands import options
 from gateway.loadtest.comparison import Comparison, as_text
 from gateway.loadtest.records import Targets
+from gateway.loadtest.retries import SDK_RETRIES, Retries
+from gateway.loadtest.schedule import Request
+from gateway.loadtest.traces import read_schedule
 from gateway.loadtest.trial import Terms
 
 INTERRUPTED_STATUS = 130
+
+_NAMED_RETRIES = {"none": 0, "sdk": SDK_RETRIES, "forever": math.inf}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--timeout",
         type=options.positive_seconds,
         metavar="TIME",
-        help="a client gives up this long after dispatch (default: never)",
+        help="a client gives up a try after this long (default: never)",
     )
     add(
         "--repeat",
@@ -38,18 +45,54 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="play N times, into DIR/1, DIR/2 and so on",
     )
+    add_retries(parser)
+    options.add_force_lengths(parser)
 
 
-def terms(arguments: argparse.Namespace, targets: Targets | None = None) -> Terms:
-    return Terms(options.targets(arguments, targets), arguments.cutoff, arguments.timeout)
+def add_retries(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--retries",
+        type=_most_retries,
+        default=0,
+        metavar="N",
+        help="how often a client tries again: none (default), sdk (twice), a number, or forever",
+    )
+
+
+def _most_retries(text: str) -> float:
+    if (most := int(text) if text.isdecimal() else _NAMED_RETRIES.get(text.lower())) is None:
+        raise argparse.ArgumentTypeError("give none, sdk, a whole number, or forever")
+    return most
+
+
+def retries(arguments: argparse.Namespace, seed: int = 0) -> Retries:
+    return Retries(arguments.retries, seed)
+
+
+def requests(arguments: argparse.Namespace) -> list[Request]:
+    planned = read_schedule(arguments.schedule)
+    return answers.forced(planned) if arguments.force_lengths else planned
+
+
+def terms(arguments: argparse.Namespace, targets: Targets | None = None, seed: int = 0) -> Terms:
+    return Terms(
+        options.targets(arguments, targets),
+        arguments.cutoff,
+        arguments.timeout,
+        retries=retries(arguments, seed),
+    )
 
 
 def repetitions(
     arguments: argparse.Namespace, schedule_sha256: str, simulated: bool, **settings: object
 ) -> Iterator[tuple[Path, runs.About]]:
     """Yield a directory that is ready for each repetition, and what to record of it."""
+    if arguments.retries == math.inf and arguments.timeout and not arguments.cutoff:
+        raise UsageError("--retries forever with --timeout may never end: add --cutoff")
     name = arguments.name or arguments.out.resolve().name
     settings |= {"cutoff_s": arguments.cutoff, "timeout_s": arguments.timeout}
+    if arguments.retries:
+        settings["retries"] = "forever" if arguments.retries == math.inf else arguments.retries
     for number in range(1, arguments.repeat + 1):
         directory, about = arguments.out, runs.About(name, schedule_sha256, simulated, {**settings})
         with options.writing(directory):

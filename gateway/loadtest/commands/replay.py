@@ -12,7 +12,6 @@ from gateway.loadtest.onlookers import Progress
 from gateway.loadtest.records import Targets
 from gateway.loadtest.replay import SpeedChange, replay
 from gateway.loadtest.schedule import Request, schedule_hash
-from gateway.loadtest.traces import read_schedule
 from gateway.settings import Settings, add_setting_flags, settings_from
 from gateway.simulator.profile_file import add_profile_arguments, profile_from_arguments
 
@@ -29,7 +28,7 @@ def main(argv: list[str]) -> int:
     replicas = arguments.sim_replicas or len(settings.replicas) or 1
     if any(change.replica >= replicas for change in arguments.speed_change):
         raise UsageError(f"--speed-change: the replicas are numbered from 0 to {replicas - 1}")
-    requests = read_schedule(arguments.schedule)
+    requests = playing.requests(arguments)
     front, recorded = _front(arguments, settings, requests)
     usual = Targets()
     targets = Targets(settings.target_ttft or usual.ttft_s, settings.target_tpot or usual.tpot_s)
@@ -46,7 +45,7 @@ def main(argv: list[str]) -> int:
                 requests,
                 [profile] * replicas,
                 front,
-                playing.terms(arguments, targets),
+                playing.terms(arguments, targets, seed),
                 changes=arguments.speed_change,
                 seed=seed,
                 onlooker=progress,
@@ -115,7 +114,12 @@ def _parser() -> argparse.ArgumentParser:
         metavar="TIME:REPLICA:SPEED",
         help="60s:0:0.33 slows the first replica to a third after a minute",
     )
-    add("--seed", type=int, default=0, help="of --jitter; each repetition takes the next")
+    add(
+        "--seed",
+        type=int,
+        default=0,
+        help="of --jitter and --retries; each repetition takes the next",
+    )
     add_setting_flags(parser, _SETTINGS)
     add_profile_arguments(parser)
     return parser

@@ -1,14 +1,26 @@
 """`kneegate schedule`: freeze arrivals into a file."""
 
 import argparse
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from statistics import median_low
 
 from gateway.errors import UsageError
-from gateway.loadtest import workloads
-from gateway.loadtest.commands.options import positive, positive_seconds, seconds, whole, writing
+from gateway.loadtest import rates, sessions, workloads
+from gateway.loadtest.agents import Agent, agent_sessions
+from gateway.loadtest.answers import with_length
+from gateway.loadtest.columns import Reading
+from gateway.loadtest.commands import answer_flags
+from gateway.loadtest.commands.options import (
+    positive,
+    positive_seconds,
+    seconds,
+    share,
+    whole,
+    writing,
+)
 from gateway.loadtest.schedule import (
     DEFAULT_CLASS,
     DEFAULT_PRINCIPAL,
@@ -19,23 +31,33 @@ from gateway.loadtest.schedule import (
     write_schedule,
 )
 from gateway.loadtest.timestamps import TIME_UNITS_S
-from gateway.loadtest.traces import read_schedule
+from gateway.loadtest.traces import read_lengths, read_sessions, read_trace
 from gateway.loadtest.workloads import Lengths, Traffic
 
 _TOKENS = whole(MAX_TOKENS)
 _WIDEST_SIGMA = 3.0
+_SESSIONS_A_USER = 4
+_MOST_MADE_UP_SESSIONS = 2000
+_SOURCE_FLAGS = ("trace", "lengths", "rates")
 
 
 def main(argv: list[str]) -> int:
     arguments = _parser().parse_args(argv)
+    for source in filter(None, map(vars(arguments).get, _SOURCE_FLAGS)):
+        if arguments.out.exists() and source.exists() and arguments.out.samefile(source):
+            raise UsageError("--out would overwrite the trace: give another file")
     requests: list[Request] = arguments.make(arguments)
     if not requests:
         raise UsageError("no request arrives in that time: raise --rate or --duration")
+    _check_size(len(requests))
     if max(max(r.prompt_tokens, r.output_tokens) for r in requests) > MAX_TOKENS:
         raise UsageError(f"a prompt or answer would be longer than {MAX_TOKENS:,} tokens")
+    requests = answer_flags.applied(requests, arguments)
     with writing(arguments.out):
         write_schedule(requests, arguments.out)
     print(f"{arguments.out}: {_described(requests)}")
+    if arguments.make is _agents:
+        print(f"It has turns to spare: play it with --cutoff {arguments.duration:g}")
     return 0
 
 
@@ -65,12 +87,59 @@ def _users(arguments: argparse.Namespace) -> list[Request]:
     return workloads.closed_loop(requests, arguments.users, arguments.think)
 
 
+def _agents(arguments: argparse.Namespace) -> list[Request]:
+    if arguments.stagger >= arguments.duration:
+        raise UsageError("--stagger must be shorter than --duration, or some users never start")
+    try:
+        requests = sessions.session_loop(
+            _sessions(arguments),
+            arguments.users,
+            arguments.duration,
+            arguments.seed,
+            longest_pause_s=arguments.longest_pause,
+            part_way=arguments.part_way,
+            stagger_s=arguments.stagger,
+        )
+    except ValueError as error:
+        raise UsageError(f"{error}: lower --users or --duration") from None
+    return _limited(requests, arguments.max_tokens)
+
+
+def _sessions(arguments: argparse.Namespace) -> list[sessions.Session]:
+    if arguments.trace:
+        if given := {"shared_tokens", "sub_agents"} & {
+            k for k, v in vars(arguments).items() if v is not None
+        }:
+            raise UsageError(f"--{min(given).replace('_', '-')} is for made-up sessions only")
+        recorded = read_sessions(arguments.trace)
+        if fitting := sessions.within(recorded, arguments.context_tokens or MAX_TOKENS):
+            return fitting
+        raise UsageError("no session's first turn fits in --context-tokens")
+    usual = Agent()
+    context_tokens = arguments.context_tokens or usual.context_tokens
+    system_tokens = arguments.shared_tokens or min(usual.system_tokens, context_tokens // 8)
+    if system_tokens + 2 > context_tokens:
+        raise UsageError("--shared-tokens leaves no room in --context-tokens")
+    agent = Agent(system_tokens, context_tokens=context_tokens)
+    if arguments.sub_agents is not None:
+        agent = replace(agent, sub_agent_share=arguments.sub_agents)
+    count = min(_SESSIONS_A_USER * arguments.users, _MOST_MADE_UP_SESSIONS)
+    return agent_sessions(count, arguments.seed, agent)
+
+
 def _import(arguments: argparse.Namespace) -> list[Request]:
-    requests = read_schedule(
-        arguments.trace, time_unit=arguments.time_unit, spacing_s=arguments.spacing
+    reading = Reading(
+        arguments.time_unit,
+        arguments.spacing,
+        arguments.time_marks,
+        arguments.block_tokens,
+        arguments.prompts,
+        arguments.model,
+        arguments.answered_only,
     )
-    if arguments.out.exists() and arguments.out.samefile(arguments.trace):
-        raise UsageError("--out would overwrite the trace: give another file")
+    requests = workloads.with_pauses_up_to(
+        read_trace(arguments.trace, reading), arguments.longest_pause
+    )
     if arguments.rate:
         try:
             requests = workloads.at_rate(requests, arguments.rate)
@@ -85,8 +154,22 @@ def _import(arguments: argparse.Namespace) -> list[Request]:
     )
 
 
+def _limited(requests: list[Request], limit: int | None) -> list[Request]:
+    if limit is None:
+        return requests
+    return [with_length(replace(r, max_tokens=limit), r.output_tokens) for r in requests]
+
+
 def _offsets_s(arguments: argparse.Namespace) -> list[float]:
     _check_size(arguments.rate * arguments.duration * arguments.turns)
+    if arguments.rates and arguments.even:
+        raise UsageError("give --rates or --even, but not both")
+    if arguments.rates:
+        windows = rates.read_rates(arguments.rates)
+        try:
+            return rates.bursty(windows, arguments.rate, arguments.duration, arguments.seed)
+        except ValueError as error:
+            raise UsageError(f"--duration: {error}") from None
     if arguments.even:
         return workloads.even(arguments.rate, arguments.duration)
     return workloads.poisson(arguments.rate, arguments.duration, arguments.seed)
@@ -98,28 +181,32 @@ def _check_size(requests: float) -> None:
 
 
 def _mix(arguments: argparse.Namespace) -> list[Traffic]:
+    if arguments.lengths and (arguments.prompt_tokens or arguments.output_tokens):
+        raise UsageError("give --lengths, or --prompt-tokens and --output-tokens, but not both")
+    usual, trace = Traffic(), read_lengths(arguments.lengths) if arguments.lengths else ()
     return [
         Traffic(
-            prompt=arguments.prompt_tokens,
-            output=arguments.output_tokens,
+            prompt=arguments.prompt_tokens or usual.prompt,
+            output=arguments.output_tokens or usual.output,
+            trace=trace,
             principal=name,
             class_name=class_name,
-            share=share,
+            share=weight,
             max_tokens=arguments.max_tokens,
             shared_tokens=arguments.shared_tokens,
             turns=arguments.turns,
             follow_up=arguments.follow_up_tokens,
             think_s=arguments.think,
         )
-        for name, share, class_name in arguments.principal or [_principal(DEFAULT_PRINCIPAL)]
+        for name, weight, class_name in arguments.principal or [_principal(DEFAULT_PRINCIPAL)]
     ]
 
 
 def _principal(text: str) -> tuple[str, float, str]:
     name, _, rest = text.partition(":")
-    share, _, class_name = rest.partition(":")
+    weight, _, class_name = rest.partition(":")
     try:
-        return name or DEFAULT_PRINCIPAL, positive(share or "1"), class_name or DEFAULT_CLASS
+        return name or DEFAULT_PRINCIPAL, positive(weight or "1"), class_name or DEFAULT_CLASS
     except ValueError:
         raise argparse.ArgumentTypeError("give NAME, NAME:SHARE or NAME:SHARE:CLASS") from None
 
@@ -143,18 +230,21 @@ def _parser() -> argparse.ArgumentParser:
         ("spread", _spread, "arrivals spread over time"),
         ("burst", _burst, "the same requests, in bursts"),
         ("users", _users, "users who each wait for their last answer"),
-        ("import", _import, "an Azure, Mooncake or serQ trace, or your own CSV"),
+        ("agents", _agents, "users who each work through one agent's session after another"),
+        ("import", _import, "a public trace, the gateway's log, or your own CSV"),
     ):
         kind = kinds.add_parser(name, help=meaning, description=meaning)
         kind.set_defaults(make=make, turns=1, follow_up_tokens=Lengths(100))
         add = flags[name] = kind.add_argument
         add("--out", type=Path, required=True, metavar="FILE", help="the schedule to write")
-        add("--max-tokens", type=_TOKENS, metavar="N", help="declare this limit, not the length")
+        add("--seed", type=int, default=0, help="another seed draws other requests")
+        answer_flags.add_arguments(kind)
 
     for add in flags["spread"], flags["burst"]:
         add("--rate", type=positive, required=True, help="mean arrivals a second")
         add("--duration", type=positive_seconds, required=True, metavar="TIME", help="such as 5m")
         add("--even", action="store_true", help="equal gaps in place of Poisson arrivals")
+        add("--rates", type=Path, metavar="FILE", help="bursty arrivals, from ServeGen's rates")
         add("--turns", type=whole(1000), metavar="N", help="each arrival is N turns of a chat")
         add("--follow-up-tokens", type=_lengths, metavar="N[:SIGMA]", help="new in a turn (100)")
 
@@ -169,7 +259,7 @@ def _parser() -> argparse.ArgumentParser:
     for add in flags["spread"], flags["burst"], flags["users"]:
         for flag, default in (("--prompt-tokens", "512"), ("--output-tokens", "128")):
             meaning = f"a fixed length ({default}), or a log-normal median and sigma"
-            add(flag, type=_lengths, default=default, metavar="N[:SIGMA]", help=meaning)
+            add(flag, type=_lengths, metavar="N[:SIGMA]", help=meaning)
         add("--shared-tokens", type=_TOKENS, default=0, metavar="N", help="common prompt prefix")
         add("--think", type=seconds, default=0.0, metavar="TIME", help="pause between turns")
         add(
@@ -179,14 +269,32 @@ def _parser() -> argparse.ArgumentParser:
             metavar="NAME[:SHARE[:CLASS]]",
             help="a caller and its share of the arrivals; repeat for each",
         )
-        add("--seed", type=int, default=0, help="another seed draws other requests")
+        add("--lengths", type=Path, metavar="FILE", help="draw lengths from this trace")
+
+    add = flags["agents"]
+    add("trace", type=Path, nargs="?", help="a file or directory of sessions (default: made up)")
+    add("--users", type=whole(100_000), required=True, metavar="N", help="how many")
+    add("--duration", type=positive_seconds, required=True, metavar="TIME", help="of the test")
+    add("--stagger", type=seconds, default=0.0, metavar="TIME", help="start the users over this")
+    add("--part-way", action="store_true", help="join the first session at a random turn")
+    add("--context-tokens", type=_TOKENS, metavar="N", help="the most for a prompt and answer")
+    add("--shared-tokens", type=_TOKENS, metavar="N", help="a made-up system prompt's length")
+    add("--sub-agents", type=share, metavar="SHARE", help="of made-up tool calls (0.01)")
+
+    for add in flags["agents"], flags["import"]:
+        add("--longest-pause", type=seconds, default=math.inf, metavar="TIME", help="cut to this")
 
     add = flags["import"]
-    add("trace", type=Path, help="CSV or JSON Lines")
+    add("trace", type=Path, help="CSV, JSON Lines, or JSON of WEKA or `vllm bench serve`")
     add("--rate", type=positive, help="stretch time to this many arrivals a second")
     add("--duration", type=positive_seconds, metavar="TIME", help="keep this much, after --rate")
     add("--spacing", type=seconds, metavar="TIME", help="start sessions or rows this far apart")
     add("--time-unit", choices=TIME_UNITS_S, help="of a timestamp column that holds numbers")
+    add("--time-marks", choices=("arrival", "end"), help="what the timestamp is the time of")
+    add("--block-tokens", type=_TOKENS, metavar="N", help="how many each of hash_ids stands for")
+    add("--prompts", choices=("whole", "added"), help="what a later turn's prompt length counts")
+    add("--model", metavar="NAME", help="keep only the requests for this model")
+    add("--answered-only", action="store_true", help="leave out what a log shows as unanswered")
     add("--prompt-scale", type=positive, default=1.0, metavar="X", help="multiply the prompts")
     add("--output-scale", type=positive, default=1.0, metavar="X", help="multiply the answers")
     add("--longest-prompt", type=_TOKENS, default=MAX_TOKENS, metavar="N", help="cut longer ones")
