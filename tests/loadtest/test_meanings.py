@@ -86,7 +86,8 @@ def test_what_the_engine_found_in_its_cache_is_shared_with_an_earlier_prompt(rea
 
 def test_burstgpt_is_in_seconds_and_keeps_its_failures(read):
     requests = read(
-        "Timestamp,Session ID,Elapsed time,Model,Request tokens,Response tokens,Total tokens,Log Type\n"
+        "Timestamp,Session ID,Elapsed time,Model,"
+        "Request tokens,Response tokens,Total tokens,Log Type\n"
         "5,a,3,GPT-4,472,18,490,Conversation log\n"
         "45,,1,GPT-4,30,0,30,API log\n"
         "118,a,9,GPT-4,600,18,618,Conversation log\n"

@@ -19,7 +19,8 @@ from gateway.loadtest.schedule import Request, schedule_hash, write_schedule
 from gateway.loadtest.sessions import session_loop, split, within
 from gateway.loadtest.traces import read_schedule, read_sessions
 
-TABLE = """session,turn,prompt_tokens,output_tokens,think_s,builds_on,reused_tokens,shared_tokens,stop
+TABLE = """\
+session,turn,prompt_tokens,output_tokens,think_s,builds_on,reused_tokens,shared_tokens,stop
 1,1,1000,10,0,0,0,300,tool_use
 1,2,1500,20,12.0,1,960,300,end_turn
 1,3,1200,30,500,1,640,300,

@@ -4,23 +4,24 @@ import argparse
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
-from gateway.durations import duration
+from gateway.durations import duration, first_token_time, token_time
 from gateway.errors import UsageError
 from gateway.loadtest.records import Targets
 from gateway.replicas.address import parse_replicas
 
 
-def seconds(text: str) -> float:
+def seconds(text: str, parse: Callable[[str], float] = duration) -> float:
     try:
-        return duration(text)
+        return parse(text)
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
 
 
-def positive_seconds(text: str) -> float:
-    if not (value := seconds(text)):
+def positive_seconds(text: str, parse: Callable[[str], float] = duration) -> float:
+    if not (value := seconds(text, parse)):
         raise argparse.ArgumentTypeError("must be more than zero")
     return value
 
@@ -80,13 +81,13 @@ def add_force_lengths(parser: argparse.ArgumentParser) -> None:
 def add_targets(parser: argparse.ArgumentParser, ttft: str = "2s", tpot: str = "100ms") -> None:
     parser.add_argument(
         "--ttft",
-        type=positive_seconds,
+        type=partial(positive_seconds, parse=first_token_time),
         metavar="TIME",
         help=f"judge by this time to first output, from the planned arrival (default: {ttft})",
     )
     parser.add_argument(
         "--tpot",
-        type=positive_seconds,
+        type=partial(positive_seconds, parse=token_time),
         metavar="TIME",
         help=f"judge by this mean time for each later token (default: {tpot})",
     )
