@@ -7,6 +7,7 @@ from gateway.admin.recorder import Recorder
 from gateway.gate import Gate
 from gateway.proxy.call import Call
 from gateway.proxy.errors import Fault, error_event
+from gateway.proxy.failures import BUSY, ENGINE_ERROR
 from gateway.proxy.headers import rate_limits
 from gateway.proxy.outbound import Outbound
 from gateway.proxy.pool import Pool
@@ -80,7 +81,7 @@ class Forwarder:
             relay.check(now, stall_s, silence_s)
 
     async def _try(self, call: Call, outbound: Outbound, replica: Watch) -> bool:
-        """Return False if the replica cannot have begun the work, so that another may."""
+        """Return False if the replica will not do the work, and another may."""
         ticket = outbound.ticket
         now = self._loop.time()
         call.replica = replica.name
@@ -107,51 +108,65 @@ class Forwarder:
         self, call: Call, outbound: Outbound, replica: Watch, connection: Connection
     ) -> tuple[Relay, End]:
         ticket = outbound.ticket
-        relay = Relay(call, outbound, connection, self._gate, self._recorder)
+        relay = Relay(call, outbound, replica, connection, self._gate, self._recorder)
         self._relays.add(relay)
         try:
             connection.send(outbound.encode(replica), relay)
             return relay, await relay.ended
         except asyncio.CancelledError:
-            if not (ticket.demand.streamed or replica.engine.stops_unstreamed_on_hangup):
-                await relay.outlast_caller()
+            if not ticket.demand.streamed and (lag_s := replica.engine.unstreamed_hangup_lag_s):
+                await relay.outlast_caller(lag_s)
             # Clients hang up on a stream's last event or on an error, before the replica does.
-            told = relay.watch.finished or relay.watch.failed
-            self._finish(outbound, replica, relay, _judge(relay) if told else Outcome.CANCELLED)
+            if isinstance(relay.watch, EventWatch) and (relay.watch.finished or relay.watch.failed):
+                outcome = _judge(relay, replica)
+            else:
+                outcome = Outcome.CANCELLED
+            self._finish(outbound, replica, relay, outcome)
             raise
         finally:
             self._relays.remove(relay)
+            replica.unread.discard(ticket)
             self._pool.give_back(replica.name, connection, self._loop.time())
 
     def _conclude(
         self, call: Call, outbound: Outbound, replica: Watch, relay: Relay, end: End
     ) -> bool:
         if end is End.BUSY:
+            replica.turned_away()
+        if end in (End.BUSY, End.HUNG):
+            call.keep(0)
             return False
         if end is End.ANSWERED:
-            outcome = _judge(relay)
+            outcome = _judge(relay, replica)
         elif end is End.STALLED:
             outcome = Outcome.CANCELLED
             call.abort()
         else:
             outcome = Outcome.FAILED
             _tell_of_break(call, outbound.route, relay, end)
-        if end in (End.BROKEN, End.SILENT) or relay.status >= 500:
+        if end in (End.BROKEN, End.SILENT):
             replica.broke_off()
         self._finish(outbound, replica, relay, outcome)
         return True
 
     def _finish(self, outbound: Outbound, replica: Watch, relay: Relay, outcome: Outcome) -> None:
         if outcome is Outcome.COMPLETED:
-            replica.answered()
+            replica.answered(self._loop.time())
             if outbound.route is RESPONSES:
                 self._stored.remember(relay.watch.document(), outbound.ticket, replica.name)
         self._gate.finish(outbound.ticket, outcome, _usage(outbound, relay, outcome))
 
 
-def _judge(relay: Relay) -> Outcome:
-    """Return the outcome of an answer that reached its end."""
-    return Outcome.FAILED if relay.status >= 300 or relay.watch.failed else Outcome.COMPLETED
+def _judge(relay: Relay, replica: Watch) -> Outcome:
+    """Return the outcome of an answer that reached its end, and report the replica's part."""
+    failure = relay.status if relay.status >= 300 else relay.watch.failure
+    if failure is None:
+        return Outcome.COMPLETED
+    if failure == BUSY:
+        replica.turned_away()
+    elif failure >= ENGINE_ERROR:
+        replica.broke_off()
+    return Outcome.FAILED
 
 
 def _usage(outbound: Outbound, relay: Relay, outcome: Outcome) -> Usage | None:
@@ -163,7 +178,7 @@ def _usage(outbound: Outbound, relay: Relay, outcome: Outcome) -> Usage | None:
         guess = max(1, (relay.watch.size - _ENVELOPE_BYTES) // _BYTES_PER_TOKEN)
         ticket.generated_tokens = min(guess, ticket.limit_tokens * ticket.sequences)
     if usage and not (outcome is Outcome.COMPLETED and usage.output_tokens):
-        usage.output_tokens = max(usage.output_tokens, round(ticket.generated_tokens))
+        usage.output_tokens = max(usage.output_tokens, ticket.shown_tokens)
     return usage
 
 
@@ -174,7 +189,7 @@ def _tell_of_break(call: Call, route: Route, relay: Relay, end: End) -> None:
         End.SILENT: (Fault.REPLICA_TIMEOUT, "The replica sent nothing for too long."),
         End.CUT_SHORT: (Fault.REPLICA_FAILED, "The gateway shut down before the answer ended."),
     }[end]
-    if not relay.status:
+    if not relay.has_told_caller:
         call.refuse(fault, message, None)
         return
     call.reason = fault

@@ -1,24 +1,30 @@
 """One attempt on one replica: its answer goes to the caller from the socket's own callback."""
 
 import asyncio
-from contextlib import suppress
+import math
 from enum import Enum, auto
 
 from gateway.admin.recorder import Recorder
 from gateway.gate import Gate
 from gateway.proxy.call import Call
+from gateway.proxy.failures import BUSY
 from gateway.proxy.headers import to_caller
 from gateway.proxy.outbound import Outbound
 from gateway.proxy.upstream import Connection
 from gateway.proxy.watching import EventTooLarge, EventWatch, WholeWatch
-from policies.placement import eligible
+from gateway.replicas.watch import Watch
+from policies.health import Fate, can_move
 
 _MAX_UNREAD_BYTES = 65536  # Where the transport pauses its writer.
+# What comes before a stream's first token is held back, so that it can still go elsewhere.
+_MOST_HELD_BYTES = 2**18
+_LONGEST_HOLD_S = 20.0  # Past any verdict on a hang, and short of a front proxy's patience.
 
 
 class End(Enum):
     ANSWERED = auto()  # Whole, whatever its status.
-    BUSY = auto()  # A 503 that the caller has not seen, since another replica may do.
+    BUSY = auto()  # This and the next leave the caller untold, since another replica may do.
+    HUNG = auto()
     BROKEN = auto()
     SILENT = auto()
     STALLED = auto()  # The caller stopped reading.
@@ -31,10 +37,14 @@ class Relay:
         "_connection",
         "_draining",
         "_gate",
+        "_headers",
+        "_held",
+        "_held_until",
         "_loop",
         "_observe_gap",
         "_outbound",
         "_recorder",
+        "_replica",
         "_ticket",
         "ended",
         "heard_at",
@@ -46,6 +56,7 @@ class Relay:
         self,
         call: Call,
         outbound: Outbound,
+        replica: Watch,
         connection: Connection,
         gate: Gate,
         recorder: Recorder,
@@ -54,34 +65,44 @@ class Relay:
         self.ended: asyncio.Future[End] = loop.create_future()
         self.heard_at = loop.time()
         self.status = 0  # Until the head arrives.
-        self.watch: EventWatch | WholeWatch = WholeWatch()
+        self.watch: EventWatch | WholeWatch = WholeWatch(call.keep)
         self._call = call
         self._outbound = outbound
         self._ticket = outbound.ticket
         self._connection = connection
+        self._replica = replica
         self._gate = gate
         self._recorder = recorder
         self._draining: asyncio.Task[None] | None = None
+        self._held: bytearray | None = None
+        self._held_until = math.inf
+
+    @property
+    def has_told_caller(self) -> bool:
+        return self._call.status is not None
 
     def on_head(self, status: int, headers: list[tuple[bytes, bytes]]) -> None:
-        if status == 503 and self._has_alternative():
+        if status == BUSY and self._can_move():
             self.stop(End.BUSY)
             return
         self.status = status
-        self._outbound.body.forget()  # There will be no other attempt.
         named = dict(headers)
-        length = named.get(b"content-length", b"0" if status in (204, 304) else None)
         streams = named.get(b"content-type", b"").lower().startswith(b"text/event-stream")
-        passed = to_caller(headers)
-        if streams and status == 200 and b"content-encoding" not in named:
-            self.watch = EventWatch(self._outbound.route, self._outbound.hide_usage)
-            self._observe_gap = self._recorder.gaps(self._ticket).observe
-            length = None
-            if b"x-accel-buffering" not in named:
-                passed += b"x-accel-buffering: no\r\n"
-            if b"cache-control" not in named:
-                passed += b"cache-control: no-cache\r\n"
-        self._call.begin(status, passed, None if length is None else int(length))
+        self._headers = to_caller(headers)
+        if not (streams and status == 200 and b"content-encoding" not in named):
+            length = named.get(b"content-length", b"0" if status in (204, 304) else None)
+            self._begin(None if length is None else int(length))
+            return
+        self.watch = EventWatch(self._outbound.route, self._outbound.hide_usage, self._call.keep)
+        self._observe_gap = self._recorder.gaps(self._ticket).observe
+        if b"x-accel-buffering" not in named:
+            self._headers += b"x-accel-buffering: no\r\n"
+        if b"cache-control" not in named:
+            self._headers += b"cache-control: no-cache\r\n"
+        if self._replica.engine.is_busy_inside_200 or self._can_move():
+            self._held, self._held_until = bytearray(), self._loop.time() + _LONGEST_HOLD_S
+        else:
+            self._begin(None)
 
     def on_body(self, data: bytes, last: bool) -> None:
         watch = self.watch
@@ -90,7 +111,17 @@ class Relay:
         except EventTooLarge:
             self.stop(End.BROKEN)
             return
-        whole = last and (isinstance(watch, WholeWatch) or watch.finished or watch.failed)
+        if (held := self._held) is not None:
+            if (failure := watch.failure) == BUSY and not self._outbound.body.is_forgotten:
+                self.stop(End.BUSY)
+                return
+            held += data
+            if not (tokens or last or watch.finished or failure or len(held) > _MOST_HELD_BYTES):
+                self.heard_at = self._loop.time()
+                self._call.keep(watch.kept_bytes + len(held))
+                return
+            data = self._release(held)
+        whole = last and (isinstance(watch, WholeWatch) or watch.finished or bool(watch.failure))
         unread_bytes = self._call.send(data, whole)
         self.heard_at = now = self._loop.time()
         if tokens:
@@ -105,6 +136,7 @@ class Relay:
             self._end(End.ANSWERED if whole else End.BROKEN)
         elif unread_bytes > _MAX_UNREAD_BYTES and not self._draining:
             self._connection.transport.pause_reading()
+            self._replica.unread.add(self._ticket)
             self._draining = self._loop.create_task(self._resume_when_drained())
 
     def on_break(self) -> None:
@@ -114,31 +146,55 @@ class Relay:
         self._connection.close()
         self._end(end)
 
-    async def outlast_caller(self) -> None:
-        """Wait for the end of work that hanging up would not stop. `ended` was cancelled."""
-        if self._connection.awaits_answer:
+    async def outlast_caller(self, lag_s: float) -> None:
+        """Wait while the engine works on for a caller who has left. `ended` was cancelled."""
+        if not self._connection.awaits_answer:
+            return
+        if lag_s == math.inf:
             self.ended = self._loop.create_future()
             await self.ended
+        elif not self.status:
+            self._connection.close()
+            await asyncio.sleep(lag_s)
 
     def check(self, now: float, stall_timeout_s: float, replica_timeout_s: float) -> None:
-        if self._draining and now - self.heard_at > stall_timeout_s:
-            self.stop(End.STALLED)
-        elif not self._draining and now - self.heard_at > replica_timeout_s:
+        if self.ended.done():
+            return
+        if self._draining:
+            if now - self.heard_at > stall_timeout_s:
+                self.stop(End.STALLED)
+            return
+        fate = self._replica.fate(self._ticket, now)
+        if now - self.heard_at > replica_timeout_s:
             self.stop(End.SILENT)
+        elif fate is Fate.GIVE_UP:
+            self.stop(End.SILENT if self._outbound.body.is_forgotten else End.HUNG)
+        elif fate is Fate.MOVE and self._can_move():
+            self.stop(End.HUNG)
+        elif self._held is not None and now >= self._held_until:
+            self._call.send(self._release(self._held), last=False)
+
+    def _can_move(self) -> bool:
+        return not self._outbound.body.is_forgotten and can_move(self._ticket, self._gate.fleet)
+
+    def _begin(self, length: int | None) -> None:
+        self._outbound.body.forget()  # There will be no other attempt.
+        self._call.begin(self.status, self._headers, length)
+
+    def _release(self, held: bytearray) -> bytes:
+        self._held = None
+        self._call.keep(self.watch.kept_bytes)
+        self._begin(None)
+        return bytes(held)
 
     def _end(self, end: End) -> None:
         if not self.ended.done():
             self.ended.set_result(end)
 
-    def _has_alternative(self) -> bool:
-        ticket = self._ticket
-        others = eligible(ticket, self._gate.fleet.models[ticket.model].serving)
-        return any(replica is not ticket.replica for replica in others)
-
     async def _resume_when_drained(self) -> None:
-        with suppress(ConnectionError):
-            await self._call.request.writer.drain()
+        await self._call.drained()
         self._draining = None
+        self._replica.unread.discard(self._ticket)
         self.heard_at = self._loop.time()
         if not self._connection.transport.is_closing():
             self._connection.transport.resume_reading()

@@ -55,7 +55,9 @@ GENERATE = Route(
     "/generate",
     ("max_new_tokens",),
     batch_fields=("text", "input_ids"),
-    content=re.compile(rb'"meta_info":'),
+    content=re.compile(
+        rb'"meta_info":(?! ?\{"id": ?"[^"]*", ?"finish_reason": ?\{"type": ?"abort")'
+    ),
 )
 
 ROUTES = {

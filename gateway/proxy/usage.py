@@ -10,7 +10,7 @@ from policies.ticket import Usage
 _MOST_TOKENS = 2**40
 
 
-def parse(text: bytes) -> Any:
+def parse(text: bytes | bytearray) -> Any:
     """Return None for what is not JSON: the answer is the caller's to judge."""
     try:
         return orjson.loads(text)

@@ -1,10 +1,12 @@
 """Watching an answer pass: its tokens, its usage, and whether it ended as it should."""
 
 import re
+from collections.abc import Callable
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
+from gateway.proxy.failures import CUT_OFF, ENGINE_ERROR, MAYBE_FAILURE, failure_in
 from gateway.proxy.routes import Route
 from gateway.proxy.usage import parse, usage_at_end, usage_in
 from policies.ticket import Usage
@@ -13,11 +15,15 @@ MAX_EVENT_BYTES = 64 * 2**20
 
 _MAX_KEPT_BYTES = 2**20
 _TAIL_BYTES = 8192
+_SMALL_EVENT_BYTES = 8192
 _NEWLINE = ord("\n")
 _DONE = re.compile(rb"data: ?\[DONE\]")
 _EVENT_END = re.compile(rb"\n\r?\n")
 _DATA_LINE = re.compile(rb"^data:(.*)", re.MULTILINE)
 _A_CHOICE = re.compile(rb'"choices": ?\[\s*\{')
+
+Keep = Callable[[int], object]
+"""Is told how many bytes a watch now keeps, whenever that may be more than a few thousand."""
 
 
 class EventTooLarge(Exception):
@@ -30,16 +36,18 @@ class EventWatch:
     __slots__ = (
         "_counts",
         "_ending",
+        "_failure",
         "_find_content",
         "_hide_usage",
+        "_keep",
         "_last",
         "_last_output",
         "_partial",
-        "failed",
     )
 
-    def __init__(self, route: Route, hide_usage: bool) -> None:
-        self.failed = False
+    def __init__(self, route: Route, hide_usage: bool, keep: Keep = lambda _: None) -> None:
+        self._keep = keep
+        self._failure: int | None = None
         self._find_content = route.content.search
         self._ending = route.ending
         self._hide_usage = hide_usage
@@ -51,11 +59,29 @@ class EventWatch:
     def finished(self) -> bool:
         return self._ending.search(self._last) is not None
 
+    @property
+    def kept_bytes(self) -> int:
+        """Return a little too much, where one event is kept for two reasons."""
+        return sum(map(len, (self._partial or b"", self._last, self._last_output, *self._counts)))
+
+    @property
+    def failure(self) -> int | None:
+        """Return the status that an error in the stream stands for, if it has had one."""
+        if not self._failure and CUT_OFF.search(self._last_output):
+            return failure_in(_document(self._last_output))
+        return self._failure
+
+    @property
+    def failed(self) -> bool:
+        return self.failure is not None
+
     def feed(self, data: bytes, last: bool) -> tuple[bytes, int]:
         """Return the bytes for the caller, and how many events among them carry output."""
         is_one_event = self._partial is None and data[data.find(_NEWLINE) :] == b"\n\n"
         if is_one_event and self._find_content(data):
             self._last = self._last_output = data
+            if len(data) > _SMALL_EVENT_BYTES:
+                self._keep(self.kept_bytes)
             return data, 1
         passed, outputs = [], 0
         for event in self._whole_events(data, last):
@@ -65,6 +91,7 @@ class EventWatch:
             elif not self._note(event):
                 continue
             passed.append(event)
+        self._keep(self.kept_bytes)
         return b"".join(passed), outputs
 
     def document(self) -> Any:
@@ -83,12 +110,15 @@ class EventWatch:
         if not _DATA_LINE.search(event):
             return True
         self._last = event
-        if (b'"error"' in event or b"response.failed" in event) and _is_error(_document(event)):
-            self.failed = True
-        elif b'_tokens":' in event or b'"timings"' in event:
-            self._counts = (*self._counts[:1], event)
-            return not (self._hide_usage and b'"usage"' in event and not _A_CHOICE.search(event))
-        return True
+        failure = failure_in(_document(event)) if MAYBE_FAILURE.search(event) else None
+        self._failure = self._failure or failure
+        if b'_tokens":' not in event and b'"timings"' not in event:
+            return True
+        if failure and not usage_in(_document(event)):
+            return True
+        self._counts = (*self._counts[:1], event)
+        only_usage = b'"usage"' in event and not (failure or _A_CHOICE.search(event))
+        return not (self._hide_usage and only_usage)
 
     def _whole_events(self, data: bytes, last: bool) -> list[bytes]:
         """Keep back an unfinished event, so that it can be hidden, or an error put after it."""
@@ -114,37 +144,44 @@ class EventWatch:
 class WholeWatch:
     """Passes on an answer that is not a stream, keeping enough to read its usage."""
 
-    __slots__ = ("_kept", "size")
+    __slots__ = ("_cut_off", "_document", "_keep", "_kept", "size")
 
-    failed = False
     finished = False  # Only HTTP can tell.
 
-    def __init__(self) -> None:
-        self._kept: list[bytes] = []
+    def __init__(self, keep: Keep = lambda _: None) -> None:
+        self._keep = keep
+        self._kept = bytearray()
+        self._document: Any = None
+        self._cut_off = False
         self.size = 0
 
+    @property
+    def kept_bytes(self) -> int:
+        return len(self._kept)
+
+    @property
+    def failure(self) -> int | None:
+        return ENGINE_ERROR if self._cut_off else failure_in(self.document())
+
     def feed(self, data: bytes, last: bool) -> tuple[bytes, int]:
-        self._kept.append(data)
+        self._kept += data
         self.size += len(data)
         if self.size > _MAX_KEPT_BYTES:
-            self._kept = [b"".join(self._kept)[-_TAIL_BYTES:]]
+            self._cut_off = self._cut_off or CUT_OFF.search(self._kept) is not None
+            self._kept = self._kept[-_TAIL_BYTES:]
+        self._keep(self.kept_bytes)
         return data, 0
 
     def document(self) -> Any:
-        return parse(b"".join(self._kept))
+        if self._document is None:
+            self._document = parse(self._kept)
+        return self._document
 
     def usage(self) -> Usage | None:
         if self.size > _MAX_KEPT_BYTES:
-            return usage_at_end(self._kept[0])
+            return usage_at_end(bytes(self._kept))
         return usage_in(self.document())
 
 
 def _document(event: bytes) -> Any:
     return parse(b"\n".join(_DATA_LINE.findall(event)))
-
-
-def _is_error(document: Any) -> bool:
-    if not isinstance(document, dict):
-        return False
-    kinds = document.get("type"), document.get("object")
-    return bool(document.get("error")) or "error" in kinds or "response.failed" in kinds

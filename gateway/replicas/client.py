@@ -1,24 +1,20 @@
-"""GET requests to one replica, with every failure turned into a sentence."""
+"""The gateway's own requests to one replica, with every failure turned into a sentence."""
 
+import asyncio
 import errno
+import math
 import os
 import ssl
-from enum import Enum, auto
 
 import aiohttp
 from yarl import URL
 
 from gateway.replicas.address import authority
 from gateway.replicas.probing import Endpoint
+from policies.reach import Trouble
 
 MOST_BODY_BYTES = 16 * 2**20
 _UNREACHABLE = (errno.ECONNREFUSED, errno.EHOSTUNREACH, errno.ENETUNREACH)
-
-
-class Trouble(Enum):
-    CLOSED = auto()  # No new request could succeed.
-    UNREADY = auto()  # It says that it wants no requests.
-    SILENT = auto()  # It may only be busy.
 
 
 class ProbeError(Exception):
@@ -29,6 +25,7 @@ class ProbeError(Exception):
 
 class Client:
     def __init__(self, endpoint: Endpoint, timeout_s: float) -> None:
+        self.heard_at = -math.inf
         self._endpoint = endpoint
         self._timeout_s = timeout_s
         scheme = "https" if endpoint.tls else "http"
@@ -36,13 +33,23 @@ class Client:
         self._session: aiohttp.ClientSession | None = None
 
     async def get(self, path: str) -> tuple[int, bytes]:
+        return await self._request("GET", path, None)
+
+    async def post(self, path: str, json: bytes) -> tuple[int, bytes]:
+        return await self._request("POST", path, json)
+
+    async def _request(self, method: str, path: str, json: bytes | None) -> tuple[int, bytes]:
         self._session = self._session or self._open()
         try:
-            async with self._session.get(
+            async with self._session.request(
+                method,
                 URL(self._base + path, encoded=True),
+                data=json,
+                headers={"Content-Type": "application/json"} if json else None,
                 allow_redirects=False,  # A redirect would carry the key to another host.
                 server_hostname=self._endpoint.server_hostname,
             ) as response:
+                self.heard_at = asyncio.get_running_loop().time()
                 body = bytearray()
                 while chunk := await response.content.readany():
                     body += chunk
@@ -54,7 +61,7 @@ class Client:
         except (aiohttp.ClientError, OSError) as error:
             raise _explain(error, path) from None
 
-    async def close(self) -> None:
+    async def aclose(self) -> None:
         """Hang up. A later request connects afresh, and so looks the host up again."""
         session, self._session = self._session, None
         if session:
@@ -94,4 +101,6 @@ def _explain(error: Exception, path: str) -> ProbeError:
             return ProbeError(f"{os.strerror(number)}. Is the engine running?", Trouble.CLOSED)
         case aiohttp.ClientConnectorError(errno=int(number)):
             return ProbeError(f"Could not connect: {os.strerror(number)}.")
-    return ProbeError(f"It gave no valid HTTP answer to {path}. Are the scheme and port right?")
+    return ProbeError(
+        f"It gave no valid HTTP answer to {path}. Are the scheme and port right?", Trouble.BROKEN
+    )

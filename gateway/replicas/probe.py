@@ -1,17 +1,20 @@
 """Asks one replica what it is, whether it is ready, and how loaded it is."""
 
-from contextlib import suppress
+from contextlib import aclosing, suppress
 from dataclasses import dataclass
 from typing import Any, Self
 
 import orjson
 
 from gateway.replicas.address import Address
-from gateway.replicas.client import Client, ProbeError, Trouble
+from gateway.replicas.canary import send_canary
+from gateway.replicas.client import Client, ProbeError
 from gateway.replicas.engines import UNKNOWN, identify
 from gateway.replicas.engines.base import Card, Engine, Size
 from gateway.replicas.metrics_page import MetricsPage
 from gateway.replicas.probing import Probing
+from policies.health import Canary
+from policies.reach import Trouble
 from policies.replica import Facts, Reading
 
 
@@ -40,16 +43,25 @@ class Probe:
         self._kv_tokens = address.kv_tokens or probing.kv_tokens
         self._client = Client(self.endpoint, probing.timeout_s)
         self._size_is_fresh = False
+        self._lacks_heartbeat = False
+
+    @property
+    def heard_at(self) -> float:
+        return self._client.heard_at
+
+    @property
+    def heartbeat_path(self) -> str | None:
+        return None if self._lacks_heartbeat else self.found.engine.heartbeat_path
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await self._client.close()
+        await self._client.aclose()
 
     async def reconnect(self) -> None:
         """An open connection says nothing of whether a new one would succeed, or where it leads."""
-        await self._client.close()
+        await self._client.aclose()
 
     def doubt_size(self) -> None:
         """Make the next discovery ask for the size, even where that is costly."""
@@ -92,6 +104,22 @@ class Probe:
     async def read(self) -> Reading:
         """Return the load of the engine that was discovered, or raise `ProbeError`."""
         return self.found.engine.read(await self._metrics())
+
+    async def canary(self, timeout_s: float) -> Canary:
+        async with aclosing(Client(self.endpoint, timeout_s)) as client:
+            return await send_canary(client, self.found.models[0])
+
+    async def heartbeat(self, timeout_s: float) -> bool:
+        """Return whether the engine has just taken a step."""
+        if not (path := self.heartbeat_path):
+            return False
+        async with aclosing(Client(self.endpoint, timeout_s)) as client:
+            try:
+                status, _ = await client.get(path)
+            except ProbeError:
+                return False
+        self._lacks_heartbeat = status != 200 and not _is_passing(status)
+        return status == 200
 
     async def _cards(self) -> list[Card]:
         status, body = await self._client.get("/v1/models")

@@ -31,7 +31,7 @@ class Probing:
     api_key: str | None = field(default=None, repr=False)
     ca_file: Path | None = None
     interval_s: float = 1.0
-    timeout_s: float = 2.0
+    timeout_s: float = 5.0
 
     @classmethod
     def from_settings(cls, settings: "Settings") -> Self:

@@ -2,25 +2,31 @@
 
 import asyncio
 import logging
-import math
 import random
-from collections import deque
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
+from dataclasses import replace
 from enum import StrEnum
 
 from gateway.gate import Gate
 from gateway.replicas.address import Address
 from gateway.replicas.client import ProbeError
 from gateway.replicas.engines.base import Engine
-from gateway.replicas.health import Health
 from gateway.replicas.probe import Probe
 from gateway.replicas.probing import Probing
-from policies.replica import Reading, Replica
+from policies.health import Ailment, Fate, Health, Load, has_stand_in
+from policies.reach import Reach
+from policies.replica import Reading
+from policies.ticket import Ticket
 
 _ROUNDS_PER_DISCOVERY = 5
 _ROUNDS_PER_CONNECTION = 30
-_FAILURES_TO_SET_ASIDE = 5
-_ROUNDS_SET_ASIDE = 10
+_PROBLEMS = {
+    Ailment.HUNG: "It answers probes, but generates nothing. Restart the engine.",
+    Ailment.FAILING: "It answers probes, but fails every request. See the engine's log.",
+}
+
+Check = Callable[[], Coroutine[None, None, None]]
 
 log = logging.getLogger(__name__)
 
@@ -38,17 +44,18 @@ class Watch:
         self.name = address.name
         self.probe = Probe(address, probing)
         self.endpoint = self.probe.endpoint
-        self.problem: str | None = None
+        self.unread: set[Ticket] = set()  # Answers that wait for their callers, not for it.
         self.drained_by_hand = False
         self.leaving = False
         self.first_round_done = asyncio.Event()
         self._gate = gate
         self._loop = asyncio.get_running_loop()
         self._interval_s = probing.interval_s
+        self._reach = Reach(probing.interval_s)
         self._health = Health(probing.interval_s)
+        self._probe_problem: str | None = None
+        self._checks: dict[Check, asyncio.Task[None]] = {}
         self._suspected = asyncio.Event()
-        self._answered_at = self._set_aside_until = -math.inf
-        self._failed_at: deque[float] = deque(maxlen=_FAILURES_TO_SET_ASIDE)
         self._logged_state = State.STARTING
         gate.update(self.name, self.probe.facts(healthy=False), ease_in)
         self.replica = gate.fleet.replicas[self.name]
@@ -58,36 +65,52 @@ class Watch:
         return self.probe.found.engine
 
     @property
+    def problem(self) -> str | None:
+        ailment = self._health.ailment
+        return self._probe_problem or (_PROBLEMS[ailment] if ailment else None)
+
+    @property
     def state(self) -> State:
-        if not self._health.up:
+        if not self._reach.up or self._health.ailment:
             return State.DOWN if self.problem else State.STARTING
         return State.DRAINING if self.drained_by_hand or self.leaving else State.UP
 
-    def answered(self) -> None:
+    def answered(self, now: float) -> None:
         """Report a request that ended well."""
-        self._answered_at = self._loop.time()
+        was_ailing = self._health.ailment
+        self._health.answered(now)
+        if was_ailing:
+            self.publish()
+
+    def turned_away(self) -> None:
+        """Report an answer that it is busy."""
+        self._health.turned_away(self._loop.time())
 
     def broke_off(self) -> None:
-        """Report a reset or a 5xx. One caller's request can cause those, so a probe decides.
-
-        But a replica that does nothing except fail is always the emptiest, and would draw
-        requests away from those that work.
-        """
+        """Report a reset or an error of the engine's own."""
         self._suspected.set()
-        now = self._loop.time()
-        self._failed_at.append(now)
-        if self._health.up and self._only_fails() and all(self._peers()):
-            self._set_aside_until = now + _ROUNDS_SET_ASIDE * self._interval_s
-            self._take_out("It passes probes, but fails every request.")
+        self._health.failed(self._loop.time())
+        self._act()
 
     def connection_failed(self) -> None:
         """Report a failure to connect. The replica is out until a probe gets through."""
         self._suspected.set()
-        if all(self._peers()):
-            self._take_out("A request could not connect to it.")
+        self._reach.lost()
+        self._probe_problem = "A request could not connect to it."
+        self.publish()
+
+    def fate(self, ticket: Ticket, now: float) -> Fate:
+        return self._health.fate(ticket, now)
+
+    def review(self) -> None:
+        self._health.review(self._load(), self._loop.time())
+        self._act()
 
     def publish(self) -> None:
-        facts = self.probe.facts(self._health.up, self.drained_by_hand or self.leaving)
+        healthy = self._reach.up and self._health.usable
+        facts = self.probe.facts(healthy, self.drained_by_hand or self.leaving)
+        if self._health.on_probation:
+            facts = replace(facts, knee=1)
         if facts != self.replica.facts:
             self._gate.update(self.name, facts)
         if (state := self.state) is State.DOWN and state is not self._logged_state:
@@ -97,6 +120,13 @@ class Watch:
         self._logged_state = state
 
     async def run(self) -> None:
+        try:
+            await self._keep_probing()
+        finally:
+            for check in self._checks.values():
+                check.cancel()
+
+    async def _keep_probing(self) -> None:
         async with self.probe:
             await self._round(discover=True)
             self.first_round_done.set()
@@ -106,8 +136,8 @@ class Watch:
             while True:
                 number += 1
                 next_at = self._loop.time() + self._interval_s
-                may_have_changed = not self._health.up or number % _ROUNDS_PER_CONNECTION == 0
-                in_doubt = may_have_changed or self._suspected.is_set() or self._health.misses > 0
+                may_have_changed = not self._reach.up or number % _ROUNDS_PER_CONNECTION == 0
+                in_doubt = may_have_changed or self._suspected.is_set() or self._reach.misses > 0
                 self._suspected.clear()
                 if may_have_changed:
                     self.probe.doubt_size()
@@ -127,44 +157,60 @@ class Watch:
         """Most rounds only read the metrics, whose failure alone says nothing about health."""
         if self.probe.found.has_metrics and not discover:
             try:
-                self._gate.observe(self.name, await self.probe.read())
+                self._observe(await self.probe.read())
                 return
             except ProbeError:
-                self._gate.observe(self.name, Reading())
+                self._observe(Reading())
         try:
             reading = (await self.probe.discover()).reading
         except ProbeError as error:
             reading = Reading()
-            self.problem = str(error)
-            self._health.missed(error.trouble, self._last_output_at(), self._loop.time())
+            self._probe_problem = str(error)
+            tokens_at = (each.last_token_at for each in self.replica.running)
+            output_at = max([self._health.worked_at, *tokens_at])
+            self._reach.missed(error.trouble, self.probe.heard_at, output_at, self._loop.time())
         else:
-            if self._loop.time() >= self._set_aside_until or not all(self._peers()):
-                self.problem = None
-                self._health.passed()
+            self._probe_problem = None
+            self._reach.passed()
         self.publish()
+        self._observe(reading)
+
+    def _observe(self, reading: Reading) -> None:
+        self._health.has_heartbeat = bool(self.probe.heartbeat_path)
+        self._health.observe(reading, self._loop.time())
         self._gate.observe(self.name, reading)
 
-    def _take_out(self, problem: str) -> None:
-        self._health.up = False
-        self.problem = problem
+    def _act(self) -> None:
+        now = self._loop.time()
+        if self._health.ailment or self._logged_state is State.DOWN:
+            self.publish()
+        if self._health.wants_canary(now):
+            self._start(self._send_canary)
+        if self._health.wants_heartbeat(now):
+            self._start(self._ask_heartbeat)
+
+    def _start(self, check: Check) -> None:
+        if check not in self._checks or self._checks[check].done():
+            self._checks[check] = self._loop.create_task(check())
+
+    async def _send_canary(self) -> None:
+        result = await self.probe.canary(self._health.canary_s)
+        self._health.canary_ended(result, self._loop.time())
         self.publish()
 
-    def _peers(self) -> list[list[Replica]]:
-        """Return, for each of its models, the other replicas that serve it now."""
-        models = self._gate.fleet.models
-        return [
-            [each for each in models[name].serving if each is not self.replica]
-            for name in self.replica.facts.models
-        ]
+    async def _ask_heartbeat(self) -> None:
+        if await self.probe.heartbeat(self._health.canary_s):
+            self._health.worked(self._loop.time())
+        self._health.has_heartbeat = bool(self.probe.heartbeat_path)
+        await asyncio.sleep(self._interval_s)
 
-    def _only_fails(self) -> bool:
-        """Whether its last few requests failed, with no other work going on meanwhile."""
-        since = self._failed_at[0]
-        return (
-            len(self._failed_at) == _FAILURES_TO_SET_ASIDE
-            and self._last_output_at() < since
-            and not any((each.admitted_at or since) < since for each in self.replica.running)
+    def _load(self) -> Load:
+        replica = self.replica
+        tickets = [each for each in replica.running if each.admitted_at and each not in self.unread]
+        return Load(
+            tickets,
+            other_requests=max(0, replica.in_flight - len(tickets)),
+            slots=self.probe.found.size.slots or replica.facts.knee or 1,
+            slowest_prefill_tokens_per_s=self.engine.slowest_prefill_tokens_per_s,
+            has_stand_in=has_stand_in(replica, self._gate.fleet),
         )
-
-    def _last_output_at(self) -> float:
-        return max([self._answered_at, *(each.last_token_at for each in self.replica.running)])

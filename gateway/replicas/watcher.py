@@ -17,6 +17,7 @@ from gateway.replicas.watch import Watch
 
 _FIRST_LOOK_S = 0.2
 _ROUNDS_PER_LOOKUP = 2
+_REVIEW_S = 0.5
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +31,7 @@ class Watcher:
         self._listed = {each.name: each for each in addresses if not each.follow_dns}
         self._followed = {each: asyncio.Event() for each in addresses if each.follow_dns}
         self._resolved: dict[Address, list[Address]] = {}
-        self._tasks: dict[Watch | Address | None, asyncio.Task[None]] = {}
+        self._tasks: dict[Watch | Address | str, asyncio.Task[None]] = {}
 
     def __getitem__(self, name: str) -> Watch:
         return self.replicas[name]
@@ -38,7 +39,8 @@ class Watcher:
     async def __aenter__(self) -> Self:
         """Start watching, and give the replicas a moment to answer. A dead one delays nothing."""
         self._reconcile()
-        self._start(None, self._keep_in_step)
+        self._start("membership", self._keep_in_step)
+        self._start("review", self._keep_reviewing)
         for address in self._followed:
             self._start(address, partial(self._follow, address))
         with suppress(TimeoutError):
@@ -68,7 +70,7 @@ class Watcher:
         self._reconcile()
         return told
 
-    def _start(self, key: Watch | Address | None, work: Callable[[], Awaitable[None]]) -> None:
+    def _start(self, key: Watch | Address | str, work: Callable[[], Awaitable[None]]) -> None:
         async def keep_going() -> None:
             while True:
                 try:
@@ -104,6 +106,13 @@ class Watcher:
             for watch in [each for each in self.replicas.values() if each.leaving]:
                 if watch.leaving and not watch.replica.running:
                     await self._forget(watch)
+
+    async def _keep_reviewing(self) -> None:
+        """Apart from the probes, since a slow probe must not delay a verdict."""
+        while True:
+            await asyncio.sleep(min(_REVIEW_S, self._probing.interval_s))
+            for watch in self.replicas.values():
+                watch.review()
 
     def _reconcile(self, ease_in: bool = False) -> None:
         wanted = {each.name: each for found in self._resolved.values() for each in found}

@@ -8,6 +8,7 @@ import pytest
 from aiohttp import web
 
 from gateway.proxy.call import Call
+from gateway.replicas.engines.sglang import Sglang
 from policies.ticket import Outcome, Usage
 from tests.support.gateways import raw_connection, raw_post, until, watched_gateway
 from tests.support.replica import DONE, MockReplica, chat, token
@@ -58,6 +59,21 @@ async def test_unstreamed_work_keeps_its_slot_where_hanging_up_would_not_stop_it
         assert gateway.tickets[0].charged == Usage(7, 3)
 
 
+async def test_a_slot_stays_taken_until_sglang_has_noticed_an_unstreamed_hang_up(monkeypatch):
+    monkeypatch.setattr(Sglang, "unstreamed_hangup_lag_s", 0.2)
+    loop = asyncio.get_running_loop()
+    async with MockReplica(owner="sglang") as replica, watched_gateway(replica, knee=1) as gateway:
+        replica.go.clear()
+        _, writer = await raw_connection(gateway, raw_post(chat()))
+        await until(lambda: replica.open)
+        writer.close()
+        left_at = loop.time()
+        await until(lambda: replica.abandoned)
+        replica.go.set()
+        assert (await gateway.ask(chat())).status == 200
+        assert gateway.tickets[1].admitted_at > left_at + 0.19
+
+
 async def _silent(received):
     await asyncio.Future()
 
@@ -100,7 +116,7 @@ async def test_a_refused_connection_moves_the_request_to_another_replica():
     async with (
         MockReplica() as one,
         MockReplica() as other,
-        watched_gateway(one, other, probe_interval="1h") as gateway,
+        watched_gateway(one, other, probe_interval="1h", queue_max_age="200ms") as gateway,
     ):
         await one.die()
         for _ in range(4):
@@ -116,7 +132,9 @@ async def test_a_refused_connection_moves_the_request_to_another_replica():
 async def test_a_replica_that_never_accepts_is_given_up_in_time():
     async with (
         MockReplica() as replica,
-        watched_gateway(replica, connect_timeout="50ms", probe_interval="1h") as gateway,
+        watched_gateway(
+            replica, connect_timeout="50ms", queue_max_age="200ms", probe_interval="1h"
+        ) as gateway,
     ):
         await replica.die()
         with (
@@ -204,7 +222,7 @@ async def test_sixteen_requests_run_five_at_a_time_in_a_small_pool():
 
 async def test_calls_that_end_in_every_way_leave_nothing_behind():
     async def answer(received):
-        way = received.json["way"]
+        way = received.json.get("way", 200)  # A canary names none.
         if isinstance(way, str):
             await (await received.stream()).write(token())
             await (received.hang_up() if way == "reset" else asyncio.Future())

@@ -52,7 +52,7 @@ async def test_a_removed_replica_finishes_its_streams_and_gets_no_more(zone):
         FakeReplica(routes, "127.0.0.2", old.port) as new,
         watched_gateway(f"dns+http://svc.test:{old.port}", probe_interval="10ms") as gateway,
     ):
-        await until(gateway.is_ready)
+        await until(lambda: gateway.metric("kneegate_replicas_serving"))
         replicas = gateway.gate.fleet.replicas
         old.go.clear()
         async with gateway.post(chat(stream=True)) as stream:

@@ -118,7 +118,6 @@ async def test_llamacpp_with_its_default_four_slots_is_taken_to_share_them(slots
     found = await discover(llamacpp(slots))
     assert astuple(found.size)[:4] == (slots, kv_tokens, 1, 512)
     assert (found.models, found.reading) == (("m", "alias"), Reading(running=2, waiting=1))
-    assert not found.engine.stops_unstreamed_on_hangup
 
 
 async def test_llamacpp_is_sized_without_its_metrics():

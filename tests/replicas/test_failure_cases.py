@@ -71,7 +71,7 @@ async def test_a_replica_that_misses_probes_stays_up_while_it_produces_tokens(mi
         assert (await caller.read()).endswith(DONE)
 
 
-@pytest.mark.parametrize("status", [400, 401, 404, 422, 429, 500, 503])
+@pytest.mark.parametrize("status", [400, 401, 404, 422, 429, 503])
 async def test_error_answers_do_not_mark_a_replica_dead(status, caplog):
     async with (
         FakeReplica(vllm() | {CHAT: status}) as replica,
@@ -83,58 +83,6 @@ async def test_error_answers_do_not_mark_a_replica_dead(status, caplog):
         replica.routes[CHAT] = saying("fine")
         assert await said(gateway) == "fine"
         assert "is down" not in caplog.text
-
-
-async def failing(_):
-    return web.json_response({"error": "out of memory"}, status=500)
-
-
-async def test_a_replica_that_fails_every_request_stops_drawing_them():
-    async with (
-        MockReplica(failing) as broken,
-        MockReplica() as working,
-        watched_gateway(broken, working, **NEVER) as gateway,
-    ):
-        statuses = [(await gateway.ask(chat())).status for _ in range(20)]
-        assert statuses == [500] * 5 + [200] * 15
-
-
-async def test_a_replica_set_aside_for_failing_rejoins_unaided(caplog):
-    async with (
-        MockReplica(failing) as broken,
-        MockReplica() as working,
-        watched_gateway(broken, working, **OFTEN) as gateway,
-    ):
-        for _ in range(5):
-            await gateway.ask(chat())
-        assert "fails every request" in caplog.text
-        await until(lambda: gateway.gate.fleet.replicas[broken.name].serving)
-
-
-async def test_requests_that_fail_anywhere_take_out_no_busy_replica_and_never_the_last():
-    async def failing_on_poison(received):
-        if "poison" in received.json:
-            return await failing(received)
-        await done.wait()
-        return web.json_response({})
-
-    done = asyncio.Event()
-    async with (
-        MockReplica(failing_on_poison) as one,
-        MockReplica(failing_on_poison) as other,
-        watched_gateway(one, other, **NEVER) as gateway,
-    ):
-        model = gateway.gate.fleet.models["m"]
-        calls = asyncio.gather(gateway.ask(chat()), gateway.ask(chat()))
-        await until(lambda: one.open and other.open)
-        for _ in range(20):
-            await gateway.ask(chat(poison=True))
-        assert len(model.serving) == 2
-        done.set()
-        await calls
-        for _ in range(20):
-            await gateway.ask(chat(poison=True))
-        assert len(model.serving) == 1
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -237,7 +185,7 @@ async def test_calls_reach_a_replica_signed_by_a_private_ca(zone, private_ca, sc
     async with FakeReplica(vllm() | {CHAT: saying("fine")}, tls=private_ca.server) as replica:
         url = f"{scheme}://engine.test:{replica.port}"
         async with gateway_in_loop(url, upstream_ca_file=str(private_ca.file)) as gateway:
-            await until(gateway.is_ready)
+            await until(lambda: gateway.metric("kneegate_replicas_serving"))
             assert await said(gateway) == "fine"
             assert replica.last_headers["Host"] == f"engine.test:{replica.port}"
 

@@ -2,19 +2,18 @@ import asyncio
 
 import pytest
 
-from gateway.replicas.client import Trouble
-from gateway.replicas.health import Health
+from policies.reach import Reach, Trouble
 from policies.replica import Reading
 from tests.replicas.fakes import HANG, FakeReplica, after_rounds, llamacpp, models, vllm, watching
 from tests.support.gateways import until
 
 
 def ups_after(trouble, misses_at, output_at=lambda now: -1):
-    health = Health(interval_s=1)
+    health = Reach(interval_s=1)
     health.passed()
     ups = []
     for now in misses_at:
-        health.missed(trouble, output_at(now), now)
+        health.missed(trouble, now, output_at(now), now)
         ups.append(health.up)
     return ups
 
@@ -23,6 +22,14 @@ def test_silence_takes_three_misses_over_two_intervals():
     assert ups_after(Trouble.SILENT, [0, 1, 2]) == [True, True, False]
     assert ups_after(Trouble.SILENT, [0, 60]) == [True, True]
     assert all(ups_after(Trouble.SILENT, [0, 0.1, 0.2, 0.3, 0.4]))
+
+
+@pytest.mark.parametrize(("output_at", "up"), [(0, False), (7, True)])
+def test_probes_that_wait_to_their_end_take_no_longer_to_tell(output_at, up):
+    reach = Reach(interval_s=1)
+    reach.passed()
+    reach.missed(Trouble.SILENT, heard_at=0, output_at=output_at, now=11)
+    assert reach.up == up
 
 
 def test_output_excuses_silence_until_it_stops():
@@ -123,15 +130,16 @@ async def test_a_flood_of_reports_is_not_a_flood_of_probes():
     ):
         watch = watcher[replica.name]
         await until(lambda: watch.state == "up")
-        watch.broke_off()
+        watch.connection_failed()
         await after_rounds(replica, 1)
         for _ in range(50):
             watch.broke_off()
             await asyncio.sleep(0.001)
-        assert (replica.asked["/v1/models"], watch.state) == (2, "up")
+        await until(lambda: replica.asked["/v1/embeddings"] and watch.state == "up")
+        assert (replica.asked["/v1/models"], replica.asked["/v1/chat/completions"]) == (2, 1)
 
 
-async def test_a_failed_connection_takes_a_replica_out_at_once_unless_it_is_the_last():
+async def test_a_failed_connection_takes_a_replica_out_at_once():
     async with (
         FakeReplica(vllm()) as one,
         FakeReplica(vllm()) as other,
@@ -141,7 +149,7 @@ async def test_a_failed_connection_takes_a_replica_out_at_once_unless_it_is_the_
         await until(lambda: all(watch.state == "up" for watch in watches))
         for watch in watches:
             watch.connection_failed()
-        assert [watch.state for watch in watches] == ["down", "up"]
+        assert [watch.state for watch in watches] == ["down", "down"]
         await until(lambda: watcher[one.name].state == "up")
 
 

@@ -32,9 +32,12 @@ class Engine:
     name = "unknown engine"
     owner: str | None = None  # Its cards' `owned_by`, and the prefix of its metrics.
     health_path: str | None = None
+    heartbeat_path: str | None = None  # Answers after any step, and runs one if idle.
     metrics_flag: str | None = None
     sizing_is_costly = False
-    stops_unstreamed_on_hangup = True
+    unstreamed_hangup_lag_s = 0.0  # Until it notices that such a caller has left.
+    slowest_prefill_tokens_per_s = 500.0
+    is_busy_inside_200 = False  # With a full queue it begins a stream, then sends an error.
     reports_usage_unasked = False
 
     def model_names(self, card: Card) -> Iterable[str]:

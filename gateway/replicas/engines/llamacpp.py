@@ -1,5 +1,7 @@
 """llama.cpp's server: fixed slots, no preemption, and no figure for KV use."""
 
+import math
+
 from gateway.replicas.engines.base import Card, Engine, Fetch, Size, count
 from gateway.replicas.metrics_page import MetricsPage
 from policies.replica import Reading
@@ -13,7 +15,8 @@ class LlamaCpp(Engine):
     owner = "llamacpp"
     health_path = "/health"
     metrics_flag = "--metrics"
-    stops_unstreamed_on_hangup = False
+    unstreamed_hangup_lag_s = math.inf
+    slowest_prefill_tokens_per_s = 20.0  # On a CPU. Even its metrics wait out a batch.
     reports_usage_unasked = True  # As `timings`, which asking moves to an event of its own.
 
     def model_names(self, card: Card) -> list[str]:

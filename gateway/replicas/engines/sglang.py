@@ -1,4 +1,4 @@
-"""SGLang. Its `/health` generates a token and takes a second or more, so it is never asked."""
+"""SGLang. Its `/health` generates a token and takes a second or more, so probes ask `/ready`."""
 
 from collections import Counter
 
@@ -19,6 +19,9 @@ class Sglang(Engine):
     name = "SGLang"
     owner = "sglang"
     health_path = "/ready"
+    heartbeat_path = "/health_generate"
+    unstreamed_hangup_lag_s = 4.0
+    is_busy_inside_200 = True
     metrics_flag = "--enable-metrics"
     sizing_is_costly = True  # The scheduler answers it, between two steps.
 

@@ -1,0 +1,50 @@
+"""The smallest request that shows whether a replica can generate."""
+
+from typing import Any
+
+import orjson
+
+from gateway.proxy.failures import BUSY, ENGINE_ERROR, failure_in
+from gateway.proxy.routes import CHAT, COMPLETIONS, EMBEDDINGS, Route
+from gateway.proxy.usage import parse
+from gateway.proxy.watching import EventWatch
+from gateway.replicas.client import Client, ProbeError
+from policies.health import Canary
+from policies.reach import Trouble
+
+# The second token takes a decode step. Every engine drops a stream whose caller has left.
+_TWO_TOKENS = {"max_tokens": 2, "stream": True}
+_REQUESTS: dict[Route, dict[str, Any]] = {
+    CHAT: {"messages": [{"role": "user", "content": "Hi"}], **_TWO_TOKENS},
+    COMPLETIONS: {"prompt": "Hi", **_TWO_TOKENS},
+    EMBEDDINGS: {"input": "Hi"},
+}
+_TOO_MANY, _NOT_SERVED = 429, 501
+
+
+async def send_canary(client: Client, model: str) -> Canary:
+    """No list of models says which routes a model serves, so try each in turn."""
+    result = Canary.REFUSED
+    for route, fields in _REQUESTS.items():
+        try:
+            status, body = await client.post(route.path, orjson.dumps({"model": model, **fields}))
+        except ProbeError as error:
+            return Canary.FAILED if error.trouble is Trouble.BROKEN else Canary.UNANSWERED
+        began = status == 200
+        if began and not (status := _failure(route, body)):
+            return Canary.PASSED
+        if status in (BUSY, _TOO_MANY):
+            return Canary.UNANSWERED
+        if status >= ENGINE_ERROR and status != _NOT_SERVED:
+            result = Canary.FAILED
+            if began:  # Before a 200, it may only be llama.cpp's way to refuse the route.
+                break
+    return result
+
+
+def _failure(route: Route, body: bytes) -> int:
+    if (document := parse(body)) is not None:
+        return failure_in(document) or 0
+    watch = EventWatch(route, hide_usage=False)
+    watch.feed(body, last=True)
+    return watch.failure or (0 if watch.finished else ENGINE_ERROR)

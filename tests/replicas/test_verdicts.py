@@ -1,0 +1,261 @@
+"""The verdict on a replica's work, in virtual time."""
+
+import math
+import random
+
+import pytest
+
+from policies.health import Ailment, Canary, Fate, Health, Load
+from policies.principal import Principal
+from policies.replica import Reading
+from policies.ticket import Demand, Ticket
+
+TICK_S = 0.5
+
+
+class Bench:
+    """Drives `Health` as a watch does. A `canary` of None gets no answer."""
+
+    def __init__(self, canary=None, slots=8, reading=None, stand_in=True, interval_s=1):
+        self.health = Health(interval_s)
+        self.canary, self.slots, self.stand_in = canary, slots, stand_in
+        self.reading = reading or (lambda now: Reading())
+        self.heartbeat = False
+        self.now = 100.0
+        self.tickets = []
+        self.canaries = 0
+        self._canary_until = None
+
+    def send(self, streamed=True, prompt_tokens=100, limit=1000):
+        ticket = Ticket("t", Principal("p"), Demand("m", limit, streamed))
+        ticket.prompt_tokens, ticket.admitted_at = prompt_tokens, self.now
+        self.tickets.append(ticket)
+        return ticket
+
+    def token(self, ticket):
+        ticket.first_token_at = ticket.first_token_at or self.now
+        ticket.last_token_at = self.now
+
+    def tick(self):
+        self.now = now = self.now + TICK_S
+        health = self.health
+        if now % 1 == 0:
+            health.observe(self.reading(now), now)
+        health.review(Load(self.tickets, 0, self.slots, 500, self.stand_in), now)
+        if self.heartbeat and health.wants_heartbeat(now):
+            health.worked(now)
+        if self._canary_until is None and health.wants_canary(now):
+            self.canaries += 1
+            self._canary_until = now + health.canary_s
+        if self._canary_until and (self.canary or now >= self._canary_until):
+            self._canary_until = None
+            health.canary_ended(self.canary or Canary.UNANSWERED, now)
+
+    def seconds_until(self, condition, each_tick=lambda: None):
+        """Return infinity if two minutes are not enough."""
+        start = self.now
+        while not condition():
+            if self.now - start > 120:
+                return math.inf
+            each_tick()
+            self.tick()
+        return self.now - start
+
+    def seconds_until_out(self, each_tick=lambda: None):
+        return self.seconds_until(lambda: not self.health.usable, each_tick)
+
+    def fail(self, times=1):
+        for _ in range(times):
+            self.health.failed(self.now)
+
+
+def frozen(running):
+    return lambda now: Reading(running=running, steps_total=9, kv_used_share=0.1)
+
+
+def stepping(now):
+    return Reading(running=8, steps_total=round(now))
+
+
+@pytest.mark.parametrize("canary", [None, Canary.REFUSED])
+@pytest.mark.parametrize("reading", [None, frozen(0), frozen(1), frozen(5)])
+@pytest.mark.parametrize("request_", [{}, {"streamed": False, "limit": 0}])
+def test_a_silent_replica_is_out_within_fifteen_seconds(canary, reading, request_):
+    bench = Bench(canary, reading=reading)
+    assert 10 < bench.seconds_until_out(lambda: bench.send(**request_)) < 14
+    assert bench.health.ailment is Ailment.HUNG
+
+
+@pytest.mark.parametrize("running", [0, 2])
+def test_counters_that_stand_still_leave_long_requests_no_excuse(running):
+    bench = Bench(reading=frozen(running), slots=1)
+    bench.send(streamed=False, prompt_tokens=100_000, limit=None)
+    assert bench.seconds_until_out() < 14
+
+
+def test_a_pool_that_fills_only_as_requests_come_is_no_work():
+    bench = Bench(reading=lambda now: Reading(round(now), kv_used_share=now / 1000, steps_total=9))
+    assert bench.seconds_until_out(bench.send) < 14
+
+
+def test_streams_that_all_stall_after_their_first_tokens_are_a_hang():
+    bench = Bench()
+    assert bench.seconds_until_out(lambda: bench.token(bench.send())) < 14
+
+
+def test_callers_who_give_up_early_do_not_hide_a_hang():
+    bench = Bench()
+
+    def come_and_go():
+        bench.tickets.clear()
+        if bench.now % 3 < 2:
+            bench.send()
+
+    assert bench.seconds_until_out(come_and_go) < 14
+
+
+def test_an_idle_or_streaming_replica_gets_no_canary():
+    bench = Bench()
+    assert bench.seconds_until_out() == math.inf
+    ticket = bench.send()
+    assert bench.seconds_until_out(lambda: bench.token(ticket)) == math.inf
+    assert bench.canaries == 0
+
+
+@pytest.mark.parametrize(
+    "reading",
+    [
+        stepping,
+        lambda now: Reading(generated_tokens_total=round(now)),
+        lambda now: Reading(prompt_tokens_total=round(now)),
+        lambda now: Reading(running=1, steps_total=9, kv_used_share=now / 1000),
+    ],
+)
+def test_work_that_only_the_engine_sees_is_work(reading):
+    bench = Bench(reading=reading)
+    bench.send()
+    assert (bench.seconds_until_out(), bench.canaries) == (math.inf, 0)
+
+
+@pytest.mark.parametrize(
+    "bench", [{"canary": Canary.PASSED}, {"slots": 1}, {"canary": Canary.REFUSED}]
+)
+def test_a_long_unstreamed_answer_without_metrics_is_no_hang(bench):
+    bench = Bench(**bench)
+    bench.send(streamed=False)
+    assert bench.seconds_until_out() == math.inf
+
+
+def test_an_unstreamed_answer_excuses_no_more_than_its_limit_and_its_slot():
+    for slots, limit, seconds in [(1, 100, 24.5), (2, 1000, 11)]:
+        bench = Bench(slots=slots)
+        bench.send(streamed=False, limit=limit)
+        assert bench.seconds_until_out() == seconds
+
+
+@pytest.mark.parametrize("reading", [None, frozen(1)])
+def test_a_prefill_that_nothing_shows_gets_time_by_its_length(reading):
+    bench = Bench(reading=reading)
+    bench.send(prompt_tokens=30_000)
+    assert bench.seconds_until_out() == 64
+
+
+def test_long_prompts_that_keep_coming_do_not_excuse_a_hang():
+    bench = Bench()
+    bench.send()
+    assert bench.seconds_until_out(lambda: bench.now > 105 and bench.send(prompt_tokens=10**5)) < 14
+
+
+@pytest.mark.parametrize(("heartbeat", "out"), [(True, False), (False, True)])
+def test_a_heartbeat_overrules_the_counters_and_a_queued_canary(heartbeat, out):
+    bench = Bench(reading=stepping, slots=1)
+    bench.health.has_heartbeat, bench.heartbeat = True, heartbeat
+    bench.send(streamed=False)
+    bench.fail()
+    assert (bench.seconds_until_out() < 14) == out
+
+
+@pytest.mark.parametrize(("failures", "seconds"), [(1, 4), (5, 0.5)])
+def test_failures_that_the_canary_shares_take_out_even_the_last_replica(failures, seconds):
+    bench = Bench(Canary.FAILED, reading=stepping, stand_in=False)
+    bench.fail(failures)
+    assert bench.seconds_until_out() == seconds
+    assert bench.health.ailment is Ailment.FAILING
+
+
+def test_failures_that_the_canary_does_not_share_are_the_callers():
+    bench = Bench(Canary.PASSED)
+    assert bench.seconds_until_out(lambda: bench.fail(50)) == math.inf
+    assert bench.canaries <= 121
+
+
+@pytest.mark.parametrize(("reading", "out"), [(None, True), (stepping, False)])
+def test_a_replica_that_says_it_is_busy_must_show_work(reading, out):
+    bench = Bench(Canary.UNANSWERED, reading=reading)
+    assert (bench.seconds_until_out(lambda: bench.health.turned_away(bench.now)) < 14) == out
+
+
+def test_only_a_token_lets_it_back():
+    bench = Bench(reading=frozen(2))
+    bench.send()
+    bench.seconds_until_out()
+    bench.tickets, bench.reading = [], stepping
+    assert bench.seconds_until(lambda: bench.health.usable) == math.inf
+    bench.canary = Canary.PASSED
+    assert bench.seconds_until(lambda: bench.health.usable) < 2
+
+
+def test_requests_on_a_hung_replica_move_and_are_then_given_up_unless_it_wakes():
+    bench = Bench()
+    health, ticket = bench.health, bench.send()
+    assert health.fate(ticket, bench.now) is Fate.STAY
+    bench.seconds_until_out()
+    assert [health.fate(ticket, bench.now + s) for s in (0, 12)] == [Fate.MOVE, Fate.GIVE_UP]
+    health.worked(bench.now)
+    assert health.fate(ticket, bench.now + 12) is Fate.STAY
+
+
+def test_without_a_canary_failures_spare_the_last_replica_and_a_busy_one():
+    last, busy = Bench(Canary.REFUSED, stand_in=False), Bench(Canary.REFUSED)
+    busy.send(streamed=False, limit=None)
+    busy.tick()
+    assert last.seconds_until_out(last.fail) == busy.seconds_until_out(busy.fail) == math.inf
+
+
+def test_without_a_canary_one_caller_at_a_time_stands_in():
+    bench = Bench(Canary.REFUSED)
+    health = bench.health
+    assert bench.seconds_until_out(bench.fail) == 3
+    assert bench.seconds_until(lambda: health.on_probation) == 12
+    bench.fail()
+    assert bench.seconds_until(lambda: health.on_probation) == 12
+    ticket = bench.send()
+    assert bench.seconds_until_out() == 11
+    bench.tickets.clear()
+    assert bench.seconds_until(lambda: health.on_probation) == 12
+    ticket = bench.send()
+    assert health.fate(ticket, bench.now) is Fate.STAY
+    assert bench.seconds_until(lambda: not health.ailment, lambda: bench.token(ticket)) == 1.5
+
+
+def test_rarer_probes_lengthen_the_patience():
+    bench = Bench(interval_s=3)
+    bench.send()
+    assert bench.seconds_until_out() == 33
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_no_callers_take_out_a_good_replica_and_none_keep_a_dead_one_in(seed):
+    rng = random.Random(seed)
+    bench = Bench(Canary.PASSED, reading=frozen(2))
+
+    def callers():
+        bench.send(rng.random() < 0.5, rng.randrange(10**5), rng.choice([None, 1, 9999]))
+        bench.tickets = [each for each in bench.tickets[:-1] if rng.random() < 0.7] + bench.tickets[
+            -1:
+        ]
+        bench.fail(rng.choice([0, 0, 0, 9]))
+
+    assert bench.seconds_until_out(callers) == math.inf
+    bench.canary = rng.choice([None, Canary.FAILED, Canary.UNANSWERED])
+    assert bench.seconds_until_out(callers) < 14
