@@ -17,6 +17,9 @@ secret:
   principals: false # Read callers and their keys from its principals.toml.
   upstreamCa: false # Trust its ca.crt for https replicas.
 
+# For one gateway without Redis: a PersistentVolumeClaim of yours, where spent budgets outlive the pod.
+stateClaim: ""
+
 drain:
   delaySeconds: 10 # Time for every proxy to learn that a pod is leaving.
   timeoutSeconds: 900 # Longer than your longest wait and stream together.

@@ -33,7 +33,7 @@ def test_helm_finds_no_fault():
 
 
 @pytest.mark.parametrize("version", ["1.32", "1.36"])
-@pytest.mark.parametrize("flags", [[], ["--set", "gateways=1,secret.principals=true"]])
+@pytest.mark.parametrize("flags", [[], ["--set", "gateways=1,secret.principals=true,stateClaim=c"]])
 def test_the_objects_fit_the_schemas_of_kubernetes(version, flags):
     objects = render(*flags, values=MONITORED).values()
     built_in = [each for each in objects if "." not in each["apiVersion"]]
@@ -62,6 +62,7 @@ def test_monitoring_selects_the_admin_service_and_autoscaling_asks_for_its_job()
         ("settings.REPLICAS=", "Set settings.REPLICAS"),
         ("settings.REDIS_URL=redis://x", "in the Secret, as redis-url"),
         ("settings.DRAIN_TIMEOUT=1h", "see drain"),
+        ("stateClaim=c", "is for gateways: 1"),
         ("monitoring.enabled=false", "needs monitoring"),
         ("settings.TARGET_TTFT=,settings.TARGET_TPOT=", "needs settings.TARGET_TTFT"),
     ],
@@ -72,12 +73,14 @@ def test_values_that_could_not_work_are_refused(change, message):
     assert done.returncode and message in done.stderr
 
 
-async def test_a_gateway_on_the_pods_environment_drains_without_losing_a_stream():
+async def test_a_gateway_on_the_pods_environment_drains_without_losing_a_stream(tmp_path):
     values = "{settings: {KV_TOKENS: 2000000, REQUEST_LOG: off}, drain: {delaySeconds: 3}}"
     pod = pod_of(render(values=values))
     (container,) = pod["containers"]
     variables = {each["name"]: each["value"] for each in container["env"] if "value" in each}
     assert variables["KNEEGATE_KV_TOKENS"] == "2000000"
+    assert variables["KNEEGATE_EXPECTED_GATEWAYS"] == "3"
+    assert variables["KNEEGATE_STATE_DIR"] in [m["mountPath"] for m in container["volumeMounts"]]
     drain_s = int(variables["KNEEGATE_DRAIN_DELAY"]) + int(variables["KNEEGATE_DRAIN_TIMEOUT"])
     assert pod["terminationGracePeriodSeconds"] > drain_s
 
@@ -86,6 +89,7 @@ async def test_a_gateway_on_the_pods_environment_drains_without_losing_a_stream(
             variables |= {
                 "KNEEGATE_REPLICAS": f"dns+{replica.url}",
                 "KNEEGATE_REDIS_URL": redis.url + "\n",
+                "KNEEGATE_STATE_DIR": str(tmp_path),
                 "KNEEGATE_PORT": "tcp://10.96.0.7:8080",
                 "KNEEGATE_SERVICE_PORT_HTTP": "8080",
             }

@@ -3,6 +3,9 @@
 {{- $settings := dict "REDIS_NAMESPACE" (printf "%s.%s" .Release.Namespace .Release.Name | trunc 64) }}
 {{- $_ := set $settings "DRAIN_DELAY" .Values.drain.delaySeconds }}
 {{- $_ := set $settings "DRAIN_TIMEOUT" .Values.drain.timeoutSeconds }}
+{{- $_ := set $settings "EXPECTED_GATEWAYS" (max 1 .Values.gateways) }}
+{{- $_ := set $settings "STATE_DIR" "/var/lib/kneegate" }}
+{{- if and $shared .Values.stateClaim }}{{ fail "stateClaim is for gateways: 1. Several keep their budgets in Redis" }}{{ end }}
 {{- if .Values.secret.principals }}{{ $_ := set $settings "PRINCIPALS_FILE" "/etc/kneegate/principals.toml" }}{{ end }}
 {{- if .Values.secret.upstreamCa }}{{ $_ := set $settings "UPSTREAM_CA_FILE" "/etc/kneegate/ca.crt" }}{{ end }}
 {{- range $name, $value := .Values.settings }}
@@ -41,6 +44,9 @@ spec:
       tolerations: {{ toJson .Values.tolerations }}
       securityContext:
         runAsNonRoot: true
+        {{- if .Values.stateClaim }}
+        fsGroup: 65532 # So that the image's user may write to it.
+        {{- end }}
         seccompProfile: {type: RuntimeDefault}
       topologySpreadConstraints:
         - maxSkew: 1
@@ -87,6 +93,13 @@ spec:
           volumeMounts:
             # The whole directory, since a subPath would never see the Secret change.
             - {name: secret, mountPath: /etc/kneegate, readOnly: true}
+            - {name: state, mountPath: /var/lib/kneegate}
       volumes:
+        - name: state
+          {{- with .Values.stateClaim }}
+          persistentVolumeClaim: {claimName: {{ quote . }} }
+          {{- else }}
+          emptyDir: {}
+          {{- end }}
         - name: secret
           secret: {secretName: {{ .Values.secret.name }}, optional: true}
