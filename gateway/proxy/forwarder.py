@@ -57,7 +57,7 @@ class Forwarder:
         finally:
             if ticket.outcome is None:
                 gate.finish(ticket, Outcome.CANCELLED)
-            self._recorder.finished(ticket, self._loop.time())
+            self._recorder.finished(ticket, self._loop.time(), call.status, call.replica)
 
     async def keep_watch(self) -> None:
         """Enforce the timeouts of all relays and idle connections, until cancelled."""
