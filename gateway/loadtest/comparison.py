@@ -1,11 +1,14 @@
 """Runs of one schedule side by side: the tables, and the verdict in words."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain, islice, zip_longest
 
+from gateway.loadtest import lab
 from gateway.loadtest.records import Outcome
 from gateway.loadtest.runs import About, Run
 from gateway.loadtest.summary import Engines, Service, Spread, Summary
+from gateway.loadtest.terminal import printable, table_text
 
 Table = list[list[str]]
 Grouping = Callable[[Summary], Mapping[str, Service]]
@@ -19,6 +22,31 @@ OUTCOME_NAMES = {outcome.value: outcome.value.replace("_", " ") for outcome in O
 
 _MOST_GROUPS = 12
 _NOTABLE_SHARE = 0.05
+
+
+@dataclass(frozen=True, slots=True)
+class Loss:
+    """A group that has notably fewer requests on target in the best run than in another."""
+
+    kind: str
+    group: str
+    other_run: str
+    ours: Service
+    theirs: Service
+
+    @property
+    def requests(self) -> int:
+        return self.theirs.good - self.ours.good
+
+    @property
+    def share(self) -> float:
+        return self.theirs.good_share - self.ours.good_share
+
+    def __str__(self) -> str:
+        return (
+            f"{self.kind} {self.group} has {self.ours.good_share:.0%} on target, "
+            f"where {self.other_run} gives it {self.theirs.good_share:.0%}"
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,15 +82,44 @@ class Comparison:
         """The groupings that tell some requests from others."""
         return [kind for kind in GROUPINGS if len(self._services(kind)) > 1]
 
+    @property
+    def ranked(self) -> list[tuple[str, Summary]]:
+        """The runs by their requests on target, the best first."""
+        return sorted(self.summaries.items(), key=lambda pair: -pair[1].total.good)
+
+    def losses(self, kind: str) -> list[Loss]:
+        """Return who pays for the best run, first those who lose the most requests."""
+        (_, best), *others = self.ranked
+        losses = [
+            Loss(kind, group, label, ours, GROUPINGS[kind](summary)[group])
+            for label, summary in others
+            for group, ours in GROUPINGS[kind](best).items()
+        ]
+        notable = (loss for loss in losses if loss.share >= _NOTABLE_SHARE)
+        return sorted(notable, key=lambda loss: (-loss.requests, -loss.share))
+
     def groups(self, kind: str) -> dict[str, int]:
-        """Return the largest groups in their own order, with how many requests each has."""
-        services = self._services(kind)
-        largest = set(sorted(services, key=lambda name: -services[name].planned)[:_MOST_GROUPS])
-        return {name: each.planned for name, each in services.items() if name in largest}
+        """Return the groups to show in their own order, with how many requests each has.
+
+        Where there are too many, those who pay, the worst served and the largest take turns.
+        """
+        services = GROUPINGS[kind](self.ranked[0][1])
+        losses = self.losses(kind)
+        missing = {name: each for name, each in services.items() if each.good < each.planned}
+        rankings = (
+            [loss.group for loss in losses],
+            [loss.group for loss in sorted(losses, key=lambda loss: -loss.share)],
+            sorted(missing, key=lambda name: (missing[name].good_share, -missing[name].planned)),
+            sorted(services, key=lambda name: -services[name].planned),
+        )
+        in_turn = dict.fromkeys(chain.from_iterable(zip_longest(*rankings)))
+        shown = {*islice((name for name in in_turn if name is not None), _MOST_GROUPS)}
+        return {name: each.planned for name, each in services.items() if name in shown}
 
     def heading(self, kind: str) -> str:
-        count = len(self._services(kind))
-        return kind if count <= _MOST_GROUPS else f"{kind}, {_MOST_GROUPS} largest of {count:,}"
+        if (count := len(self._services(kind))) > _MOST_GROUPS:
+            return f"{kind}: {_MOST_GROUPS} worst off or largest of {count:,}"
+        return f"{kind} in tokens" if kind == "prompt length" else kind
 
     def _services(self, kind: str) -> Mapping[str, Service]:
         return GROUPINGS[kind](next(iter(self.summaries.values())))
@@ -78,7 +135,7 @@ def seconds(value: float | None) -> str:
 
 def verdict(comparison: Comparison) -> list[str]:
     """Name the run with the most requests on target, and what that costs."""
-    ranked = sorted(comparison.summaries.items(), key=lambda pair: -pair[1].total.good)
+    ranked = comparison.ranked
     (label, best), others = ranked[0], dict(ranked[1:])
     total = best.total
     score = f"{total.good:,} of {total.planned:,} on target ({total.good_share:.0%})"
@@ -93,33 +150,28 @@ def verdict(comparison: Comparison) -> list[str]:
     if tied:
         return [f"A tie between {' and '.join([label, *tied])}: {score}."]
     rest = ", ".join(f"{summary.total.good:,} for {name}" for name, summary in others.items())
-    price = "; ".join(_prices(best, others)) or "no fewer answers, and no group notably worse off"
+    prices = [*_fewer_answers(best, others), *map(str, _worst_losses(comparison))]
+    price = "; ".join(prices) or "no fewer answers, and no group notably worse off"
     return [f"Best: {label}, with {score}, against {rest}.", f"Its price: {price}."]
 
 
-def _prices(best: Summary, others: Mapping[str, Summary]) -> list[str]:
+def _fewer_answers(best: Summary, others: Mapping[str, Summary]) -> Iterator[str]:
     def completed(summary: Summary) -> int:
         return summary.total.outcomes[Outcome.COMPLETED]
 
-    prices = []
     fullest = max(others, key=lambda name: completed(others[name]))
     if (fewer := completed(others[fullest]) - completed(best)) > 0:
         rejected = best.total.outcomes[Outcome.REJECTED]
-        prices.append(f"{fewer:,} fewer answers than {fullest}, with {rejected:,} rejected")
-    losses = [
-        (
-            theirs.good - ours.good,
-            f"{kind} {group} has {ours.good_share:.0%} on target, "
-            f"where {name} gives it {theirs.good_share:.0%}",
-        )
-        for kind, grouping in GROUPINGS.items()
-        for name, summary in others.items()
-        for group, ours in grouping(best).items()
-        if (theirs := grouping(summary)[group]).good_share - ours.good_share >= _NOTABLE_SHARE
-    ]
-    if losses:
-        prices.append(max(losses, key=lambda loss: loss[0])[1])
-    return prices
+        yield f"{fewer:,} fewer answers than {fullest}, with {rejected:,} rejected"
+
+
+def _worst_losses(comparison: Comparison) -> Iterator[Loss]:
+    """Yield the principal who pays most, and a group of another kind if it pays more."""
+    most = 0
+    for kind in GROUPINGS:
+        if (losses := comparison.losses(kind)) and losses[0].requests > most:
+            most = losses[0].requests
+            yield losses[0]
 
 
 def overall_table(comparison: Comparison) -> Table:
@@ -176,8 +228,8 @@ def group_table(comparison: Comparison, kind: str) -> Table:
     grouping = GROUPINGS[kind]
     table = [
         [
-            *(kind, "run", "on target", "goodput", *OUTCOME_NAMES.values()),
-            *("first output*", "gap*", "KV share"),
+            *(kind, "run", "on target", "goodput, requests/s", *OUTCOME_NAMES.values()),
+            *("first output*", "time per token*", "gap*", "KV share"),
         ]
     ]
     for group in comparison.groups(kind):
@@ -187,7 +239,7 @@ def group_table(comparison: Comparison, kind: str) -> Table:
                 [
                     *(group, label, f"{service.good_share:.0%}", f"{service.goodput_per_s:.2f}"),
                     *(f"{service.outcomes[key]:,}" for key in OUTCOME_NAMES),
-                    *(_percentiles(service.ttft_s), _percentiles(service.gap_s)),
+                    *map(_percentiles, (service.ttft_s, service.tpot_s, service.gap_s)),
                     f"{service.kv_token_s / (summary.total.kv_token_s or 1):.0%}",
                 ]
             )
@@ -205,29 +257,21 @@ def reasons(comparison: Comparison) -> list[str]:
 
 
 def as_text(comparison: Comparison) -> str:
-    lines = [
-        comparison.full_title,
-        comparison.terms,
-        "",
-        *aligned(overall_table(comparison)),
-        PERCENTILES_NOTE,
-        *_shares_text(comparison),
-        "",
-        *reasons(comparison),
-        *verdict(comparison),
-    ]
-    return "\n".join("".join(c if c.isprintable() else "?" for c in line) for line in lines)
+    """Without the `lab` extra the tables are left out, so that a run still ends well."""
+    head = map(printable, (comparison.full_title, comparison.terms))
+    tail = map(printable, (*reasons(comparison), *verdict(comparison)))
+    tables = _tables_text(comparison) if lab.is_installed() else [f"Note: {lab.ADVICE}"]
+    return "\n\n".join(["\n".join(head), *tables, "\n".join(tail)])
 
 
-def _shares_text(comparison: Comparison) -> list[str]:
-    lines = []
+def _tables_text(comparison: Comparison) -> Iterator[str]:
+    yield f"{table_text(overall_table(comparison))}\n{PERCENTILES_NOTE}"
     for kind in comparison.kinds:
         table = [[f"on target by {comparison.heading(kind)}", *comparison.runs]]
         for group, planned in comparison.groups(kind).items():
             services = (GROUPINGS[kind](each)[group] for each in comparison.summaries.values())
             table.append([f"{group} ({planned:,})", *(f"{s.good_share:.0%}" for s in services)])
-        lines += ["", *aligned(table)]
-    return lines
+        yield table_text(table)
 
 
 def aligned(table: Sequence[Sequence[str]]) -> list[str]:

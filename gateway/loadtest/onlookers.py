@@ -2,20 +2,17 @@
 
 import asyncio
 import signal
-import sys
-import time
 from collections import Counter
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Self
 
-from gateway.loadtest import runs
+from gateway.loadtest import runs, terminal
 from gateway.loadtest.player import Player
 from gateway.loadtest.records import EngineSample, Outcome, Record
 from gateway.loadtest.trial import Onlooker
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-_TERMINAL_EVERY_S = 0.5
-_LOG_EVERY_S = 10.0
 
 
 class Progress(Onlooker):
@@ -25,18 +22,17 @@ class Progress(Onlooker):
         self._name = name
         self._planned = 0
         self._changes: Counter[Outcome] = Counter()
-        self._on_terminal = sys.stderr.isatty()
-        self._shown_at = time.monotonic()
+        self._stack = ExitStack()
 
     def __enter__(self) -> Self:
         self._handlers = {number: signal.getsignal(number) for number in _STOP_SIGNALS}
+        self._show = self._stack.enter_context(terminal.progress(self._name))
         return self
 
     def __exit__(self, *_: object) -> None:
         for number, handler in self._handlers.items():
             signal.signal(number, handler)
-        if self._on_terminal:
-            print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+        self._stack.close()
 
     def started(self, player: Player, blank: runs.Run) -> None:
         self._planned = len(player.records)
@@ -55,18 +51,13 @@ class Progress(Onlooker):
         self._changes[record.outcome] += 1
 
     def ticked(self, now_s: float, sample: EngineSample | None) -> None:
-        every_s = _TERMINAL_EVERY_S if self._on_terminal else _LOG_EVERY_S
-        if time.monotonic() - self._shown_at < every_s:
-            return
-        self._shown_at = time.monotonic()
         sent, completed = self._changes[Outcome.IN_FLIGHT], self._changes[Outcome.COMPLETED]
         ended = self._changes.total() - sent
-        line = (
-            f"{self._name}: {now_s:,.0f} s, sent {sent:,} of {self._planned:,}, "
+        detail = (
+            f"{now_s:,.0f} s, sent {sent:,} of {self._planned:,}, "
             f"{sent - ended:,} open, {completed:,} completed, {ended - completed:,} unanswered"
         )
-        start, end = ("\r\x1b[K", "") if self._on_terminal else ("", "\n")
-        print(start + line, end=end, file=sys.stderr, flush=True)
+        self._show(detail, ended, self._planned)
 
 
 class Journal(Progress):

@@ -1,15 +1,15 @@
 """The HTML report: one page that needs no network and runs no script."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from html import escape
 
+from gateway.loadtest import charts
 from gateway.loadtest import comparison as compared
-from gateway.loadtest import plots
 from gateway.loadtest.comparison import GROUPINGS, OUTCOME_NAMES, Comparison, Table
 from gateway.loadtest.records import Outcome, Record
 from gateway.loadtest.runs import Run
 
-_SOONEST_PLOTTED_S = 0.01
+_MOST_POINTS = 400
 _FATE_COLOURS = {
     "on target": "#1a7f4b",
     "completed late": "#c98a00",
@@ -28,12 +28,18 @@ h2 { margin: 36px 0 4px; padding-top: 16px; border-top: 2px solid #222 }
 .note { color: #555; font-size: 13px; margin: 4px 0 }
 .plots { display: grid; gap: 16px; margin: 16px 0; align-items: start;
          grid-template-columns: repeat(auto-fill, minmax(min(100%, 460px), 1fr)) }
-.table { overflow-x: auto; margin: 8px 0 }
-table { border-collapse: collapse; font-size: 13px; font-variant-numeric: tabular-nums }
+figure { margin: 0 }
+figure svg { width: 100%; height: auto }
+.table { overflow: auto; max-height: 80vh; margin: 8px 0 }
+table { border-spacing: 0; font-size: 13px; font-variant-numeric: tabular-nums }
 th, td { padding: 3px 8px; border-bottom: 1px solid #e4e4e4; text-align: right;
          white-space: nowrap }
 th { white-space: normal; overflow-wrap: normal; vertical-align: bottom }
-th:first-child, td:first-child { text-align: left; padding-left: 0 }
+th, td:first-child { position: sticky; background: #fff }
+th { top: 0; z-index: 1 }
+th:first-child { z-index: 2 }
+th:first-child, td:first-child { left: 0; text-align: left; padding-left: 0; white-space: normal;
+                                 min-width: 110px }
 summary { cursor: pointer; font-weight: 600; margin-top: 10px }
 """
 
@@ -54,9 +60,9 @@ def report_page(comparisons: Sequence[Comparison], overview: Table | None = None
 
 def _section(comparison: Comparison) -> str:
     kinds = comparison.kinds
-    charts = [
+    plots = [
         _fates_chart(comparison),
-        _first_output_chart(comparison),
+        *_latency_charts(comparison),
         *_engine_charts(comparison),
         *(_group_chart(comparison, kind) for kind in kinds),
     ]
@@ -66,7 +72,7 @@ def _section(comparison: Comparison) -> str:
             _element("h2", comparison.full_title),
             _note(comparison.terms),
             f'<p class="verdict">{"<br>".join(map(escape, compared.verdict(comparison)))}</p>',
-            f'<div class="plots">{"".join(charts)}</div>',
+            f'<div class="plots">{"".join(plots)}</div>',
             _details(
                 "All figures",
                 _table(compared.overall_table(comparison)),
@@ -92,34 +98,57 @@ def _fates_chart(comparison: Comparison) -> str:
         fates = {OUTCOME_NAMES[key]: count for key, count in summary.total.outcomes.items()}
         late = fates.pop(Outcome.COMPLETED) - summary.total.good
         bars[label] = {"on target": summary.total.good, "completed late": late, **fates}
-    return plots.stacked_chart("What became of every planned request", bars, _FATE_COLOURS)
+    title = "What became of every planned request"
+    chart = charts.stacked_bars(title, bars, "requests", _FATE_COLOURS)
+    return _figure(title, chart, height_in=1.4 + 0.45 * len(bars))
 
 
-def _first_output_chart(comparison: Comparison) -> str:
-    curves = {label: _first_output_curve(run.records) for label, run in comparison.runs.items()}
-    target_s = next(iter(comparison.runs.values())).targets.ttft_s
-    end_s = max([target_s, *(curve[-1][0] for curve in curves.values() if curve)])
-    return plots.line_chart(
-        "First output of the completed (count), as a share of all planned",
-        {
-            f"{label} ({len(curve):,})": [*curve, (end_s, curve[-1][1])] if curve else []
-            for label, curve in curves.items()
-        },
-        "seconds from planned arrival to first output",
-        log_x=True,
-        percent=True,
-        x_marks={"target": target_s},
+def _latency_charts(comparison: Comparison) -> list[str]:
+    targets = next(iter(comparison.runs.values())).targets
+    return [
+        _latency_chart(
+            comparison,
+            "First output",
+            "seconds from planned arrival",
+            lambda record: record.ttft_s,
+            targets.ttft_s,
+        ),
+        _latency_chart(
+            comparison,
+            "Time per token",
+            "milliseconds a token, as an answer's mean",
+            lambda record: record.tpot_s and 1000 * record.tpot_s,
+            1000 * targets.tpot_s,
+        ),
+    ]
+
+
+def _latency_chart(
+    comparison: Comparison,
+    title: str,
+    unit: str,
+    latency_of: Callable[[Record], float | None],
+    target: float,
+) -> str:
+    """Each curve levels off short of the top by the requests that went unanswered."""
+    curves = {}
+    for label, run in comparison.runs.items():
+        completed = [record for record in run.records if record.outcome is Outcome.COMPLETED]
+        measured = (latency for latency in map(latency_of, completed) if latency is not None)
+        latencies = sorted(max(target / 100, latency) for latency in measured)
+        requests = len(latencies) + len(run.records) - len(completed)
+        curve = [(latency, rank / requests) for rank, latency in enumerate(latencies, start=1)]
+        thinned = [*curve[: -1 : len(curve) // _MOST_POINTS + 1], *curve[-1:]]
+        curves[f"{label} ({len(curve):,})"] = thinned
+    end = 1.5 * max([target, *(curve[-1][0] for curve in curves.values() if curve)])
+    for curve in filter(None, curves.values()):
+        curve[:] = [(curve[0][0], 0), *curve, (end, curve[-1][1])]
+    title += " (answers measured)"
+    y_label = "% of requests at least this fast"
+    marks = {"target": target}
+    return _figure(
+        title, charts.lines(title, curves, unit, y_label, log_x=True, percent=True, x_marks=marks)
     )
-
-
-def _first_output_curve(records: Sequence[Record]) -> plots.Points:
-    """The curve is over all planned requests, so it levels off short by the unanswered ones."""
-    times_s = sorted(
-        max(_SOONEST_PLOTTED_S, record.ttft_s or 0.0)
-        for record in records
-        if record.outcome is Outcome.COMPLETED
-    )
-    return [(time_s, rank / len(records)) for rank, time_s in enumerate(times_s, start=1)]
 
 
 def _group_chart(comparison: Comparison, kind: str) -> str:
@@ -130,25 +159,31 @@ def _group_chart(comparison: Comparison, kind: str) -> str:
         }
         for group, planned in comparison.groups(kind).items()
     }
-    return plots.bar_chart(
-        f"On target by {comparison.heading(kind)} (planned)", groups, percent=True
-    )
+    title = f"By {comparison.heading(kind)}"
+    chart = charts.bars(title, groups, "% on target (of so many requests)", percent=True)
+    return _figure(title, chart, height_in=1.3 + len(groups) * (0.08 + 0.15 * len(summaries)))
 
 
 def _engine_charts(comparison: Comparison) -> list[str]:
-    charts = []
-    for title, figure in (
-        ("KV occupancy of the engines", "kv_usage"),
-        ("Requests waiting inside the engines", "waiting"),
+    figures = []
+    for title, figure, unit in (
+        ("KV occupancy of the engines", "kv_usage", "% of the KV pool"),
+        ("Requests waiting inside the engines", "waiting", "requests"),
     ):
         series = {label: _engine_series(run, figure) for label, run in comparison.runs.items()}
         if any(value for points in series.values() for _, value in points):
             percent = figure == "kv_usage"
-            charts.append(plots.line_chart(title, series, "seconds into the run", percent=percent))
-    return charts
+            chart = charts.lines(title, series, "seconds into the run", unit, percent=percent)
+            figures.append(_figure(title, chart))
+    return figures
 
 
-def _engine_series(run: Run, figure: str) -> plots.Points:
+def _figure(title: str, chart: charts.Chart, height_in: float = 3.4) -> str:
+    svg = charts.svg(chart, height_in=height_in)
+    return f'<figure aria-label="{escape(title)}">{svg}</figure>'
+
+
+def _engine_series(run: Run, figure: str) -> charts.Points:
     values = ((sample.at_s, getattr(sample, figure)) for sample in run.samples)
     return [(at_s, value) for at_s, value in values if value is not None]
 

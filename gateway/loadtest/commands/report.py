@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from gateway.errors import UsageError
+from gateway.loadtest import lab
 from gateway.loadtest.commands import options
 from gateway.loadtest.comparison import Comparison, as_text
 from gateway.loadtest.page import report_page
@@ -28,6 +29,7 @@ def main(argv: list[str]) -> int:
     )
     options.add_targets(parser, ttft="the first run's", tpot="the first run's")
     arguments = parser.parse_args(argv)
+    lab.require()
 
     directories = dict.fromkeys(run for path in arguments.runs for run in _runs_in(path))
     stored = {directory: read_run(directory) for directory in directories}
