@@ -49,7 +49,7 @@ def _asks_for_text(row: Row, has_routes: bool) -> bool:
 
 
 def is_bench_result(document: dict[str, Any]) -> bool:
-    return "input_lens" in document or "total_input_tokens" in document
+    return "input_lens" in document or document.keys() >= {"total_input_tokens", "completed"}
 
 
 def bench_result(path: Path, document: dict[str, Any]) -> list[Row]:

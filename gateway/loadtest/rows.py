@@ -17,6 +17,7 @@ from gateway.loadtest.schedule import MAX_TOKENS
 
 _SEPARATORS = ",;\t|"
 _COMMENTS = ("#", "//", "```")
+_COMMENT_LINES = re.compile(r"(\s*(#|//|```).*)*+\s*")
 _HEADER_WITHIN_LINES = 50
 _FLAGS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 _GROUPED = re.compile(r"[1-9]\d{0,2}(?:([,. '’\u00a0\u202f_])\d{3})(?:\1\d{3})*")  # noqa: RUF001
@@ -131,6 +132,12 @@ def read_text(path: Path) -> str:
     return text
 
 
+def past_comments(text: str, start: int = 0) -> int:
+    """Return where the text goes on, after any comments and white space at `start`."""
+    comments = _COMMENT_LINES.match(text, start)
+    return comments.end() if comments else start
+
+
 def parse_rows(
     path: Path, text: str, columns: Mapping[str, str], required: Collection[str]
 ) -> Iterator[Row]:
@@ -138,7 +145,7 @@ def parse_rows(
 
     A heading is looked up in lower case, with its letters and digits only.
     """
-    if re.match(r"(\s*(#|//|```).*\n)*+\s*\{", text):
+    if text.startswith("{", past_comments(text)):
         return _json_rows(path, text, columns, required)
     if re.match(r"\s*\[\s*\{", text):
         raise UsageError(f"{path}: this is a JSON array; write one object a line (jq -c '.[]')")

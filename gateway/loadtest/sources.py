@@ -1,18 +1,16 @@
 """Tells what kind of file a trace is, and brings it to rows of one request each."""
 
-from contextlib import suppress
+import json
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import orjson
-
 from gateway.errors import UsageError
 from gateway.loadtest import logs, weka
 from gateway.loadtest.columns import COLUMNS, LENGTHS, OFFSETS_S, Reading
 from gateway.loadtest.logs import Tell
-from gateway.loadtest.rows import Row, columns_of, parse_rows, read_text
+from gateway.loadtest.rows import Row, columns_of, parse_rows, past_comments, read_text
 from gateway.loadtest.schedule import MAX_REQUESTS, MAX_TOKENS
 
 _MODELS_NAMED = 5
@@ -24,7 +22,7 @@ def read_source(path: Path, reading: Reading, tell: Tell) -> tuple[list[Row], Re
         rows = weka.recordings((file, _recording(file)) for file in sorted(path.glob("*.json")))
         return _some(path, rows), reading
     text = read_text(path)
-    document = _document(text)
+    document = _document(path, text)
     if weka.is_recording(document):
         return _some(path, weka.recordings([(path, document)])), reading
     if logs.is_bench_result(document):
@@ -34,8 +32,9 @@ def read_source(path: Path, reading: Reading, tell: Tell) -> tuple[list[Row], Re
     if _ends_in_totals(rows):
         rows.pop()
     columns = columns_of(rows)
-    if reading.model or columns.isdisjoint(OFFSETS_S):
-        rows = _of_model(rows, reading.model, tell)
+    if not columns.isdisjoint(OFFSETS_S):
+        return _of_model(rows, reading.model, tell) if reading.model else rows, reading
+    rows = _of_model(rows, reading.model, tell)
     if logs.is_gateway_log(columns):
         rows, reading = logs.gateway_log(rows, reading, tell), replace(reading, time_marks="end")
     elif "log_type" in columns:  # BurstGPT, in which a request that failed has no output.
@@ -53,16 +52,29 @@ def _some(path: Path, rows: list[Row]) -> list[Row]:
     return rows
 
 
-def _document(text: str) -> dict[str, Any]:
-    """Return the one JSON object that the text is, or an empty one."""
-    with suppress(orjson.JSONDecodeError):
-        if isinstance(document := orjson.loads(text), dict):
-            return document
-    return {}
+def _document(path: Path, text: str) -> dict[str, Any]:
+    """Return the recording or result that the text is, or else an empty object."""
+    start = past_comments(text)
+    try:
+        # Not orjson, which refuses the Infinity that Python writes into a result.
+        document, end = json.JSONDecoder().raw_decode(text, start)
+    except json.JSONDecodeError as error:
+        if text.startswith("{\n", start):
+            raise UsageError(f"{path}, line {error.lineno}: not JSON: {error.msg}") from None
+        return {}
+    except (ValueError, RecursionError):
+        return {}
+    if not isinstance(document, dict):
+        return {}
+    if not (weka.is_recording(document) or logs.is_bench_result(document)):
+        return {}
+    if past_comments(text, end) < len(text):
+        raise UsageError(f"{path}: more follows the first result or session; give one in a file")
+    return document
 
 
 def _recording(path: Path) -> dict[str, Any]:
-    if not weka.is_recording(document := _document(read_text(path))):
+    if not weka.is_recording(document := _document(path, read_text(path))):
         raise UsageError(f"{path}: not a whole JSON object with block_size and requests")
     return document
 

@@ -1,6 +1,7 @@
 """Logs of real traffic, and files whose columns have familiar names but other meanings."""
 
 import json
+import math
 
 import pytest
 
@@ -101,7 +102,8 @@ BENCH = {"total_input_tokens": 30, "input_lens": [10, 20], "output_lens": [4, 1]
 
 def test_a_result_of_vllm_bench_serve(read):
     result = BENCH | {"start_times": [8001.5, 8003.0], "errors": ["", "Bad Gateway"]}
-    assert brief(read(json.dumps(result, indent=2))) == [(0, 10, 4), (1.5, 20, 4)]
+    pasted = f"```json\n{json.dumps(result | {'burstiness': math.inf}, indent=2)}\n```"
+    assert brief(read(pasted)) == [(0, 10, 4), (1.5, 20, 4)]
     assert brief(read([BENCH], spacing_s=2)) == [(0, 10, 4), (2, 20, 1)]
 
 
@@ -165,7 +167,9 @@ def test_other_meanings_are_read_rightly(read, content, options, expected):
             [{"offset_s": 0, "new": 5, "prompt_tokens": 90, "out": 1}],
             "two fields give prompt_tokens",
         ),
-        ([{"total_input_tokens": 30}], "--save-detailed"),
+        ([{"total_input_tokens": 30, "completed": 2}], "--save-detailed"),
+        ([BENCH, BENCH], "give one in a file"),
+        ('{\n"input_lens": [1,\n}', "line 3: not JSON"),
         ([BENCH | {"output_lens": [4]}], "output_lens must list a value for each request"),
         ([LOG[5]], "no request was answered"),
         ("offset_s,new,out,hidden_tokens\n0,5,5,5", "must exceed hidden_tokens"),

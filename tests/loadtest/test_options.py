@@ -1,8 +1,8 @@
-from argparse import ArgumentTypeError
+from argparse import ArgumentParser, ArgumentTypeError
 
 import pytest
 
-from gateway.loadtest.commands.options import server_url
+from gateway.loadtest.commands.options import add_targets, server_url
 
 
 @pytest.mark.parametrize(
@@ -27,3 +27,11 @@ def test_a_url_names_one_server_and_holds_no_secret(text):
     with pytest.raises(ArgumentTypeError) as raised:
         server_url(text)
     assert "secret" not in str(raised.value)
+
+
+@pytest.mark.parametrize("flags", [["--ttft", "2000"], ["--tpot", "50"]])
+def test_a_target_that_looks_like_milliseconds_needs_its_unit(flags, capsys):
+    add_targets(parser := ArgumentParser())
+    with pytest.raises(SystemExit):
+        parser.parse_args(flags)
+    assert f"{flags[1]}ms" in capsys.readouterr().err
