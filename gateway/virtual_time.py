@@ -85,5 +85,12 @@ class VirtualLoop(asyncio.BaseEventLoop):
 
 def run(main: Coroutine[Any, Any, T]) -> T:
     """Return the coroutine's result. A callback that raises ends the run."""
+    results = []
+
+    async def keep_result() -> None:
+        # Not the task's own result, of which the runner makes a `repr` as it unhooks Ctrl-C.
+        results.append(await main)
+
     with asyncio.Runner(loop_factory=VirtualLoop) as runner:
-        return runner.run(main)
+        runner.run(keep_result())
+    return results[0]

@@ -127,6 +127,19 @@ def _watch(gate: Gate, replicas: Mapping[str, Driver]) -> None:
     asyncio.get_running_loop().call_later(_READING_EVERY_S, _watch, gate, replicas)
 
 
+def _follow(setup: Gateways, gate: Gate, replicas: Mapping[str, Driver]) -> dict[str, Progress]:
+    progress = {name: Progress(gate, replica) for name, replica in replicas.items()}
+
+    def catch_up() -> None:
+        for each in progress.values():
+            each.catch_up()
+
+    gate.before_deciding = catch_up
+    if setup.rules.learning:
+        _repeat(catch_up, setup.progress_every_s)
+    return progress
+
+
 def _repeat(callback: Callable[[], None], every_s: float) -> None:
     callback()
     asyncio.get_running_loop().call_later(every_s, _repeat, callback, every_s)
@@ -139,31 +152,27 @@ class _Relay:
         self, setup: Gateways, gates: Sequence[Gate], replicas: Mapping[str, Driver]
     ) -> None:
         self._setup = setup
-        told = [(gate, Progress(gate, replicas.values())) for gate in gates]
-        if setup.rules.learning:
-            for _, progress in told:
-                _repeat(progress.catch_up, setup.progress_every_s)
-        self._gates = cycle(told)
+        self._gates = cycle([(gate, _follow(setup, gate, replicas)) for gate in gates])
         self._replicas = replicas
         self._text_numbers: dict[str, int] = defaultdict(count().__next__)
 
     async def send(self, request: Request, record: Record, clock: Clock) -> Outcome:
         (gate, progress), ticket = next(self._gates), self._ticket(request)
         try:
-            record.replica = (await gate.admit(ticket)).name
+            name = record.replica = (await gate.admit(ticket)).name
         except Refused as refusal:
             record.reason, record.retry_after_s = refusal.reason.value, refusal.retry_after_s
             return outcome_of_error(refusal.reason.status)
 
-        replica, running = self._replicas[record.replica], SimulatedAnswer(request)
+        replica, running = self._replicas[name], SimulatedAnswer(request)
         if streamed := ticket.demand.streamed:
-            progress.open(ticket, replica, running)
+            progress[name].open(ticket, running)
         try:
             try:
                 outcome = await running.run(replica, record, clock)
             finally:
                 if streamed:
-                    progress.close(ticket, replica, running)
+                    progress[name].close(ticket, running)
         except asyncio.CancelledError:
             gate.finish(ticket, tickets.Outcome.CANCELLED)
             raise

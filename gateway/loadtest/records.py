@@ -1,10 +1,11 @@
 """What a run observes: one record for each planned request, and readings of the engines."""
 
-from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections import defaultdict
 from dataclasses import dataclass, field
 from enum import StrEnum
-from itertools import pairwise
+
+NEVER_DUE = "never_due"
+"""The reason of a turn whose time had not come when the run ended. No share counts it."""
 
 
 class Outcome(StrEnum):
@@ -65,14 +66,6 @@ class Record:
             self.gaps_ms[round((now_s - self.last_output_s) * 1000)] += 1
         self.last_output_s = now_s
         self.output_tokens += 1
-
-    def outputs(self, times: Sequence[float], start: float, count_gaps: bool = True) -> None:
-        """Note all the pieces at once, timed on a clock that read `start` as the run began."""
-        if times:
-            self.first_output_s, self.last_output_s = times[0] - start, times[-1] - start
-            self.output_tokens = len(times)
-            if count_gaps:
-                self.gaps_ms = Counter([round((b - a) * 1000) for a, b in pairwise(times)])
 
     @property
     def lag_s(self) -> float | None:

@@ -1,6 +1,7 @@
 """A planned request on a simulated replica, and what its caller sees of the answer."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Callable
 
 from gateway.loadtest.player import Clock
@@ -10,6 +11,7 @@ from gateway.simulator.driver import Driver
 from gateway.simulator.engine import PromptTooLong
 from gateway.simulator.form import Form
 from gateway.simulator.job import Job
+from gateway.simulator.timeline import gaps_ms
 
 
 class SimulatedAnswer:
@@ -49,8 +51,7 @@ class SimulatedAnswer:
             record.reason = "http_400"
             return Outcome.FAILED
         finally:
-            start = asyncio.get_running_loop().time() - clock()
-            record.outputs(self.event_times(), start, replica.count_gaps)
+            self._note_output(record, clock, replica.count_gaps)
         record.output_tokens = job.generated
         record.hidden_tokens = min(self._request.hidden_tokens, job.generated)
         record.counted_prompt_tokens, record.cached_tokens = job.prompt_tokens, job.cached_tokens
@@ -64,3 +65,14 @@ class SimulatedAnswer:
         if 0 < len(token_times) == job.stop_at and job.stop_at not in events:
             times.append(token_times[-1])
         return times
+
+    def _note_output(self, record: Record, clock: Clock, count_gaps: bool) -> None:
+        if not (times := self.event_times()):
+            return
+        start, events = asyncio.get_running_loop().time() - clock(), self.events
+        record.first_output_s, record.last_output_s = times[0] - start, times[-1] - start
+        record.output_tokens = len(times)
+        if count_gaps:
+            by_token = events and events.step == 1
+            gaps = self.job.gaps_ms()[events[0] - 1 : events[-1] - 1] if by_token else []
+            record.gaps_ms = Counter(gaps + gaps_ms(times[len(gaps) :]))

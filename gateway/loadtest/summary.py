@@ -9,7 +9,7 @@ from itertools import accumulate
 from statistics import fmean
 from typing import TypeVar
 
-from gateway.loadtest.records import EngineSample, Outcome, Record, Targets
+from gateway.loadtest.records import NEVER_DUE, EngineSample, Outcome, Record, Targets
 
 K = TypeVar("K", str, int)
 
@@ -52,8 +52,11 @@ class Service:
     """How some requests fared. Latencies are those of the completed ones, lag of all sent."""
 
     planned: int
+    judged: int
+    """Those planned, less the turns that never came due."""
     outcomes: dict[str, int]
     reasons: dict[str, int]
+    retries: int
     good: int
     good_share: float
     goodput_per_s: float
@@ -134,16 +137,19 @@ def _service(records: Sequence[Record], targets: Targets, window_s: float) -> Se
     outcomes = Counter(record.outcome for record in records)
     completed = [record for record in records if record.outcome is Outcome.COMPLETED]
     good = [record for record in completed if record.is_good(targets)]
+    judged = sum(record.reason != NEVER_DUE for record in records)
     gaps_ms: dict[int, int] = defaultdict(int)
     for record in completed:
         for gap_ms, count in record.gaps_ms.items():
             gaps_ms[gap_ms] += count
     return Service(
         planned=len(records),
+        judged=judged,
         outcomes={outcome.value: outcomes[outcome] for outcome in Outcome},
         reasons=dict(Counter(record.reason for record in records if record.reason).most_common()),
+        retries=sum(record.tries - 1 for record in records),
         good=len(good),
-        good_share=len(good) / len(records),
+        good_share=len(good) / judged if judged else 0.0,
         goodput_per_s=len(good) / window_s if window_s else 0.0,
         good_output_tokens=sum(record.output_tokens for record in good),
         output_tokens=sum(record.output_tokens for record in completed),
@@ -179,13 +185,15 @@ def _fairness(principals: Iterable[Service]) -> float | None:
 
     So a flood that is cut back to what the others leave over counts as fair.
     """
-    services = sorted(principals, key=lambda service: service.planned)
+    services = sorted(
+        (service for service in principals if service.judged), key=lambda service: service.judged
+    )
     unshared = float(sum(service.good for service in services))
     if len(services) < 2 or not unshared:
         return None
     ratios = []
     for index, service in enumerate(services):
-        fair_share = min(service.planned, unshared / (len(services) - index))
+        fair_share = min(service.judged, unshared / (len(services) - index))
         unshared -= fair_share
         ratios.append(service.good / fair_share)
     return sum(ratios) ** 2 / (len(ratios) * sum(ratio**2 for ratio in ratios))

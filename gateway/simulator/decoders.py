@@ -5,6 +5,7 @@ from heapq import heappop, heappush
 
 from gateway.simulator.job import Job
 from gateway.simulator.profile import Profile
+from gateway.simulator.timeline import Timeline
 
 _MOST_STEPS_KEPT = 4096
 
@@ -23,13 +24,19 @@ class Decoders:
         self.held_tokens = 0
         self.steps = 0
         """Those that have begun."""
+        self.finished_at = 0.0
+        """When the latest one ended."""
         self._in_step = False
         self._profile = profile
-        self._step_ends: list[float] = []
+        self._timeline = Timeline()
         self._places: dict[Job, _Place] = {}
         self._by_due: list[_Place] = []
         self._growth_by_phase: dict[int, int] = defaultdict(int)
         """The blocks that a step takes, by its number modulo the block size."""
+
+    @property
+    def finished_steps(self) -> int:
+        return self.steps - self._in_step
 
     def add(self, job: Job) -> None:
         """Take a job in between two steps."""
@@ -45,11 +52,11 @@ class Decoders:
         self.count += 1
         self.held_tokens += job.computed
         job.decoding = True
-        job.follow(self._step_ends)
+        job.follow(self._timeline)
 
     def remove(self, job: Job) -> None:
         *_, phase, blocks = self._places.pop(job)
-        job.follow(())
+        job.follow(None)
         job.decoding = False
         job.computed = job.known_tokens - 1 + self._in_step
         self._growth_by_phase[phase] -= blocks
@@ -82,22 +89,24 @@ class Decoders:
 
     def repeat_step(self, ends: list[float]) -> None:
         """End a step at each of these times, and start the next."""
-        self._step_ends += ends
+        self._timeline += ends
+        self.finished_at = ends[-1]
         self.steps += len(ends)
         self.held_tokens += len(ends) * self.count
 
     def finish_step(self, now: float) -> list[Job]:
         """Give each job its token, and take out those that are due."""
         self._in_step = False
-        self._step_ends.append(now)
+        self._timeline.append(now)
+        self.finished_at = now
         due = []
         while self._by_due and self._by_due[0][0] <= self.steps:
             place = heappop(self._by_due)
             if self._places.get(job := place[2]) is place:
                 self.remove(job)
                 due.append(job)
-        if len(self._step_ends) > _MOST_STEPS_KEPT:
-            self._step_ends = []
+        if len(self._timeline) > _MOST_STEPS_KEPT:
+            self._timeline = Timeline()
             for job in self._places:
-                job.follow(self._step_ends)
+                job.follow(self._timeline)
         return due

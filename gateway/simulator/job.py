@@ -3,6 +3,10 @@
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 
+from gateway.simulator.timeline import Timeline, gaps_ms
+
+_NO_STEPS = Timeline()
+
 Span = tuple[Hashable, int]
 """A name for a stretch of text, and its length in tokens.
 
@@ -47,12 +51,14 @@ class Job:
     """Leading blocks that the prefix cache knows."""
 
     _token_times: list[float] = field(default_factory=list, init=False)
-    _step_ends: Sequence[float] = field(default=(), init=False)
+    _timeline: Timeline = field(default_factory=lambda: _NO_STEPS, init=False)
     _steps_before: int = field(default=0, init=False)
+    _stretches: list[tuple[int, Timeline, int, int]] = field(default_factory=list, init=False)
+    """For each stretch of decoding: the tokens before it, and its place on a timeline."""
 
     @property
     def generated(self) -> int:
-        return len(self._token_times) + len(self._step_ends) - self._steps_before
+        return len(self._token_times) + len(self._timeline) - self._steps_before
 
     @property
     def known_tokens(self) -> int:
@@ -72,22 +78,35 @@ class Job:
             return max(1, min(self.first_heard_token, self.stop_at) - self.generated)
         return self.stop_at - self.generated
 
-    def follow(self, step_ends: Sequence[float]) -> None:
-        """From now on, take each time that is added to these as that of a token."""
-        self._token_times += self._step_ends[self._steps_before :]
-        self._step_ends, self._steps_before = step_ends, len(step_ends)
+    def follow(self, timeline: Timeline | None) -> None:
+        """From now on, take each time that is added to the timeline as that of a token."""
+        start, stop = self._steps_before, len(self._timeline)
+        if start < stop:
+            self._stretches.append((len(self._token_times), self._timeline, start, stop))
+            self._token_times += self._timeline[start:]
+        self._timeline = _NO_STEPS if timeline is None else timeline
+        self._steps_before = len(self._timeline)
 
     def add_token(self, now: float) -> None:
         """Take the token that the last chunk of a prompt yields."""
         self._token_times.append(now)
 
     def token_times(self) -> list[float]:
-        self.follow(self._step_ends)
+        self.follow(self._timeline)
         return self._token_times
+
+    def gaps_ms(self) -> list[int]:
+        """Return the gap after each token but the last."""
+        times = self.token_times()
+        gaps: list[int] = []
+        for tokens_before, timeline, start, stop in self._stretches:
+            gaps += gaps_ms(times[len(gaps) : tokens_before + 1])
+            gaps += timeline.gaps_ms(start, stop)
+        return gaps + gaps_ms(times[len(gaps) :])
 
     def time_of(self, token: int) -> float:
         """Return when the job came to have so many tokens."""
         later = token - len(self._token_times)
         if later > 0:
-            return self._step_ends[self._steps_before + later - 1]
+            return self._timeline[self._steps_before + later - 1]
         return self._token_times[token - 1]

@@ -72,6 +72,8 @@ class Pool:
 
     def hold(self, path: Path, start: int, end: int) -> None:
         """Hold these blocks of a path, and cache those that are new. The earlier ones are held."""
+        if start == end:
+            return
         new_blocks = 0
         for key, low, high in _stretches(path, start, end):
             runs = self._runs.setdefault(key, [])
@@ -137,5 +139,5 @@ def _stretches(path: Path, start: int, end: int) -> Iterator[tuple[int, int, int
     for key, low, high in path:
         if low >= end:
             return
-        if high > start and end > start:
+        if high > start:
             yield key, max(low, start), min(high, end)

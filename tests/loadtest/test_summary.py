@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from gateway.loadtest.records import Outcome, Record, Targets
+from gateway.loadtest.records import NEVER_DUE, Outcome, Record, Targets
 from gateway.loadtest.summary import Spread, spread, summarize
 
 
@@ -23,6 +23,13 @@ def test_percentiles_are_values_that_occurred():
     assert spread(Counter([4, 1, 3, 2])) == Spread(4, 2.5, 2, 4, 4, 4)
     assert spread(Counter(range(1, 101))) == Spread(100, 50.5, 50, 90, 99, 100)
     assert spread({}) == Spread(0, None, None, None, None, None)
+
+
+def test_turns_that_never_came_due_are_left_out_of_shares():
+    never_due = Record("later", "b", "default", 100, reason=NEVER_DUE)
+    summary = summary_of(record(1), record(3), never_due)
+    assert (summary.total.planned, summary.total.judged, summary.total.good_share) == (3, 2, 0.5)
+    assert summary.fairness is None
 
 
 def test_a_good_request_completes_and_meets_both_targets():

@@ -25,6 +25,8 @@ VARIANTS = {
     "pinned": replace(TINY, pin_waiting=True),
     "sglang": replace(TINY, scheduler="sglang"),
     "sglang by token": replace(TINY, scheduler="sglang", block_tokens=1),
+    "windows": replace(TINY, window_tokens=18, window_layers=2, pin_waiting=True),
+    "sglang with a host": replace(TINY, scheduler="sglang", host_tokens=100),
     "gmlx": replace(TINY, scheduler="gmlx"),
     "gmlx paced": replace(TINY, scheduler="gmlx", decode_prefill_ratio=2),
 }

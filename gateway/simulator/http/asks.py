@@ -8,6 +8,7 @@ from typing import Any
 import orjson
 from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, StrictInt
 
+from gateway.simulator.form import Form
 from gateway.simulator.job import Job
 
 Tokens = list[Hashable]
@@ -52,6 +53,7 @@ class Body(Sampling):
     text: Prompts | dict[str, Any] | None = None
     input_ids: Prompts | None = None
     sampling_params: Sampling = Field(default_factory=Sampling)
+    sim: Form = Form()
 
 
 @dataclass(frozen=True, slots=True)

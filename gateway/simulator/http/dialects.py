@@ -56,13 +56,14 @@ class Vllm:
         page.counter("prefix_cache_hits", stats.prefix_hits)
         page.counter("prompt_tokens", stats.prompt_tokens)
         page.counter("generation_tokens", stats.generated_tokens)
+        page.gauge("iteration_tokens_total_count", stats.steps)
         page.gauge(
             "cache_config_info",
             1,
             block_size=profile.block_tokens,
             enable_prefix_caching=True,
             kv_cache_size_tokens=profile.pool_tokens,
-            num_gpu_blocks=self.driver.engine.batch.pool.blocks,
+            num_gpu_blocks=profile.pool_tokens // profile.block_tokens,
         )
         return page.response()
 
@@ -130,6 +131,9 @@ class Sglang:
         page.counter("prompt_tokens", stats.prompt_tokens)
         page.counter("cached_tokens", stats.prefix_hits)
         page.counter("generation_tokens", stats.generated_tokens)
+        page.counter("cuda_graph_passes", stats.steps, mode="decode_cuda_graph")
+        page.counter("realtime_tokens", stats.prompt_tokens, mode="prefill_compute")
+        page.counter("realtime_tokens", stats.generated_tokens, mode="decode")
         if stats.preemptions:
             page.counter("num_retracted_requests", stats.preemptions)
         return page.response()
@@ -139,17 +143,20 @@ class _MetricsPage:
     def __init__(self, prefix: str, labels: dict[str, str]) -> None:
         self._prefix, self._labels = prefix, labels
         self._registry = CollectorRegistry()
+        self._counters: dict[str, Counter] = {}
 
     def gauge(self, name: str, value: float, **more_labels: object) -> None:
         labels = self._labels | more_labels
         gauge = Gauge(f"{self._prefix}:{name}", "Simulated.", labels, registry=self._registry)
         gauge.labels(**labels).set(value)
 
-    def counter(self, name: str, value: float) -> None:
-        counter = Counter(
-            f"{self._prefix}:{name}", "Simulated.", self._labels, registry=self._registry
-        )
-        counter.labels(**self._labels).inc(value)
+    def counter(self, name: str, value: float, **more_labels: object) -> None:
+        labels = self._labels | more_labels
+        if name not in self._counters:
+            self._counters[name] = Counter(
+                f"{self._prefix}:{name}", "Simulated.", labels, registry=self._registry
+            )
+        self._counters[name].labels(**labels).inc(value)
 
     def response(self) -> web.Response:
         return web.Response(body=generate_latest(self._registry), content_type="text/plain")

@@ -42,7 +42,7 @@ async def infer(driver: Driver, dialect: Dialect, request: web.Request) -> web.S
         return dialect.refusal(str(error))
 
     include_usage = bool(body.stream_options and body.stream_options.include_usage)
-    answer = answer_type(driver.profile.model, jobs, ask.sampling.n or 1, include_usage)
+    answer = answer_type(driver.profile.model, jobs, ask.sampling.n or 1, include_usage, body.sim)
     if body.stream and answer_type is not answers.Embeddings:
         return await _stream(driver, dialect, request, answer)
     await asyncio.gather(*map(driver.generate, jobs))
@@ -56,7 +56,7 @@ async def _stream(
     arrived = asyncio.Event()
 
     def on_token(index: int) -> None:
-        events.append(answer.token(index, answer.jobs[index].generated - 1))
+        events.append(answer.token(index))
         arrived.set()
 
     response = web.StreamResponse(headers={"Content-Type": "text/event-stream; charset=utf-8"})
@@ -73,7 +73,8 @@ async def _stream(
                 written = b"".join(events)
                 events.clear()
                 arrived.clear()
-                await response.write(written)
+                if written:
+                    await response.write(written)
             await response.write_eof(b"".join(events) + answer.closing())
     finally:
         for job in answer.jobs:
