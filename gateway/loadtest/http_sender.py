@@ -22,7 +22,8 @@ from gateway.loadtest.schedule import Request
 from gateway.replicas.engines.base import count
 
 _DISCOVERY_TIMEOUT = aiohttp.ClientTimeout(total=5)
-_CONTENT_FIELDS = ("content", "reasoning", "reasoning_content", "tool_calls")
+_REASONING_FIELDS = ("reasoning", "reasoning_content")
+_CONTENT_FIELDS = ("content", "tool_calls", *_REASONING_FIELDS)
 _RETRIED_STATUSES = (408, 409, 429, *range(500, 600))
 _STOP_TOKEN_ID = 1000  # Ordinary text, so an engine that does not stop at it still shows output.
 _TEMPLATE_TOKENS = 128
@@ -191,7 +192,7 @@ def _read_whole(body: bytes, record: Record, clock: Clock) -> Outcome:
         if not any(map(_has_content, choices)):
             return _failed(record, "no_output")
         record.output(clock())
-        _note_usage(record, answer.get("usage") or {})
+        _note_usage(record, answer.get("usage") or {}, any(map(_has_reasoning, choices)))
     except (ValueError, AttributeError, TypeError):
         return _failed(record, "bad_event")
     return Outcome.COMPLETED
@@ -200,7 +201,7 @@ def _read_whole(body: bytes, record: Record, clock: Clock) -> Outcome:
 async def _read_stream(
     response: aiohttp.ClientResponse, request: Request, record: Record, clock: Clock
 ) -> Outcome:
-    finished = False
+    finished = shows_reasoning = False
     try:
         async for line in response.content:
             if not line.startswith(b"data:"):
@@ -216,11 +217,12 @@ async def _read_stream(
             for choice in event.get("choices") or ():
                 if _has_content(choice):
                     record.output(clock())
+                    shows_reasoning = shows_reasoning or _has_reasoning(choice)
                 if _is_aborted(choice):
                     return _failed(record, "aborted")
                 finished = finished or bool(choice.get("finish_reason"))
             if usage := event.get("usage"):
-                _note_usage(record, usage)
+                _note_usage(record, usage, shows_reasoning)
             if record.output_tokens > request.output_tokens and not request.forced:
                 return Outcome.COMPLETED  # This engine could not be told where to stop.
     except (ValueError, AttributeError, TypeError):
@@ -235,16 +237,26 @@ def _is_aborted(choice: dict[str, Any]) -> bool:
 
 
 def _has_content(choice: dict[str, Any]) -> bool:
-    delta = choice.get("delta") or choice.get("message") or {}
-    return bool(choice.get("text")) or any(map(delta.get, _CONTENT_FIELDS))
+    return bool(choice.get("text")) or any(map(_message(choice).get, _CONTENT_FIELDS))
 
 
-def _note_usage(record: Record, usage: dict[str, Any]) -> None:
+def _has_reasoning(choice: dict[str, Any]) -> bool:
+    return any(map(_message(choice).get, _REASONING_FIELDS))
+
+
+def _message(choice: dict[str, Any]) -> dict[str, Any]:
+    return choice.get("delta") or choice.get("message") or {}
+
+
+def _note_usage(record: Record, usage: dict[str, Any], shows_reasoning: bool) -> None:
     """Take the server's counts, since one event can carry several tokens."""
     record.output_tokens = int(usage.get("completion_tokens") or record.output_tokens)
     record.counted_prompt_tokens = int(usage.get("prompt_tokens") or 0) or None
     cached_tokens = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
     record.cached_tokens = None if cached_tokens is None else int(cached_tokens)
+    if not shows_reasoning:
+        details = usage.get("completion_tokens_details") or {}
+        record.hidden_tokens = int(details.get("reasoning_tokens") or 0)
 
 
 def _failed(record: Record, reason: str) -> Outcome:

@@ -6,7 +6,7 @@ import math
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence
 
-from gateway.loadtest.records import Outcome, Record
+from gateway.loadtest.records import NEVER_DUE, Outcome, Record
 from gateway.loadtest.retries import Retries
 from gateway.loadtest.schedule import Request
 
@@ -49,7 +49,7 @@ class Player:
                 self._awaiting[index] = len(awaited := request.awaited)
                 for earlier in awaited:
                     self._followers[earlier].append(index)
-                self.records[index].reason = "earlier_turn_unanswered"
+                self.records[index].reason = NEVER_DUE
         self._start = self._loop.time()
 
     @property
@@ -75,6 +75,10 @@ class Player:
     def stop(self) -> None:
         if not self._over.done():
             self._over.set_result(None)
+            now_s = self.now_s()
+            for planned_s, index in self._due:
+                if planned_s > now_s and self._requests[index].after is not None:
+                    self.records[index].reason = NEVER_DUE
         for task in self._open:
             if not task.cancelling():
                 task.cancel()
@@ -135,6 +139,7 @@ class Player:
                 follower = self._requests[index]
                 if not (answered or follower.regardless):
                     del self._awaiting[index]
+                    self.records[index].reason = "earlier_turn_unanswered"
                     ended.append((follower.id, False))
                 elif self._awaiting[index] > 1:
                     self._awaiting[index] -= 1

@@ -84,6 +84,15 @@ async def test_first_output_is_content_and_tokens_come_from_usage():
     assert sum(record.gaps_ms.values()) == 1
 
 
+@pytest.mark.parametrize(("first", "hidden_tokens"), [(ROLE, 5), (THOUGHT, 0)])
+async def test_reasoning_is_hidden_if_it_is_counted_and_never_shown(first, hidden_tokens):
+    usage = {
+        "usage": {"completion_tokens": 7, "completion_tokens_details": {"reasoning_tokens": 5}}
+    }
+    [record] = await against(streaming(first, WORD, FINISH, usage, DONE))
+    assert record.hidden_tokens == hidden_tokens
+
+
 @pytest.mark.parametrize(
     ("status", "headers", "outcome", "reason"),
     [

@@ -162,8 +162,13 @@ def test_copies_of_a_session_share_only_the_system_prompt(recorded):
 
 def test_a_user_whose_turn_is_refused_goes_on_to_its_next_session(recorded):
     records = play(session_loop(recorded[:1], 1, 1000), refused={"u0.0.2"})
-    assert records["u0.0.4"].outcome == "not_dispatched"
+    assert records["u0.0.4"].reason == "earlier_turn_unanswered"
     assert records["u0.1.1"].planned_s == pytest.approx(records["u0.0.2"].ended_s)
+
+
+def test_turns_whose_time_had_not_come_at_the_cutoff_were_never_due(recorded):
+    records = play(recorded[0].turns, cutoff_s=100)
+    assert [record.reason for record in records.values()] == [None, None, "never_due", "never_due"]
 
 
 @pytest.mark.parametrize("part_way", [False, True])
