@@ -23,31 +23,26 @@ MAX_STRINGS = 250_000
 _BASE64 = (string.ascii_letters + string.digits + "+/-_").encode()
 _LARGE_BYTES = 256 * 1024
 _PIECE_BYTES = 8192
-_SLICE_BYTES = 65536
+_GLANCE_BYTES = 256
+_SLICE_BYTES = 128 * 1024
 _KEPT_BYTES = 8  # A piece may begin inside an escape such as \u00e9.
 _MARK = b"fold" + secrets.token_hex(8).encode()
 _STUB = _MARK + b"%08x"  # With the number of the fold.
 _STUB_BYTES = len(_STUB % 0)
-_HIDDEN_BYTES = _PIECE_BYTES - _KEPT_BYTES - _STUB_BYTES
-
-
-def folded_bytes(text: bytes) -> int:
-    """Return how much longer a string of the document was before folding."""
-    return text.count(_MARK) * _HIDDEN_BYTES
 
 
 class Body:
-    __slots__ = ("_folds", "_on_forget", "_punctuation", "_quotes", "_text")
+    __slots__ = ("_folds", "_hidden_bytes", "_on_forget", "_punctuation", "_quotes", "_text")
 
     def __init__(self, on_forget: Callable[[], None] | None = None) -> None:
         self._text = bytearray()
         self._folds: list[bytes] = []
-        self._punctuation = self._quotes = 0
+        self._hidden_bytes = self._punctuation = self._quotes = 0
         self._on_forget = on_forget
 
     @property
     def size(self) -> int:
-        return len(self._text) + len(self._folds) * _HIDDEN_BYTES
+        return len(self._text) + self._hidden_bytes
 
     @property
     def is_folded(self) -> bool:
@@ -65,6 +60,9 @@ class Body:
         if self.size + len(data) <= _LARGE_BYTES:
             self._text += data
             return
+        if len(data) >= _PIECE_BYTES and _is_base64(data[:_GLANCE_BYTES]) and _is_base64(data):
+            self._fold(data)
+            return
         for start in range(0, len(data), _PIECE_BYTES):
             piece = data[start : start + _PIECE_BYTES]
             rest = piece.translate(None, _BASE64)
@@ -72,8 +70,8 @@ class Body:
                 self._punctuation += sum(map(rest.count, b",[{"))
                 self._quotes += rest.count(b'"') - piece.count(b'\\"')
             elif len(piece) == _PIECE_BYTES:
-                self._folds.append(piece[_KEPT_BYTES:])
-                piece = piece[:_KEPT_BYTES] + _STUB % (len(self._folds) - 1)
+                self._fold(piece)
+                continue
             self._text += piece
         if self._quotes > 2 * MAX_STRINGS:
             raise Rejected(Fault.TOO_LARGE, f"The body has over {MAX_STRINGS} strings.")
@@ -108,7 +106,7 @@ class Body:
         self._text[self._text.rindex(b"}") :] = b",%b}" % member
 
     def forget(self) -> None:
-        self._text, self._folds = bytearray(), []
+        self._text, self._folds, self._hidden_bytes = bytearray(), [], 0
         if self._on_forget:
             self._on_forget()
 
@@ -120,13 +118,26 @@ class Body:
         """As `pieces`, for text that was taken from the document."""
         return _unfolded(text, self._folds)
 
+    def hidden_bytes(self, text: bytes) -> int:
+        """Return how much longer text from the document was before folding."""
+        return sum(map(len, self.unfolded(text))) - len(text) if _MARK in text else 0
+
+    def _fold(self, piece: bytes) -> None:
+        self._text += piece[:_KEPT_BYTES] + _STUB % len(self._folds)
+        self._folds.append(piece[_KEPT_BYTES:])
+        self._hidden_bytes += len(piece) - _KEPT_BYTES - _STUB_BYTES
+
+
+def _is_base64(data: bytes) -> bool:
+    return not data.translate(None, _BASE64)
+
 
 def _unfolded(text: bytes | bytearray, folds: list[bytes]) -> Iterator[bytes]:
     start = 0
     while start < len(text):
         end = start + _SLICE_BYTES
         stub = text.find(_MARK, start, end + len(_MARK)) if folds else -1
-        yield bytes(text[start : end if stub < 0 else stub])
+        yield bytes(memoryview(text)[start : end if stub < 0 else stub])
         if stub >= 0:
             end = stub + _STUB_BYTES
             yield folds[int(text[stub + len(_MARK) : end], 16)]

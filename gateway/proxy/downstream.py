@@ -14,7 +14,7 @@ from gateway.proxy.request import MAX_HEAD_BYTES, Chunks, Request, may_begin_a_h
 MAX_READ_BYTES = 256 * 1024
 READ_AHEAD_BYTES = 4096  # While a request runs. Reading on is how a hang-up is noticed.
 
-_HEAD_READ_BYTES = 16384  # Most requests come whole in one such read.
+_FIRST_READ_BYTES = 128 * 1024  # Most requests come whole in one such read.
 _KEEP_ALIVE_S = 620.0  # Longer than any cloud's load balancer keeps an idle connection.
 _LINGER_S = 10.0
 
@@ -50,7 +50,7 @@ class Downstream(asyncio.BufferedProtocol):
         self._scratch = scratch
         self._loop = asyncio.get_running_loop()
         self._inbox = bytearray()
-        self._room_bytes = _HEAD_READ_BYTES  # Reading pauses once the inbox has so much.
+        self._room_bytes = _FIRST_READ_BYTES  # Reading pauses once the inbox has so much.
         self._paused = self._lingering = False
         self._unread_bytes = 0  # Of a body that declared its length.
         self._chunks: Chunks | None = None
@@ -92,7 +92,9 @@ class Downstream(asyncio.BufferedProtocol):
     async def read(self, most_bytes: int) -> bytes:
         """As `take`, once something has arrived. That may be framing alone."""
         if not self._inbox:
-            self._read_up_to(most_bytes if self._chunks else min(most_bytes, self._unread_bytes))
+            is_last = 0 < self._unread_bytes <= most_bytes
+            # With a byte to spare, the body's end does not cost a pause.
+            self._read_up_to(self._unread_bytes + 1 if is_last else most_bytes)
             self._readable = self._loop.create_future()
             await self._readable
         return self.take(most_bytes)
@@ -155,7 +157,7 @@ class Downstream(asyncio.BufferedProtocol):
         else:
             if is_new:
                 self.deadline = self._loop.time() + self._connections.head_timeout_s
-            self._read_up_to(min(len(inbox) + _HEAD_READ_BYTES, MAX_HEAD_BYTES))
+            self._read_up_to(_FIRST_READ_BYTES)
             self._connections.weigh(self, len(inbox))
 
     def _begin(self, head_bytes: int) -> None:
@@ -166,7 +168,7 @@ class Downstream(asyncio.BufferedProtocol):
         del self._inbox[:head_bytes]
         self._unread_bytes = request.body_bytes or 0
         self._chunks = Chunks() if request.body_bytes is None else None
-        self._read_up_to(READ_AHEAD_BYTES)
+        self._read_up_to(len(self._inbox) + READ_AHEAD_BYTES)
         self.task = self._loop.create_task(self._serve(self._handler(self, request)))
         self._connections.weigh(self, request.held_bytes + len(self._inbox) + READ_AHEAD_BYTES)
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from gateway.proxy.body import Body, Json, folded_bytes
+from gateway.proxy.body import Body, Json
 from gateway.proxy.errors import Fault, Rejected
 from gateway.proxy.prompt import Prompt
 from gateway.proxy.routes import CHAT, EMBEDDINGS, GENERATE, Route
@@ -91,7 +91,7 @@ def measure(route: Route, document: Json, body: Body) -> tuple[Demand, Prompt]:
     demand.exact_longest_prompt = 0 if demand.hidden_context else prompt.longest_ids
     demand.text_bytes = sum(map(len, prompt.texts))
     if body.is_folded:
-        prompt.folded_bytes = sum(map(folded_bytes, prompt.texts))
+        prompt.folded_bytes = sum(map(body.hidden_bytes, prompt.texts))
         demand.text_bytes += prompt.folded_bytes
     start = prompt.start()
     demand.prefix_bytes = len(start)

@@ -27,22 +27,15 @@ class Uploads:
         encoding = ",".join(request.headers.getall("content-encoding", ())).lower()
         decoder = None if encoding in ("", "identity") else Decoder(encoding)
         body = Body(on_forget=holding.release_body)
+        call_bytes = holding.call_bytes - connection.buffered_bytes
         is_here = declared_bytes is not None and declared_bytes <= connection.buffered_bytes
         if declared_bytes and is_here and not decoder and holding.try_hold_body(declared_bytes):
             body.add(connection.take(declared_bytes))
-            return body
-        expects = request.headers.get("expect", "").lower() == "100-continue"
-        if expects and request.is_http_1_1:
-            connection.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-        call_bytes = holding.call_bytes
-        try:
+        else:
             await self._receive_in_steps(call, holding, body, decoder)
-        except TimeoutError:
-            message = f"The body did not arrive within {self._timeout_s:g} s."
-            raise Rejected(Fault.SLOW_UPLOAD, message) from None
-        finally:
-            holding.try_add(call_bytes - holding.call_bytes)
-        holding.try_hold_body(body.size)
+            holding.try_hold_body(body.size)
+        # What was counted as buffered is now in the body, and the decoder is gone.
+        holding.try_add(call_bytes + connection.buffered_bytes - holding.call_bytes)
         return body
 
     async def _receive_in_steps(
@@ -50,6 +43,9 @@ class Uploads:
     ) -> None:
         """Room is taken before each step is read or decoded."""
         connection, call_bytes = call.connection, holding.call_bytes
+        expects = call.request.headers.get("expect", "").lower() == "100-continue"
+        if expects and call.request.is_http_1_1:
+            connection.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
         final_size = (not decoder and call.request.body_bytes) or self._max_body_bytes
         deadline = self._loop.time() + self._timeout_s
         while not connection.body_is_read or (decoder and not decoder.needs_input):
@@ -63,8 +59,12 @@ class Uploads:
                 decoder_bytes = _COMPRESSED_READ_BYTES + decoder.held_bytes(size)
                 if not holding.try_add(call_bytes + decoder_bytes - holding.call_bytes):
                     raise no_room()
-            async with asyncio.timeout_at(deadline):
-                await self._step(call, body, decoder, max(size - body.size, READ_AHEAD_BYTES))
+            try:
+                async with asyncio.timeout_at(deadline):
+                    await self._step(call, body, decoder, max(size - body.size, READ_AHEAD_BYTES))
+            except TimeoutError:
+                message = f"The body did not arrive within {self._timeout_s:g} s."
+                raise Rejected(Fault.SLOW_UPLOAD, message) from None
         if decoder:
             decoder.finish()
 
