@@ -7,7 +7,7 @@ base64 is folded out of the JSON text, so that parsing never holds up the other 
 import json
 import secrets
 import string
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import orjson
@@ -32,17 +32,14 @@ _STUB_BYTES = len(_STUB % 0)
 
 
 class Body:
-    __slots__ = ("_folds", "_hidden_bytes", "_on_forget", "_punctuation", "_quotes", "_text")
+    __slots__ = ("_folds", "_on_forget", "_punctuation", "_quotes", "_text", "size")
 
     def __init__(self, on_forget: Callable[[], None] | None = None) -> None:
+        self.size = 0  # Unfolded.
         self._text = bytearray()
         self._folds: list[bytes] = []
-        self._hidden_bytes = self._punctuation = self._quotes = 0
+        self._punctuation = self._quotes = 0
         self._on_forget = on_forget
-
-    @property
-    def size(self) -> int:
-        return len(self._text) + self._hidden_bytes
 
     @property
     def is_folded(self) -> bool:
@@ -57,7 +54,8 @@ class Body:
         return self.size > _LARGE_BYTES
 
     def add(self, data: bytes) -> None:
-        if self.size + len(data) <= _LARGE_BYTES:
+        self.size += len(data)
+        if self.size <= _LARGE_BYTES:
             self._text += data
             return
         if len(data) >= _PIECE_BYTES and _is_base64(data[:_GLANCE_BYTES]) and _is_base64(data):
@@ -98,34 +96,41 @@ class Body:
             text = json.dumps(document, ensure_ascii=False, separators=(",", ":"))
         except ValueError as error:
             raise Rejected(Fault.MALFORMED, f"The body is not JSON: {error}.") from None
-        self._text = bytearray(text, "utf-8", "backslashreplace")
+        self._replace(0, text.encode(errors="backslashreplace"))
         return document
 
     def append(self, member: bytes) -> None:
         """Add a member to an object that has others, leaving every other byte as it was."""
-        self._text[self._text.rindex(b"}") :] = b",%b}" % member
+        self._replace(self._text.rindex(b"}"), b",%b}" % member)
 
     def forget(self) -> None:
-        self._text, self._folds, self._hidden_bytes = bytearray(), [], 0
+        self._text, self._folds, self.size = bytearray(), [], 0
         if self._on_forget:
             self._on_forget()
 
-    def pieces(self) -> Iterator[bytes]:
+    def pieces(self) -> Iterable[bytes]:
         """Return the bytes to send, unfolded, and copied only as each is asked for."""
+        if self.size <= _SLICE_BYTES and not self._folds:
+            return (bytes(self._text),)
         return _unfolded(self._text, self._folds)
 
     def unfolded(self, text: bytes) -> Iterator[bytes]:
         """As `pieces`, for text that was taken from the document."""
         return _unfolded(text, self._folds)
 
-    def hidden_bytes(self, text: bytes) -> int:
+    def hidden_bytes(self, text: bytes | bytearray) -> int:
         """Return how much longer text from the document was before folding."""
-        return sum(map(len, self.unfolded(text))) - len(text) if _MARK in text else 0
+        if not self._folds or _MARK not in text:
+            return 0
+        return sum(map(len, _unfolded(text, self._folds))) - len(text)
+
+    def _replace(self, start: int, text: bytes) -> None:
+        self._text[start:] = text
+        self.size = len(self._text) + self.hidden_bytes(self._text)
 
     def _fold(self, piece: bytes) -> None:
         self._text += piece[:_KEPT_BYTES] + _STUB % len(self._folds)
         self._folds.append(piece[_KEPT_BYTES:])
-        self._hidden_bytes += len(piece) - _KEPT_BYTES - _STUB_BYTES
 
 
 def _is_base64(data: bytes) -> bool:

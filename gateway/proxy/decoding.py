@@ -19,9 +19,6 @@ class Decoder:
     """Reads one frame after another, as `cat a.gz b.gz` makes them."""
 
     def __init__(self, encoding: str) -> None:
-        if encoding not in ("gzip", "x-gzip", "deflate", "zstd"):
-            message = "That Content-Encoding is not read: send gzip, deflate, zstd or none."
-            raise Rejected(Fault.UNSUPPORTED, message)
         self._encoding = encoding
         self._frame: zlib._Decompress | zstd.ZstdDecompressor | None = None
         self._frames = 0
@@ -72,3 +69,12 @@ class Decoder:
 
     def _malformed(self, cause: str) -> Rejected:
         return Rejected(Fault.MALFORMED, f"The body cannot be read as {self._encoding}: {cause}.")
+
+
+def decoder_for(encoding: str) -> Decoder | None:
+    if encoding in ("gzip", "x-gzip", "deflate", "zstd"):
+        return Decoder(encoding)
+    if encoding in ("", "identity"):
+        return None
+    message = "That Content-Encoding is not read: send gzip, deflate, zstd or none."
+    raise Rejected(Fault.UNSUPPORTED, message)

@@ -188,7 +188,9 @@ class Downstream(asyncio.BufferedProtocol):
         if keep_alive and self.is_reusable:
             del self._inbox[: self._unread_bytes]
             self.deadline = self._loop.time() + _KEEP_ALIVE_S
-            self._look_for_head(0)
+            self._read_up_to(_FIRST_READ_BYTES)
+            if self._inbox:
+                self._look_for_head(0)
         else:
             self._linger()
 

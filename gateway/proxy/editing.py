@@ -35,10 +35,11 @@ STEERING_FIELDS = frozenset(
         "stream_interval",
     }
 )
+_MAY_STEER = STEERING_FIELDS | {"sampling_params", "vllm_xargs"}
 
 
 def drop_steering(body: Body, document: Json) -> None:
-    if _steering(document):
+    if not _MAY_STEER.isdisjoint(document) and _steering(document):
         body.rewrite(_drop_steering)
 
 

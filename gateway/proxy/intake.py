@@ -94,7 +94,7 @@ class Intake:
         if prompt.names_media and self._principals:
             scope_media_names(body, principal.name)
         drop_steering(body, document)
-        if body.size > holding.body_bytes and not holding.try_hold_body(body.size):
+        if body.size > demand.body_bytes and not holding.try_hold_body(body.size):
             raise no_room()
         _, mark, query = call.request.target.partition("?")
         outbound = Outbound(

@@ -116,7 +116,7 @@ class Holding:
     def try_hold_body(self, size: int) -> bool:
         """Hold a body that is whole, in place of what was held for it before."""
         memory = self._memory
-        memory.spare.pop(self, None)
+        self.need_body()
         more_bytes = size - self.body_bytes
         if more_bytes > 0 and not memory.make_room(self.principal, more_bytes):
             return False
@@ -132,6 +132,9 @@ class Holding:
         """The body is kept only for another try, so one that arrives may take its place."""
         self._memory.spare[self] = forget
         self._memory.freed()
+
+    def need_body(self) -> None:
+        self._memory.spare.pop(self, None)
 
     def release_body(self) -> None:
         if self.body_bytes:

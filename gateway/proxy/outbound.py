@@ -1,6 +1,6 @@
 """A request as it goes to a replica."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -26,19 +26,17 @@ class Outbound:
     usage_ask: UsageAsk | None  # Until it is made.
     hide_usage: bool = False
 
-    def encode(self, replica: Watch) -> Iterator[bytes]:
+    def encode(self, replica: Watch) -> Iterable[bytes]:
         """Raises `Rejected` if the body made way for others after an earlier try."""
         body = self.body
         if body.is_forgotten:
             raise no_room()
-        held_bytes = self.holding.body_bytes
-        if self.usage_ask and not replica.engine.reports_usage_unasked:
-            self.usage_ask.make(body)
-            if self.usage_ask.has_options:
-                held_bytes = body.size
+        self.holding.need_body()
+        if (ask := self.usage_ask) and not replica.engine.reports_usage_unasked:
+            ask.make(body)
             self.usage_ask, self.hide_usage = None, True
-        if not self.holding.try_hold_body(held_bytes):
-            raise no_room()
+            if ask.has_options and not self.holding.try_hold_body(body.size):
+                raise no_room()  # Written anew, it has grown.
         opening, fixed_headers = _framing(replica, self.authenticated)
         head = b"%b%b HTTP/1.1\r\n%b%bx-request-id: %b\r\ncontent-length: %d\r\n\r\n" % (
             opening,
@@ -48,12 +46,12 @@ class Outbound:
             self.ticket.id.encode(),
             body.size,
         )
-        return self._pieces(head)
+        return (head, *body.pieces()) if body.size <= _ALWAYS_KEPT_BYTES else self._send_once(head)
 
-    def _pieces(self, head: bytes) -> Iterator[bytes]:
+    def _send_once(self, head: bytes) -> Iterator[bytes]:
         yield head
         yield from self.body.pieces()
-        if self.body.size > _ALWAYS_KEPT_BYTES:
+        if not self.body.is_forgotten:
             self.holding.spare_body(self.body.forget)
 
 

@@ -16,6 +16,7 @@ MAX_TARGET_BYTES = 8190
 
 _HEAD_COPIES = 4  # As bytes, as text of up to two bytes a character, and for the replica.
 _HEADER_OBJECT_BYTES = 320
+_NO_HEADERS: CIMultiDict[str] = CIMultiDict()
 
 
 class Request:
@@ -41,7 +42,7 @@ class Request:
         self.is_http_1_1 = self.keep_alive = False
         self.body_bytes: int | None = 0  # None: it comes in chunks.
         self.raw_headers: list[tuple[bytes, bytes]] = []
-        self.headers: CIMultiDict[str] = CIMultiDict()
+        self.headers = _NO_HEADERS
         try:
             self._parse(head)
         except (HttpParserError, ValueError):
@@ -67,7 +68,16 @@ class Request:
             pass  # The offer is declined by answering as usual.
         self.method = parser.get_method().decode()
         self.is_http_1_1 = parser.get_http_version() == "1.1"
-        headers = self.headers
+        if len(head) > MAX_HEADER_BYTES and any(
+            len(v) > MAX_HEADER_BYTES for _, v in self.raw_headers
+        ):
+            self.fault = f"A header is over {MAX_HEADER_BYTES} bytes."
+        headers = self.headers = CIMultiDict(
+            [
+                (n.decode(), v.rstrip().decode("utf-8", "surrogateescape"))
+                for n, v in self.raw_headers
+            ]
+        )
         if "transfer-encoding" not in headers:
             self.body_bytes = int(headers.get("content-length", 0))
         elif ",".join(headers.getall("transfer-encoding")).lower() == "chunked":
@@ -86,9 +96,6 @@ class Request:
 
     def on_header(self, name: bytes, value: bytes) -> None:
         self.raw_headers.append((name, value))
-        self.headers.add(name.decode(), value.rstrip().decode(errors="surrogateescape"))
-        if len(value) > MAX_HEADER_BYTES:
-            self.fault = f"A header is over {MAX_HEADER_BYTES} bytes."
 
 
 def may_begin_a_head(data: bytes) -> bool:

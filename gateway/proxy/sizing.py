@@ -1,6 +1,7 @@
 """From a request's document to the `Demand` that admission weighs."""
 
 from typing import Any
+from zlib import crc32
 
 from gateway.proxy.body import Body, Json
 from gateway.proxy.errors import Fault, Rejected
@@ -96,9 +97,11 @@ def measure(route: Route, document: Json, body: Body) -> tuple[Demand, Prompt]:
     start = prompt.start()
     demand.prefix_bytes = len(start)
     if (blocks := fingerprint(start)) and not (is_rare and _shares_nothing(document)):
-        names = _SALT_FIELDS if is_rare else ()
-        salts = {name: document[name] for name in names if document.get(name) is not None}
-        salt = prompt.checksum([model, salts])
+        salt = crc32(ascii(model).encode())
+        if is_rare and (
+            salts := {n: v for n in _SALT_FIELDS if (v := document.get(n)) is not None}
+        ):
+            salt = prompt.checksum([model, salts])
         demand.prefix = [block ^ salt for block in blocks]
     return demand, prompt
 

@@ -4,12 +4,13 @@ import asyncio
 
 from gateway.proxy.body import Body
 from gateway.proxy.call import Call
-from gateway.proxy.decoding import Decoder
+from gateway.proxy.decoding import Decoder, decoder_for
 from gateway.proxy.downstream import MAX_READ_BYTES, READ_AHEAD_BYTES
 from gateway.proxy.errors import Fault, Rejected
 from gateway.proxy.memory import Holding, no_room
 from gateway.settings import Settings
 
+_SMALL_BYTES = 8192  # So small a body stays counted with its call, as it was when buffered.
 _FIRST_STEP_BYTES = 128 * 1024  # All the room that a caller can take without sending.
 _COMPRESSED_READ_BYTES = 32 * 1024
 
@@ -24,13 +25,17 @@ class Uploads:
         request, connection = call.request, call.connection
         declared_bytes = request.body_bytes
         self._check_size(declared_bytes or 0)
-        encoding = ",".join(request.headers.getall("content-encoding", ())).lower()
-        decoder = None if encoding in ("", "identity") else Decoder(encoding)
+        encodings = request.headers.getall("content-encoding", None)
+        decoder = decoder_for(",".join(encodings).lower()) if encodings else None
         body = Body(on_forget=holding.release_body)
-        call_bytes = holding.call_bytes - connection.buffered_bytes
-        is_here = declared_bytes is not None and declared_bytes <= connection.buffered_bytes
-        if declared_bytes and is_here and not decoder and holding.try_hold_body(declared_bytes):
-            body.add(connection.take(declared_bytes))
+        buffered_bytes = connection.buffered_bytes
+        call_bytes = holding.call_bytes - buffered_bytes
+        is_here = not decoder and declared_bytes is not None and declared_bytes <= buffered_bytes
+        if is_here and buffered_bytes <= _SMALL_BYTES:
+            body.add(connection.take(buffered_bytes))
+            return body
+        if is_here and holding.try_hold_body(declared_bytes or 0):
+            body.add(connection.take(buffered_bytes))
         else:
             await self._receive_in_steps(call, holding, body, decoder)
             holding.try_hold_body(body.size)
