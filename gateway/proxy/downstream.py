@@ -164,7 +164,6 @@ class Downstream(asyncio.BufferedProtocol):
         if self.transport.is_closing():
             return
         request = Request(bytes(self._inbox[:head_bytes]))
-        request.writer = self
         del self._inbox[:head_bytes]
         self._unread_bytes = request.body_bytes or 0
         self._chunks = Chunks() if request.body_bytes is None else None

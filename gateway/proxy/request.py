@@ -1,7 +1,6 @@
 """The framing of a caller's request: its head, and the chunks of its body."""
 
 from contextlib import suppress
-from typing import Any
 from urllib.parse import unquote
 
 from httptools import HttpParserError, HttpParserUpgrade, HttpRequestParser, parse_url
@@ -32,10 +31,7 @@ class Request:
         "method",
         "raw_headers",
         "target",
-        "writer",
     )
-
-    writer: Any
 
     def __init__(self, head: bytes) -> None:
         self.method = self.target = self.fault = ""
