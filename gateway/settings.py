@@ -36,6 +36,7 @@ from gateway.setting_types import (
     matching,
     parsed_by,
 )
+from gateway.spelling import meant
 from policies.rules import Order, Rules
 
 PREFIX = "KNEEGATE_"
@@ -239,8 +240,13 @@ def _dotenv() -> dict[str, str | None]:
 
 def _reject_misspelling(name: str, place: str) -> None:
     """A misspelt PRINCIPALS_FILE would leave the gateway open to all, so it must not pass."""
-    if meant := get_close_matches(name, Settings.model_fields, n=1, cutoff=0.82):
-        raise UsageError(f"{place} is not a setting: rename it to {PREFIX}{meant[0].upper()}")
+    if setting := meant(name, Settings.model_fields):
+        raise UsageError(f"{place} is not a setting: rename it to {PREFIX}{setting.upper()}")
+    if nearest := get_close_matches(name, Settings.model_fields, n=1, cutoff=0.82):
+        raise UsageError(
+            f"{place} is not a setting: the nearest is {PREFIX}{nearest[0].upper()}, "
+            "but see first what that means"
+        )
     print(f"kneegate: ignoring {place}, which is not a setting", file=sys.stderr)
 
 

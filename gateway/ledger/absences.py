@@ -8,7 +8,9 @@ that no gateway in touch accounts for.
 from dataclasses import dataclass
 
 from gateway.ledger.debt import Debt
+from gateway.ledger.messages import Draw
 from gateway.ledger.shares import Shares
+from policies.claims import Spend
 
 _ABORT_S = 5.0  # By then an engine has dropped the requests of a gateway that died.
 _IDLE_S = 60.0  # How long one that is cut off may run nothing, and keep its share.
@@ -29,8 +31,8 @@ class Absences:
     def __init__(self) -> None:
         self.by_id: dict[str, Absence] = {}
         self.binding: list[Absence] = []
-        self._spent: dict[str, Debt] = {}  # By those in touch, against their part of the refill.
-        self._part_in_touch = 1.0
+        self._assumed: dict[str, Debt] = {}
+        self._weight = 1.0
 
     def review(self, unusual_work: bool, in_touch: int, now: float) -> bool:
         """Return whether less may be kept free than before."""
@@ -44,9 +46,9 @@ class Absences:
             if now - absence.since > _FORGET_S:
                 del self.by_id[gateway]
         self.binding = [each for each in self.by_id.values() if each.alive or not each.expired]
-        self._part_in_touch = in_touch / (in_touch + len(self.binding))
+        self._weight = 1 + len(self.binding) / in_touch
         if not self.binding:
-            self._spent.clear()
+            self._assumed.clear()
         return before != self._standing()
 
     def note_use(self, counter: str, amount: int) -> None:
@@ -63,15 +65,14 @@ class Absences:
         # Without a sign of life, nobody is shut out for the sake of one that may be dead.
         return kept if any(each.alive for each in self.binding) else min(kept, max(0, limit - 1))
 
-    def note_spend(self, counter: str, amount: int, refill_per_s: float, now: float) -> None:
-        debt = self._spent.setdefault(counter, Debt(0.0, now, 0.0))
-        debt.change(amount, refill_per_s * self._part_in_touch, now)
+    def note_spend(self, counter: str, draw: Draw, owed_before: float, now: float) -> None:
+        """Take each absent gateway to spend as much as each of the others."""
+        assumed = self._assumed.setdefault(counter, Debt(owed_before, now, 0.0))
+        assumed.change(draw[0] * self._weight, draw[1], now)
 
-    def needed(self, counter: str, amount: int, capacity: int, now: float) -> float:
-        """Return what a budget must hold, if each absent gateway spends as much as the others."""
-        spent = debt.remaining(now) if (debt := self._spent.get(counter)) else 0.0
-        own = min(amount / self._part_in_touch, max(amount, capacity))
-        return own + spent * (1 / self._part_in_touch - 1)
+    def lacking(self, spend: Spend, now: float) -> float:
+        owed = debt.remaining(now) if (debt := self._assumed.get(spend.counter)) else 0.0
+        return owed + min(spend.amount * self._weight, spend.capacity) - spend.capacity
 
     def _standing(self) -> list[tuple[bool, bool]]:
         return [(each.alive, bool(each.held)) for each in self.binding]

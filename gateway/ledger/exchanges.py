@@ -207,9 +207,9 @@ class Exchanges:
 
     def _hear_peer(self, news: News, now: float) -> list[str]:
         ledger, gateway = self._ledger, news["gateway"]
-        if ledger.absences.binding and not ledger.shares:
-            for counter, (amount, refill_per_s) in news.get("spends", {}).items():
-                ledger.absences.note_spend(counter, amount, refill_per_s, now)
+        if ledger.absences.binding:
+            for counter, draw in news.get("spends", {}).items():
+                ledger.note_spend(counter, draw, now)
         changed = ledger.peers.hear(news, now)
         ledger.note_held(changed)
         if ledger.absences.by_id.pop(gateway, None):

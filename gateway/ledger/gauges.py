@@ -16,6 +16,7 @@ class Gauge:
     read_at: float
     most_known: int  # Since the amount last changed: a gauge may still count what has ended.
     excess: int = 0
+    is_fresh: bool = True  # It has been read since the gateways in touch last changed.
     usual: deque[int] = field(default_factory=lambda: deque(maxlen=_USUAL_READINGS))
 
 
@@ -32,7 +33,7 @@ class Gauges:
             gauge.usual.append(max(0, amount - known))
         if in_touch or amount != gauge.amount:
             gauge.amount, gauge.excess, gauge.most_known = amount, excess, known
-        gauge.excess, gauge.read_at = min(gauge.excess, excess), now
+        gauge.excess, gauge.read_at, gauge.is_fresh = min(gauge.excess, excess), now, True
 
     def note_known(self, counter: str, known: int) -> None:
         gauge = self.by_counter[counter]
@@ -42,6 +43,7 @@ class Gauges:
         """Call this when the gateways in touch have changed."""
         gauge = self.by_counter[counter]
         gauge.most_known, gauge.excess = known, max(0, gauge.amount - known)
+        gauge.is_fresh = False
 
     def excess(self, counter: str) -> int:
         return gauge.excess if (gauge := self.by_counter.get(counter)) else 0

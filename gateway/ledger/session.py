@@ -29,7 +29,7 @@ class Session:
         self, link: Link, lease_ttl_s: float, expected_gateways: int, gateway: str | None = None
     ) -> None:
         self.ledger = SharedLedger()
-        self.error: Exception | None = None  # Why the last connection ended.
+        self.error: BaseException | None = None  # Why the last connection ended.
         self.started = asyncio.Event()  # It has joined, or has stopped waiting to.
         self._link = link
         gateway = gateway or secrets.token_hex(6)
@@ -43,6 +43,7 @@ class Session:
         self._left: asyncio.Event | None = None
         self._timer = self._loop.call_later(_BEAT_S, self._beat)
         self._task = self._loop.create_task(self._stay_connected())
+        self._task.add_done_callback(self._note_end)
 
     def restore(self, saved: Saved) -> None:
         """Call this at once, before the session has had a turn on the loop."""
@@ -80,6 +81,12 @@ class Session:
             finally:
                 await self._link.close()
             await asyncio.sleep(began + _BEAT_S - self._loop.time())
+
+    def _note_end(self, task: asyncio.Task[None]) -> None:
+        """Whatever has ended the task, requests must not wait for answers that will never come."""
+        self._timeout = None
+        if not task.cancelled() and (error := task.exception()):
+            self._fail(error)
 
     async def _speak(self) -> None:
         touched = self.ledger.touched
@@ -130,7 +137,7 @@ class Session:
         if self._differing_beats == _DIFFERING_BEATS:
             log.warning("The gateways' settings differ: %s.", "; ".join(differences))
 
-    def _fail(self, error: Exception) -> None:
+    def _fail(self, error: BaseException) -> None:
         if not isinstance(error, LinkError | TimeoutError) and repr(error) != repr(self.error):
             log.error("The exchange with Redis failed.", exc_info=error)
         self.error = error

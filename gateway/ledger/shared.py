@@ -13,7 +13,7 @@ from gateway.ledger.absences import Absences
 from gateway.ledger.agreement import LimitsInUse, limit_post
 from gateway.ledger.gauges import Gauges
 from gateway.ledger.memory import MemoryLedger, add
-from gateway.ledger.messages import Owed
+from gateway.ledger.messages import Draw, Owed
 from gateway.ledger.peers import Peers
 from gateway.ledger.shares import LeaseTimes, Shares
 from gateway.ledger.store import Changes, Saved
@@ -110,7 +110,9 @@ class SharedLedger(MemoryLedger):
         if not self.shares:
             return limit if total == 0 and allowed > 0 else allowed - total
         mine = total - self.peers.held(counter)
-        room = min(shares.room(counter, limit, mine) for shares in self.shares)
+        gauge = self.gauges.by_counter.get(counter)
+        in_use = gauge.amount if gauge and gauge.is_fresh else None
+        room = min(shares.room(counter, limit, mine, in_use) for shares in self.shares)
         return min(
             room,
             limit - self._in_touch(counter) - self.gauges.excess(counter),
@@ -174,6 +176,11 @@ class SharedLedger(MemoryLedger):
         if self.absences.binding and not self.shares:
             limit -= self.absences.kept(counter, limit)
         return limit
+
+    def note_spend(self, counter: str, draw: Draw, now: float) -> None:
+        """Call this before the debt changes."""
+        if self.absences.binding and not self.shares:
+            self.absences.note_spend(counter, draw, self._debt(counter, now).remaining(now), now)
 
     def note_held(self, counters: Iterable[str]) -> None:
         if self._misses_some:
@@ -285,7 +292,7 @@ class SharedLedger(MemoryLedger):
             # Without the ceiling, a request larger than a share could never be admitted.
             needed = min(needed, max(spend.amount, spend.capacity))
         elif self.absences.binding:
-            needed = self.absences.needed(spend.counter, spend.amount, spend.capacity, now)
+            left = min(left, needed - self.absences.lacking(spend, now))
         if self.differences:
             lowest = max(self._lowest_limit(spend.counter, spend.capacity), spend.amount)
             needed = min(needed + max(0, spend.capacity - lowest), max(needed, spend.capacity))
@@ -317,8 +324,7 @@ class SharedLedger(MemoryLedger):
             self._note_unsaved(counter, 0, refill_per_s)
         elif self.shares:
             add(self._spent_apart, counter, change)
-        elif self.absences.binding:
-            self.absences.note_spend(counter, change, refill_per_s, now)
+        self.note_spend(counter, (change, refill_per_s), now)
         self._debt(counter, now).change(seen, refill_per_s, now)
         self.untold.spend(counter, change, refill_per_s)
         self.touched.set()

@@ -31,7 +31,8 @@ class Shares:
     def share(self, counter: str, limit: int) -> int:
         return self._divide(counter, limit)[self._rank]
 
-    def room(self, counter: str, limit: int, mine: int) -> int:
+    def room(self, counter: str, limit: int, mine: int, in_use: int | None) -> int:
+        """`in_use` is by the engine's own count, if that is known."""
         shares = self._divide(counter, limit)
         allowed = share = shares[self._rank]
         if not self.handed_over:
@@ -41,6 +42,9 @@ class Shares:
                 free, total = max(0, limit - sum(held)), sum(lacking)
                 before = sum(lacking[: self._rank])
                 allowed += free * (before + my_lack) // total - free * before // total - my_lack
+            # Only by running something can one that is cut off show the others that it is alive.
+            if share and in_use is not None and limit - in_use >= held.count(0):
+                allowed = max(allowed, 1)
         if mine == 0 and allowed == share > 0:
             return limit  # Or a request larger than a share could run nowhere.
         return allowed - mine

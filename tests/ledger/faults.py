@@ -50,6 +50,17 @@ class FaultyRedis(VirtualRedis):
         if link.line:
             link.line.deliver(LinkError("reset"))
 
+    def cut_off(self, link):
+        self.unreachable.add(link)
+        self.cut(link)
+
+    def step_clock(self, step_s):
+        """Keys expire by the real clock, so those that the step would end are deleted here."""
+        self.clock_ahead_s += step_s
+        for key in self._client.scan_iter(f"{self.key}*", count=1000):
+            if self._client.ttl(key) < step_s:
+                self._client.delete(key)
+
     def lose_next_reply(self, link):
         self._losing.add(link)
 

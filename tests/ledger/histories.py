@@ -6,8 +6,10 @@ python -m tests.ledger.histories 10000
 import argparse
 import asyncio
 import logging
+import math
 import random
 from collections import Counter
+from contextlib import suppress
 from dataclasses import replace
 
 from gateway import virtual_time
@@ -24,7 +26,11 @@ from tests.support.redis import RedisServer
 LEASE_TTL_S = 1.0
 TRAFFIC_S = 1.5
 LONGEST_RUN_S = 0.4
-FAULTS = "crash", "leave", "lost reply", "cut", "flush", "freeze", "kill", "restart empty"
+LONGEST_HISTORY_S = 200
+FAULTS = (
+    *("crash", "leave", "lost reply", "cut", "flush", "freeze", "kill", "restart empty"),
+    *("clock step", "cut off", "restart in an outage"),
+)
 
 
 class History:
@@ -51,11 +57,13 @@ class History:
         self.running = Counter()
         self.admitted = Counter()
         self.charged_tokens = 0
+        self.count = count
+        self.apart = 0  # Gateways that the others could not know of, or that knew of none.
         for _ in range(count):
             self.start_gateway()
 
     def start_gateway(self):
-        session = self.redis.session(LEASE_TTL_S)
+        session = self.redis.session(LEASE_TTL_S, self.count)
         gate = Gate(self.rules, session.ledger)
         for name, knee in self.knees.items():
             gate.update(name, Facts(("m",), healthy=True, knee=knee, kv_tokens=4000))
@@ -64,8 +72,8 @@ class History:
     def observe(self):
         for gate, *_ in self.calls:
             for name in self.knees:
-                gate.observe(name, Reading())
-        asyncio.get_running_loop().call_later(1, self.observe)
+                gate.observe(name, Reading(running=self.running[name], waiting=0))
+        asyncio.get_running_loop().call_later(0.25, self.observe)
 
     async def play(self):
         self.observe()
@@ -128,18 +136,24 @@ class History:
             await asyncio.sleep(dice.uniform(0.25, 0.6))
             fault = dice.choice(FAULTS)
             self.events[fault] += 1
-            _, session, link = gateway = dice.choice(list(self.calls))
+            *_, link = gateway = dice.choice(list(self.calls))
             if fault in ("crash", "leave"):
-                self.start_gateway()
-                if fault == "crash":
-                    session.abandon()
-                calls = self.calls.pop(gateway)
-                for call in calls:
-                    call.cancel()
-                ends = await asyncio.gather(*calls, return_exceptions=True)
-                assert not [end for end in ends if isinstance(end, Exception)], ends
-                if fault == "leave":
-                    await session.close()
+                await self.replace(gateway, crash=fault == "crash")
+            elif fault == "restart in an outage":
+                redis.kill()
+                for gateway in dice.sample(list(self.calls), dice.randint(1, self.count)):
+                    await asyncio.sleep(dice.uniform(0, 0.3))
+                    self.apart += 1
+                    await self.replace(gateway, crash=True)
+                await asyncio.sleep(dice.uniform(0, 1))
+                redis.restart(empty=dice.random() < 0.5)
+            elif fault == "cut off":
+                self.apart += 1
+                redis.cut_off(link)
+                await asyncio.sleep(dice.uniform(0, 2.5))
+                redis.unreachable.clear()
+            elif fault == "clock step":
+                redis.step_clock(dice.choice([-3600, -5, 5, 3600]))
             elif fault == "lost reply":
                 redis.lose_next_reply(link)
                 await asyncio.sleep(0.2)
@@ -156,12 +170,30 @@ class History:
                 await asyncio.sleep(dice.uniform(0, 2))
                 redis.restart(empty=fault == "restart empty")
 
+    async def replace(self, gateway, crash):
+        _, session, _ = gateway
+        self.start_gateway()
+        if crash:
+            session.abandon()
+        calls = self.calls.pop(gateway)
+        for call in calls:
+            call.cancel()
+        ends = await asyncio.gather(*calls, return_exceptions=True)
+        assert not [end for end in ends if isinstance(end, Exception)], ends
+        if not crash:
+            await session.close()
+
+    def most(self, limit):
+        """A gateway that is apart may add its share, where no gauge shows it in time."""
+        return limit + self.apart * math.ceil(limit / self.count)
+
     def check_limits(self, principal, replica):
-        assert self.running[replica] <= self.knees[replica], "past the knee"
-        if principal.max_concurrent:
-            assert self.running[principal.name] <= principal.max_concurrent, "past max_concurrent"
+        assert self.running[replica] <= self.most(self.knees[replica]), "past the knee"
+        if limit := principal.max_concurrent:
+            assert self.running[principal.name] <= self.most(limit), "past max_concurrent"
         if limit := principal.requests_per_minute:
-            assert self.admitted[principal.name] <= limit * (1 + now() / 60), "past the budget"
+            most = self.most(limit) * (1 + now() / 60)
+            assert self.admitted[principal.name] <= most, "past the budget"
 
     def check_at_rest(self):
         fields = [name.decode() for name in self.client.hkeys(self.redis.key) if b"=" in name]
@@ -181,7 +213,7 @@ class History:
             for replica in gate.fleet.replicas.values():
                 assert (replica.in_flight, replica.forecast_tokens) == (0, 0)
         # A gateway that crashes takes its unsettled reservations with it.
-        if not self.events["crash"]:
+        if not (self.events["crash"] or self.events["restart in an outage"]):
             owed = max(daily.capacity - each.ledger.left(daily, now()) for _, each, _ in self.calls)
             refill = now() * daily.capacity / daily.period_s
             assert self.charged_tokens - refill - 1 <= owed <= self.charged_tokens + 1, "charges"
@@ -194,7 +226,15 @@ def _leases_among(counters):
 
 def play(client, seed):
     async def main():
-        return await History(client, seed).play()
+        # The loop would only log an error in a callback, even a test's timeout, and go on.
+        loop, errors = asyncio.get_running_loop(), []
+        loop.set_exception_handler(lambda _, context: errors.append(context))
+        with suppress(TimeoutError):
+            async with asyncio.timeout(LONGEST_HISTORY_S):
+                events = await History(client, seed).play()
+        assert not errors, errors
+        assert now() < LONGEST_HISTORY_S, "it never ends"
+        return events
 
     try:
         return virtual_time.run(main())

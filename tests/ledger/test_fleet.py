@@ -239,3 +239,17 @@ async def test_many_lost_budgets_are_restored_once_and_those_in_use_first(redis)
     (c,) = await redis.gateways(1)
     await asyncio.sleep(4)
     assert all(995 < c.left(each, now()) < 1005 for each in budgets)
+
+
+@in_virtual_time
+async def test_requests_do_not_wait_for_a_session_whose_task_has_died(redis):
+    class Fatal(BaseException):
+        pass
+
+    async def die(message):
+        raise Fatal
+
+    (a,) = await redis.gateways(1)
+    redis.links[0].send = die
+    assert await asyncio.wait_for(take(a, "x", SLOT), 2) is None
+    assert a.degraded

@@ -71,6 +71,13 @@ def test_values_are_read_as_people_type_them(load, variable, text, value):
         ("TARGET_TTFT", "-2s", "500ms"),
         ("TARGET_TTFT", "nan", "500ms"),
         ("LEASE_TTL", "10ms", "1s or more"),
+        ("TARGET_TTFT", "2000", "2000ms, or else 2000s"),
+        ("TARGET_TPOT", "50", "50ms"),
+        ("TARGET_ITL", "250", "250ms"),
+        ("PROBE_INTERVAL", "500", "500ms"),
+        ("LEASE_TTL", "5000", "5000ms"),
+        ("QUEUE_MAX_AGE", "30000", "30000ms"),
+        ("EXPECTED_GATEWAYS", "5000", "1000 or less"),
         ("QUEUE_ORDER", "lifo", "'fair'"),
         ("LISTEN", "localhost", "HOST:PORT"),
         ("LISTEN", "0.0.0.0:70000", "HOST:PORT"),
@@ -84,6 +91,23 @@ def test_a_wrong_value_gives_one_line_with_variable_value_and_fix(load, variable
         load(**{variable: text})
     (line,) = str(refused.value).splitlines()
     assert f"KNEEGATE_{variable}" in line and text in line and fix in line
+
+
+@pytest.mark.parametrize(
+    ("variables", "doubt"),
+    [
+        ({"TARGET_TTFT": "2000s"}, "TARGET_TTFT is 2000s and QUEUE_MAX_AGE only 30s"),
+        ({"TARGET_TTFT": "2ms"}, "check its unit"),
+        ({"TARGET_TPOT": "100m"}, "6000s for a single token"),
+        ({"TARGET_TTFT": "100ms", "TARGET_TPOT": "2s"}, "swapped"),
+        ({"TARGET_TPOT": "100ms", "TARGET_ITL": "50ms"}, "below TARGET_TPOT"),
+        ({"TARGET_TTFT": "2", "TARGET_TPOT": "0.1", "TARGET_ITL": "250ms"}, ""),
+    ],
+)
+def test_targets_that_make_little_sense_are_named(load, capsys, variables, doubt):
+    load(**variables)
+    said = capsys.readouterr().err
+    assert doubt in said and len(said.splitlines()) == bool(doubt)
 
 
 def test_the_message_says_where_the_wrong_value_stands(load):
@@ -132,6 +156,8 @@ def test_what_kubernetes_injects_is_passed_over_in_silence(load, capsys, service
 def test_a_near_miss_stops_the_start_and_a_stranger_is_only_named(load, capsys):
     with pytest.raises(UsageError, match="rename it to KNEEGATE_PRINCIPALS_FILE"):
         load(PRINCIPAL_FILE="principals.toml")
+    with pytest.raises(UsageError, match="the nearest is KNEEGATE_QUEUE_MAX_AGE"):
+        load(QUEUE_MIN_AGE="1s")
     assert load(VERSION="1.2") == load()
     assert "KNEEGATE_VERSION" in capsys.readouterr().err
 

@@ -44,7 +44,8 @@ class RedisServer:
     def start(self):
         """Start it empty, on the same port as before."""
         home = Path(self._directory.name)
-        (home / "redis.conf").write_text("\n".join(self._settings).format(port=self.port))
+        settings = "\n".join(self._settings).format(port=self.port, spare_port=free_port())
+        (home / "redis.conf").write_text(settings)
         with (home / "log").open("w") as log:
             self.process = subprocess.Popen(
                 [program(_SERVER), home / "redis.conf", *self._flags],

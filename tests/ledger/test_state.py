@@ -1,0 +1,167 @@
+"""Spent budgets outlive restarts of gateways and of Redis."""
+
+import asyncio
+import os
+import time
+
+import pytest
+
+from gateway.errors import UsageError
+from gateway.ledger.keeping import store_for
+from gateway.ledger.opening import describe_state, differences, ledger_for, open_ledger, probe
+from gateway.ledger.store import Saved
+from gateway.ledger.terms import terms_of
+from gateway.principals import Principals
+from gateway.settings import Settings
+from policies.claims import Spend
+from tests.ledger.faults import in_virtual_time, now, take, take_all
+from tests.support.gateways import until
+from tests.support.redis import RedisServer
+
+DAILY = Spend("daily", 100, 3000, 86400.0)
+
+
+def spent(ledger):
+    return round(DAILY.capacity - ledger.left(DAILY, now()), -1)
+
+
+@pytest.fixture
+def settings(tmp_path):
+    (file := tmp_path / "principals.toml").write_text('[principals.a]\nkeys = ["a"]\n')
+    usual = {"principals_file": file, "state_dir": tmp_path / "state"}
+    return lambda **values: Settings(**usual | values)
+
+
+async def spend(settings, tries):
+    """Return what a gateway finds spent when it starts."""
+    async with ledger_for(settings, None) as ledger:
+        before = spent(ledger)
+        await take_all(ledger, DAILY, tries)
+        return before
+
+
+async def test_without_redis_a_budget_refills_only_by_the_time_that_passed(settings, monkeypatch):
+    assert [await spend(settings(), 10) for _ in range(3)] == [0, 1000, 2000]
+    began = time.time()
+    monkeypatch.setattr(time, "time", lambda: began - 3600)
+    assert await spend(settings(), 0) == 3000
+    monkeypatch.setattr(time, "time", lambda: began + 86400 / 3)
+    assert await spend(settings(), 0) == 2000
+
+
+async def test_two_gateways_in_one_directory_lose_none_of_each_others_spends(settings):
+    async with ledger_for(settings(), None) as a, ledger_for(settings(), None) as b:
+        await take_all(a, DAILY, 3)
+        await take_all(b, DAILY, 4)
+    assert await spend(settings(), 0) == 700
+    assert await spend(settings(redis_namespace="other"), 0) == 0
+
+
+async def test_the_default_directory_is_the_users_and_one_for_each_principals_file(settings):
+    own = settings(state_dir=None)
+    (other := own.principals_file.with_name("other.toml")).touch()
+    await spend(own, 5)
+    assert await spend(own, 0) == 500
+    assert await spend(settings(state_dir=None, principals_file=other), 0) == 0
+    assert f"saved in {os.environ['XDG_STATE_HOME']}/kneegate/" in describe_state(own)
+    assert store_for(Settings()) is None
+
+
+@pytest.mark.parametrize("damage", [lambda data: b"x" * 5000, lambda data: data[:5000]])
+async def test_a_damaged_file_is_set_aside_and_begun_again(settings, caplog, damage):
+    path = store_for(settings()).path
+    await spend(settings(), 5)
+    path.write_bytes(damage(path.read_bytes()))
+    async with ledger_for(settings(), None) as ledger:
+        assert "kneegate.damaged" in caplog.text
+        await take_all(ledger, DAILY, 2)
+        await until(lambda: store_for(settings()).load().debts)
+        path.write_bytes(damage(path.read_bytes()))
+        await take_all(ledger, DAILY, 1)
+        await until(lambda: "may refill" in caplog.text)
+    assert await spend(settings(), 0) == 300
+
+
+async def test_a_directory_that_cannot_be_written_stops_the_start_only_if_it_was_asked_for(
+    settings, tmp_path, monkeypatch, caplog
+):
+    (obstacle := tmp_path / "file").touch()
+    with pytest.raises(UsageError, match=r"STATE_DIR: .* cannot be written \(Not a directory\)"):
+        await spend(settings(state_dir=obstacle / "state"), 0)
+    monkeypatch.setenv("XDG_STATE_HOME", str(obstacle))
+    async with ledger_for(settings(state_dir=None), None) as ledger:
+        await take_all(ledger, DAILY, 4)
+        await until(lambda: "A restart may refill budgets" in caplog.text)
+        obstacle.unlink()
+    assert await spend(settings(state_dir=None), 0) == 400
+
+
+async def test_redis_and_the_only_gateway_restart_in_any_order(settings, own_redis):
+    shared = settings(redis_url=own_redis.url)
+    await spend(shared, 6)
+    await spend(shared, 3)
+    own_redis.kill()
+    assert await spend(shared, 2) == 900
+    assert await spend(shared, 0) == 900 + 3 * 200  # It takes two others to have spent as much.
+    own_redis.start()
+    async with ledger_for(shared, None), open_ledger(own_redis.url, "kneegate", 5) as witness:
+        await until(lambda: spent(witness) == 1100)
+    own_redis.client.flushall()
+    assert await spend(shared, 0) == 1100
+
+
+@in_virtual_time
+async def test_a_gateway_with_no_file_reads_the_budgets_before_redis_can_lose_them(redis):
+    (first,) = await redis.gateways(1)
+    budgets = [Spend(f"daily:{n}", 2000, 3000, 86400.0) for n in range(1500)]
+    await asyncio.gather(*(take(first, each.counter, each) for each in budgets))
+    await redis.sessions[0].close()
+    (second,) = await redis.gateways(1)
+    await asyncio.sleep(5)
+    redis.erase()
+    await asyncio.sleep(3)
+    assert not any([await take_all(second, each, 1) for each in budgets])
+
+
+@in_virtual_time
+async def test_an_old_file_does_not_hide_what_a_running_gateway_knows(redis):
+    (running,) = await redis.gateways(1)
+    await take_all(running, DAILY, 20)
+    redis.cut_off(redis.links[0])
+    redis.erase()
+    restarted = redis.session()
+    restarted.restore(Saved(debts={"daily": ((500, 0.01), "earlier")}))
+    await asyncio.sleep(1)
+    assert spent(restarted.ledger) == 500
+    redis.unreachable.clear()
+    await asyncio.sleep(1)
+    assert spent(restarted.ledger) == spent(running) == 2000
+
+
+async def test_check_is_told_how_a_running_gateway_differs(settings, own_redis):
+    running = settings(redis_url=own_redis.url, replicas="a:1", knee=6, target_tpot="50ms")
+    principals = Principals(running.principals_file)
+
+    async def found(settings):
+        terms = terms_of(settings, Principals(settings.principals_file))
+        return await differences(own_redis.url, "kneegate", terms)
+
+    async with ledger_for(running, principals):
+        assert await found(settings(replicas="http://a:1?knee=6", target_tpot=0.05)) == []
+        assert await found(settings(replicas="a:1", knee=2)) == [
+            "REPLICAS is a:1 (knee 2) here and a:1 (knee 6) on another gateway",
+            "TARGET_TPOT is unset here and 0.05s on another gateway",
+        ]
+        running.principals_file.write_text('[principals.a]\nkeys = ["a"]\nmax_concurrent = 2\n')
+        assert "PRINCIPALS_FILE" in (await found(running))[0]
+        await principals.reload()
+        while await found(running):
+            await asyncio.sleep(0.1)
+
+
+async def test_a_cluster_is_refused_by_serve_as_by_check():
+    with RedisServer("cluster-enabled yes", "cluster-port {spare_port}") as server:
+        with pytest.raises(UsageError, match="cluster mode"):
+            await probe(server.url, "fleet")
+        with pytest.raises(UsageError, match="cluster mode"):
+            await spend(Settings(redis_url=server.url), 0)
