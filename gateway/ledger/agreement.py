@@ -22,9 +22,10 @@ def limit_post(counter: str) -> str:
 
 
 class LimitsInUse:
-    """While settings differ, each gateway posts the limits that it uses, and the lowest holds.
+    """While settings differ, each gateway posts the limits that it uses.
 
-    Otherwise the gateway with the higher limit would keep the counter above the other's.
+    The lowest holds, and those that post it divide it. Otherwise the gateway with the higher limit
+    or the looser target would take all the room that the other leaves.
     """
 
     def __init__(self) -> None:

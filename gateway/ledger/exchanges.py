@@ -4,15 +4,12 @@ One exchange is under way at a time, so under load each carries many requests. W
 wrong, the cure is the same: a new connection, and a join that states everything afresh.
 """
 
-from collections.abc import Iterable
-
-from gateway.ledger.absences import Absence
 from gateway.ledger.agreement import Terms, differences
 from gateway.ledger.memory import add
 from gateway.ledger.messages import Join, LinkError, Message, News, Snapshot
 from gateway.ledger.reminders import Reminders
+from gateway.ledger.roll_call import RollCall
 from gateway.ledger.shared import SharedLedger
-from gateway.ledger.shares import GuessedShares, Shares
 from gateway.ledger.store import Saved
 from gateway.ledger.untold import Take
 from policies.claims import Denial
@@ -32,14 +29,13 @@ class Exchanges:
         self._ttl_s = lease_ttl_s
         self._sequence = self._answered = 0
         self._asked: list[Take] = []
-        self._recorded: dict[str, int] = {}  # Our holds as the others know them.
-        self._expected_gateways = expected_gateways
+        self._roll_call = RollCall(ledger, gateway, lease_ttl_s, expected_gateways)
         self._terms: Terms = {}
         self._terms_due = self._stepped = False
         self._cursor: str | None = "0"  # Over the debts in Redis, until all have been heard.
         self._reminders = Reminders()
         self._renewal_due = self._leaving = False
-        self._joined_at = self._forgot_at = 0.0
+        self._forgot_at = 0.0
 
     def next_message(self, now: float) -> Message | None:
         ledger, untold = self._ledger, self._ledger.untold
@@ -70,7 +66,7 @@ class Exchanges:
         return message
 
     def restore(self, saved: Saved, now: float) -> None:
-        self._ledger.restore(saved, now)
+        self._ledger.saved = saved
         self._reminders.recall(saved.debts, now)
 
     def state_terms(self, terms: Terms) -> None:
@@ -91,7 +87,7 @@ class Exchanges:
         if news["gateway"] != self._id:
             if "joined" in news:
                 self._welcome(news["gateway"], news["joined"], now)
-            changed = self._hear_peer(news, now)
+            changed = self._roll_call.hear(news, now)
         elif snapshot or "joined" not in news:
             if snapshot:
                 self._start_from(snapshot, news["joined"], now)
@@ -104,7 +100,7 @@ class Exchanges:
             if name not in ledger.untold.flags:
                 (ledger.flags.add if raised else ledger.flags.discard)(name)
         if gone := news.get("gone"):
-            changed += self._dismiss(gone, now)
+            changed += self._roll_call.dismiss(gone, now)
             self.joined = not (self._leaving and self._id in gone)
         if self._renewal_due or ledger.untold:
             ledger.touched.set()
@@ -122,28 +118,20 @@ class Exchanges:
             ledger.forget_refilled(now)
         ledger.gauges.forget_stale(now)
         changed = ledger.peers.ignore_silent(now)
-        all_changed = self._hand_over(now)
-        if self.joined:
-            if ledger.shares and self._all_are_back(now):
-                self._end_shares(now)
-                all_changed = True
-            all_changed |= self._review_absences(now) | self._compare_terms(now)
+        all_changed = self._roll_call.review(self.joined, now)
+        all_changed |= self.joined and self._compare_terms(now)
         if all_changed or changed:
             ledger.on_change(None if all_changed else changed)
 
     def break_off(self, now: float) -> None:
-        """The connection is lost. Others may be cut off too, so keep to a share from now on."""
-        ledger, peers = self._ledger, self._ledger.peers
+        """The connection is lost."""
+        ledger = self._ledger
         self.asked_at = None
         self._reminders.unanswered()
         if not self.joined:
             return
         self.joined = False
-        # Some gateways may still go by the shares of an earlier break, and some by these.
-        ledger.shares = [*ledger.shares[:1], self._shares_of(self._id, now)]
-        ledger.gateways = max(len(each.gateways) for each in ledger.shares)
-        peers.ignore_silent(float("inf"))
-        ledger.note_change_of_touch()
+        self._roll_call.break_off(now)
         ledger.judge_again(False, now)
         ledger.on_change(None)
 
@@ -151,51 +139,10 @@ class Exchanges:
         """Stop waiting for Redis."""
         ledger = self._ledger
         ledger.outages += 1
-        if not ledger.shares:  # It has never joined.
-            ledger.gateways = max(self._expected_gateways, ledger.saved.gateways)
-            ledger.shares = [GuessedShares(ledger.gateways)]
+        if not ledger.epoch:
+            self._roll_call.guess()
         ledger.judge_again(True, now)
         ledger.on_change(None)
-
-    def _shares_of(self, gateway: str, now: float) -> Shares:
-        peers, absences = self._ledger.peers.by_id, self._ledger.absences.by_id
-        holdings = {name: each.held for name, each in absences.items() if each.alive}
-        holdings |= {name: peer.held for name, peer in peers.items()}
-        lease_s = max([0, *(peer.longest_lease_s for peer in peers.values() if peer.held)])
-        handover_at = now + self._ttl_s + 2 * lease_s
-        return Shares(gateway, holdings | {self._id: self._recorded}, handover_at)
-
-    def _hand_over(self, now: float) -> bool:
-        ledger = self._ledger
-        due = [each for each in ledger.shares if not each.handed_over and each.handover_at <= now]
-        for shares in due:
-            shares.handed_over = True
-        if due and not self.joined and all(each.handed_over for each in ledger.shares):
-            ledger.peers.remove(list(ledger.peers.by_id))  # What they held then has ended.
-        return bool(due)
-
-    def _end_shares(self, now: float) -> None:
-        """Those that have not come back may be dead, or still cut off."""
-        ledger = self._ledger
-        ended, ledger.shares = ledger.shares, []
-        for shares in ended:
-            missing = set(shares.gateways) - {self._id, *ledger.peers.by_id, *ledger.absences.by_id}
-            for gateway in () if shares.guessed else missing:
-                theirs, held = shares.seen_by(gateway)
-                ledger.absences.by_id[gateway] = Absence(theirs, held, self._joined_at, True)
-
-    def _review_absences(self, now: float) -> bool:
-        ledger = self._ledger
-        absences, peers = ledger.absences, ledger.peers.by_id
-        for gateway, peer in peers.items():
-            if peer.silent and gateway not in absences.by_id:
-                shares = self._shares_of(gateway, now)
-                absences.by_id[gateway] = Absence(shares, dict(peer.held), now)
-                ledger.note_change_of_touch()
-        if not (absences.by_id or absences.binding):
-            return False
-        in_touch = 1 + sum(not peer.silent for peer in peers.values())
-        return absences.review(ledger.gauges.show_unusual_work(), in_touch, now)
 
     def _compare_terms(self, now: float) -> bool:
         ledger, before = self._ledger, self._ledger.differences
@@ -204,28 +151,6 @@ class Exchanges:
         for name, limit in ledger.limits_in_use.posts(bool(ledger.differences), now).items():
             ledger.post(name, limit)
         return bool(before) != bool(ledger.differences)
-
-    def _hear_peer(self, news: News, now: float) -> list[str]:
-        ledger, gateway = self._ledger, news["gateway"]
-        if ledger.absences.binding:
-            for counter, draw in news.get("spends", {}).items():
-                ledger.note_spend(counter, draw, now)
-        changed = ledger.peers.hear(news, now)
-        ledger.note_held(changed)
-        if ledger.absences.by_id.pop(gateway, None):
-            ledger.note_change_of_touch()
-            self._review_absences(now)
-            ledger.on_change(None)
-        return changed
-
-    def _dismiss(self, gateways: Iterable[str], now: float) -> list[str]:
-        absences = self._ledger.absences.by_id
-        for gateway in absences.keys() & gateways:
-            absences[gateway].expired = True
-        changed = self._ledger.peers.remove(gateways)
-        if self._review_absences(now):
-            self._ledger.on_change(None)
-        return changed
 
     def _join(self, now: float) -> Join:
         ledger = self._ledger
@@ -254,16 +179,9 @@ class Exchanges:
 
     def _start_from(self, snapshot: Snapshot, epoch: str, now: float) -> None:
         ledger = self._ledger
-        self.joined, self._joined_at, self._stepped = True, now, False
+        self.joined, self._stepped = True, False
         ledger.epoch, ledger.saved = epoch, Saved()
-        self._recorded = {}
-        del snapshot["holdings"][self._id]
-        ledger.peers.replace(snapshot, now)
-        for gateway, absence in list(ledger.absences.by_id.items()):
-            if gateway in ledger.peers.by_id or not absence.alive:
-                del ledger.absences.by_id[gateway]
-            absence.expired = True
-        ledger.note_change_of_touch()
+        self._roll_call.join(snapshot, now)
         flags = snapshot["flags"] | ledger.untold.flags
         ledger.flags = {name for name, raised in flags.items() if raised}
         ledger.recover()
@@ -278,7 +196,7 @@ class Exchanges:
         self._reminders.answered()
         ledger.untold.subtract(news)
         for counter, change in news.get("holds", {}).items():
-            add(self._recorded, counter, change)
+            add(self._roll_call.recorded, counter, change)
         denied, open_takes = news.get("denied"), ledger.untold.takes
         for number, take in enumerate(self._asked):
             if open_takes.get(take.lease) is not take:
@@ -301,13 +219,3 @@ class Exchanges:
         if error_s > 0.002:
             self._ledger.epoch_s = (earliest + latest) / 2
         return error_s
-
-    def _all_are_back(self, now: float) -> bool:
-        # One exchange may be an old one that a frozen Redis ran late. A second proves the sender
-        # had an answer, and has since told all that it admitted alone.
-        peers = self._ledger.peers.by_id
-        back = {self._id, *(gateway for gateway, peer in peers.items() if peer.exchanges >= 2)}
-        return now - self._joined_at > self._ttl_s or all(
-            len(back) >= len(each.gateways) if each.guessed else back >= set(each.gateways)
-            for each in self._ledger.shares
-        )

@@ -4,9 +4,11 @@ It is the only sign of life of a gateway that is out of touch.
 """
 
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 _USUAL_READINGS = 3
+_NOTICED_S = 1.0
 _STALE_S = 30.0
 
 
@@ -16,13 +18,13 @@ class Gauge:
     read_at: float
     most_known: int  # Since the amount last changed: a gauge may still count what has ended.
     excess: int = 0
-    is_fresh: bool = True  # It has been read since the gateways in touch last changed.
     usual: deque[int] = field(default_factory=lambda: deque(maxlen=_USUAL_READINGS))
 
 
 class Gauges:
     def __init__(self) -> None:
         self.by_counter: dict[str, Gauge] = {}
+        self._changed_at = 0.0
 
     def read(self, counter: str, amount: int, known: int, in_touch: bool, now: float) -> None:
         gauge = self.by_counter.get(counter)
@@ -33,20 +35,22 @@ class Gauges:
             gauge.usual.append(max(0, amount - known))
         if in_touch or amount != gauge.amount:
             gauge.amount, gauge.excess, gauge.most_known = amount, excess, known
-        gauge.excess, gauge.read_at, gauge.is_fresh = min(gauge.excess, excess), now, True
+        gauge.excess, gauge.read_at = min(gauge.excess, excess), now
 
     def note_known(self, counter: str, known: int) -> None:
         gauge = self.by_counter[counter]
         gauge.most_known = max(gauge.most_known, known)
 
-    def start_over(self, counter: str, known: int) -> None:
+    def start_over(self, known: Callable[[str], int], now: float) -> None:
         """Call this when the gateways in touch have changed."""
-        gauge = self.by_counter[counter]
-        gauge.most_known, gauge.excess = known, max(0, gauge.amount - known)
-        gauge.is_fresh = False
+        self._changed_at = now
+        for counter, gauge in self.by_counter.items():
+            gauge.most_known = known(counter)
+            gauge.excess = max(0, gauge.amount - gauge.most_known)
 
-    def excess(self, counter: str) -> int:
-        return gauge.excess if (gauge := self.by_counter.get(counter)) else 0
+    def settled_amount(self, gauge: Gauge) -> int | None:
+        """Return the amount, if it was read once every gateway had noticed the last change."""
+        return gauge.amount if gauge.read_at > self._changed_at + _NOTICED_S else None
 
     def show_unusual_work(self) -> bool:
         """The usual excess, from when all were in touch, is traffic that bypasses the gateways."""

@@ -11,7 +11,7 @@ from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 from gateway.errors import UsageError
-from gateway.ledger.memory import MemoryLedger
+from gateway.ledger.saving import Saving
 from gateway.ledger.store import Damaged, Saved, Store
 from gateway.settings import Settings
 
@@ -50,13 +50,13 @@ def load(store: Store | None, required: bool) -> Saved:
 
 
 @asynccontextmanager
-async def keeping(ledger: MemoryLedger, store: Store | None) -> AsyncIterator[None]:
+async def keeping(saving: Saving, store: Store | None) -> AsyncIterator[None]:
     """Save a few times a second inside the block, and once more after it."""
     if store is None:
         yield
         return
     stopping = asyncio.Event()
-    task = asyncio.create_task(_keep(ledger, store, stopping))
+    task = asyncio.create_task(_keep(saving, store, stopping))
     try:
         yield
     finally:
@@ -64,18 +64,18 @@ async def keeping(ledger: MemoryLedger, store: Store | None) -> AsyncIterator[No
         await task
 
 
-async def _keep(ledger: MemoryLedger, store: Store, stopping: asyncio.Event) -> None:
+async def _keep(saving: Saving, store: Store, stopping: asyncio.Event) -> None:
     now, failing, last = asyncio.get_running_loop().time, False, False
     while not last:
         with suppress(TimeoutError):
             await asyncio.wait_for(stopping.wait(), _SAVE_EVERY_S)
         last = stopping.is_set()
-        if (changes := ledger.take_changes(last, now())) is None:
+        if (changes := saving.take_changes(last, now())) is None:
             continue
         try:
-            ledger.adopt(await asyncio.to_thread(store.save, changes), now())
+            saving.adopt(await asyncio.to_thread(store.save, changes), now())
         except _FAILURES as error:
-            ledger.put_back(changes, file_lost=isinstance(error, Damaged), now=now())
+            saving.put_back(changes, file_lost=isinstance(error, Damaged), now=now())
             if not failing:
                 log.warning("A restart may refill budgets: %s.", _cannot_save(store, error))
             failing = True

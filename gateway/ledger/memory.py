@@ -4,8 +4,6 @@ import math
 from collections.abc import Callable, Collection, Sequence
 
 from gateway.ledger.debt import Debt
-from gateway.ledger.messages import Owed
-from gateway.ledger.store import Changes, Saved
 from policies.claims import Claim, Denial, Hold, Spend
 
 _FEWEST_BUDGETS_TO_SWEEP = 1024
@@ -28,11 +26,11 @@ class MemoryLedger:
     def __init__(self) -> None:
         self.on_change: Callable[[Collection[str] | None], None] = lambda counters: None
         self.flags: set[str] = set()
+        self.debts: dict[str, Debt] = {}
+        self.unsaved: dict[str, float] = {}  # How each debt has changed since it was saved.
         self._leases: dict[str, tuple[Sequence[Claim], float]] = {}  # With the time of each.
         self._held: dict[str, int] = {}
-        self._debts: dict[str, Debt] = {}
         self._sweep_size = _FEWEST_BUDGETS_TO_SWEEP
-        self._unsaved: dict[str, Owed] = {}  # How each debt has changed since it was saved.
 
     def take(self, lease: str, claims: Sequence[Claim], now: float) -> Denial | None:
         if lease in self._leases:
@@ -101,7 +99,7 @@ class MemoryLedger:
         """There is no other gateway whose work could show in it."""
 
     def left(self, spend: Spend, now: float) -> float:
-        debt = self._debts.get(spend.counter)
+        debt = self.debts.get(spend.counter)
         return spend.capacity - debt.remaining(now) if debt else spend.capacity
 
     def post(self, counter: str, rank: float | None) -> None:
@@ -109,32 +107,6 @@ class MemoryLedger:
 
     def lowest(self, counter: str) -> float:
         return math.inf
-
-    def restore(self, saved: Saved, now: float) -> None:
-        for counter, (amount, refill_per_s) in saved.assumed.items():
-            self._debts[counter] = Debt(amount, now, refill_per_s)
-
-    def take_changes(self, last: bool, now: float) -> Changes | None:
-        """Return what there is to save since the last call."""
-        spent, self._unsaved = self._unsaved, {}
-        return Changes(spent=spent) if spent else None
-
-    def put_back(self, changes: Changes, file_lost: bool, now: float) -> None:
-        """Take back changes that could not be saved."""
-        if file_lost:
-            self._unsaved = {}
-        for counter in self._debts if file_lost else changes.spent | changes.debts:
-            debt = self._debts.get(counter)
-            if debt and (owed := debt.remaining(now)):
-                change = owed if file_lost else changes.spent.get(counter, (0, 0))[0]
-                self._note_unsaved(counter, min(change, owed), debt.refill_per_s)
-
-    def adopt(self, untold: dict[str, Owed], now: float) -> None:
-        """There is no Redis to tell what an earlier gateway could not."""
-
-    def _note_unsaved(self, counter: str, change: float, refill_per_s: float) -> None:
-        before = self._unsaved.get(counter, (0, 0))[0]
-        self._unsaved[counter] = before + change, refill_per_s
 
     def _lacking(self, spend: Spend, now: float) -> float:
         return spend.amount - self.left(spend, now)
@@ -156,17 +128,16 @@ class MemoryLedger:
         add(self._held, counter, change)
 
     def _spend(self, spend: Spend, change: int, now: float) -> None:
-        refill_per_s = spend.capacity / spend.period_s
-        self._debt(spend.counter, now).change(change, refill_per_s, now)
-        self._note_unsaved(spend.counter, change, refill_per_s)
+        self._debt(spend.counter, now).change(change, spend.capacity / spend.period_s, now)
+        self.unsaved[spend.counter] = self.unsaved.get(spend.counter, 0) + change
 
     def _debt(self, counter: str, now: float) -> Debt:
-        debt = self._debts.get(counter)
+        debt = self.debts.get(counter)
         if debt is None:
-            if len(self._debts) >= self._sweep_size:
-                self._debts = {
-                    name: each for name, each in self._debts.items() if each.remaining(now)
+            if len(self.debts) >= self._sweep_size:
+                self.debts = {
+                    name: each for name, each in self.debts.items() if each.remaining(now)
                 }
-                self._sweep_size = max(_FEWEST_BUDGETS_TO_SWEEP, 2 * len(self._debts))
-            debt = self._debts[counter] = Debt(0.0, now, 0.0)
+                self._sweep_size = max(_FEWEST_BUDGETS_TO_SWEEP, 2 * len(self.debts))
+            debt = self.debts[counter] = Debt(0.0, now, 0.0)
         return debt

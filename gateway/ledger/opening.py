@@ -10,6 +10,7 @@ from gateway.ledger.agreement import Terms
 from gateway.ledger.keeping import keeping, load, store_for
 from gateway.ledger.memory import MemoryLedger
 from gateway.ledger.messages import LinkError, Misconfigured
+from gateway.ledger.saving import Saving, SharedSaving
 from gateway.ledger.session import Session
 from gateway.ledger.terms import terms_of
 from gateway.principals import Principals
@@ -24,18 +25,19 @@ async def ledger_for(settings: Settings, principals: Principals | None) -> Async
     """Open the ledger of a gateway, with the budgets that its last run left."""
     store = store_for(settings)
     saved = load(store, required=settings.state_dir is not None)
+    now = asyncio.get_running_loop().time()
     if settings.redis_url is None:
         ledger = MemoryLedger()
-        ledger.restore(saved, asyncio.get_running_loop().time())
-        async with keeping(ledger, store):
+        async with keeping(Saving(ledger, saved, now), store):
             yield ledger
         return
     url, namespace = settings.redis_url.get_secret_value(), settings.redis_namespace
     session = _session(url, namespace, settings.lease_ttl, settings.expected_gateways)
     session.restore(saved)
     session.state_terms(terms_of(settings, principals))
+    saving = SharedSaving(session.ledger, saved, now)
     # The last save comes after the leaving, and so holds just what Redis was never told.
-    async with keeping(session.ledger, store), _joined(session), AsyncExitStack() as stack:
+    async with keeping(saving, store), _joined(session), AsyncExitStack() as stack:
         if principals:
             stack.callback(asyncio.create_task(_restate(session, settings, principals)).cancel)
         yield session.ledger

@@ -36,6 +36,9 @@ class Peers:
     def held_in_silence(self, counter: str) -> int:
         return sum(peer.held.get(counter, 0) for peer in self.by_id.values() if peer.silent)
 
+    def count_posting(self, counter: str) -> int:
+        return sum(counter in peer.posts for peer in self.by_id.values() if not peer.silent)
+
     def hear(self, news: News, now: float) -> list[str]:
         peer = self.by_id.get(news["gateway"])
         changed = []

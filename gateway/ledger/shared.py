@@ -16,13 +16,12 @@ from gateway.ledger.memory import MemoryLedger, add
 from gateway.ledger.messages import Draw, Owed
 from gateway.ledger.peers import Peers
 from gateway.ledger.shares import LeaseTimes, Shares
-from gateway.ledger.store import Changes, Saved
+from gateway.ledger.store import Saved
 from gateway.ledger.untold import Take, Untold
 from policies.claims import Claim, Denial, Hold, Spend, Turn
 
 _BLIND_ALLOWANCE_S = 3600.0
 _BLIND_RETRY_S = 30.0
-_CHECK_IN_S = 2.0
 
 
 class SharedLedger(MemoryLedger):
@@ -39,8 +38,6 @@ class SharedLedger(MemoryLedger):
         self.limits_in_use = LimitsInUse()
         self.epoch = ""  # Redis's, as of the last join.
         self.saved = Saved()  # What an earlier gateway left on disk, until the first join.
-        self._outage_is_saved = False
-        self._saved_at = -math.inf
         self._weight = 1
         self._spent_apart: dict[str, int] = {}  # While the shares bind though Redis answers.
         self._denials: dict[str, Denial] = {}
@@ -51,7 +48,7 @@ class SharedLedger(MemoryLedger):
         if lease in self._leases:
             return None
         if denial := super().take(lease, claims, now):
-            if self._is_blind and denial.retry_after_s > _BLIND_RETRY_S:
+            if self.is_blind and denial.retry_after_s > _BLIND_RETRY_S:
                 return Denial(denial.claim, _BLIND_RETRY_S)  # Redis may know better by then.
             return denial
         self._denials.pop(lease, None)
@@ -102,22 +99,26 @@ class SharedLedger(MemoryLedger):
             return None  # It comes from a caller, and JSON cannot carry a lone surrogate.
         return (await self._next_exchange(recall=key)).recalled
 
+    def held(self, counter: str) -> int:
+        if self.degraded and counter in self.gauges.by_counter:
+            return self._in_touch(counter)  # The gauge knows the rest better than old news does.
+        return self._held.get(counter, 0)
+
     def room(self, counter: str, limit: int) -> int:
         total = self._held.get(counter, 0)
         if not (self.shares or self.absences.binding or self.differences):
             return limit - total
-        allowed = self.limit_on(counter, limit)
-        if not self.shares:
-            return limit if total == 0 and allowed > 0 else allowed - total
         mine = total - self.peers.held(counter)
-        gauge = self.gauges.by_counter.get(counter)
-        in_use = gauge.amount if gauge and gauge.is_fresh else None
-        room = min(shares.room(counter, limit, mine, in_use) for shares in self.shares)
-        return min(
-            room,
-            limit - self._in_touch(counter) - self.gauges.excess(counter),
-            limit if self.degraded else limit - total,
-        )
+        if self.shares:
+            room = self._room_in_share(counter, limit, mine)
+            return room if self.degraded else min(room, limit - total)
+        allowed = self.limit_on(counter, limit)
+        if total == 0 and allowed > 0:
+            return limit  # Or a request larger than what is allowed could run nowhere.
+        if self.differences and mine > 0:
+            users = 1 + self.peers.count_posting(limit_post(counter))
+            return min(allowed - total, math.ceil(allowed / users) - mine)
+        return allowed - total
 
     def note_use(self, counter: str, amount: int, now: float) -> None:
         self.gauges.read(counter, amount, self._in_touch(counter), not self._misses_some, now)
@@ -136,38 +137,7 @@ class SharedLedger(MemoryLedger):
     def lowest(self, counter: str) -> float:
         return self.peers.lowest.get(counter, math.inf)
 
-    def restore(self, saved: Saved, now: float) -> None:
-        super().restore(saved, now)
-        self.saved = saved
-
-    def take_changes(self, last: bool, now: float) -> Changes | None:
-        spends = self.untold.spends
-        apart = self.degraded or last or self._outage_is_saved
-        if not (self._unsaved or last) and now - self._saved_at < _CHECK_IN_S:
-            return None
-        changes = Changes(epoch=self.epoch, adopting=not (self.degraded or last), last=last)
-        if apart:
-            lasting = spends if self.degraded or last else {}
-            changes.outage = {
-                name: (amount, (self._debt(name, now).remaining(now), refill_per_s))
-                for name, (amount, refill_per_s) in lasting.items()
-            }
-            self._outage_is_saved = bool(lasting)
-        if self.epoch:
-            changes.debts = self.told_debts(now, self._unsaved)
-        changes.gateways = 0 if self._is_blind else self.gateways
-        self._unsaved, self._saved_at = {}, now
-        return changes
-
-    def put_back(self, changes: Changes, file_lost: bool, now: float) -> None:
-        super().put_back(changes, file_lost, now)
-        self._outage_is_saved |= changes.outage is not None
-
-    def adopt(self, untold: dict[str, Owed], now: float) -> None:
-        for counter, (amount, refill_per_s) in untold.items():
-            self._charge(counter, round(amount), refill_per_s, now)
-
-    # The rest is for `Exchanges`.
+    # The rest is for `Exchanges` and `RollCall`.
 
     def limit_on(self, counter: str, limit: int) -> int:
         """Return how much of a limit the gateways in touch may hold between them."""
@@ -188,8 +158,7 @@ class SharedLedger(MemoryLedger):
                 self.gauges.note_known(counter, self._in_touch(counter))
 
     def note_change_of_touch(self) -> None:
-        for counter in self.gauges.by_counter:
-            self.gauges.start_over(counter, self._in_touch(counter))
+        self.gauges.start_over(self._in_touch, self._loop.time())
 
     def grant(self, lease: str) -> None:
         take = self.untold.takes.pop(lease, None)
@@ -243,27 +212,46 @@ class SharedLedger(MemoryLedger):
         """Return these debts, or all, without what is untold."""
         return {
             name: (debt.remaining(now) - self._weighted(self.untold.spent(name)), debt.refill_per_s)
-            for name in (self._debts if counters is None else counters)
-            if (debt := self._debts.get(name)) and debt.refill_per_s
+            for name in (self.debts if counters is None else counters)
+            if (debt := self.debts.get(name)) and debt.refill_per_s
         }
 
     def set_debt(self, counter: str, told: float, refill_per_s: float, now: float) -> None:
         debt = self._debt(counter, now)
         debt.change(told + self.untold.spent(counter) - debt.remaining(now), refill_per_s, now)
-        self._note_unsaved(counter, 0, refill_per_s)
+        self.unsaved[counter] = 0
+
+    def charge(self, counter: str, change: int, refill_per_s: float, now: float) -> None:
+        seen = change
+        if self.degraded:
+            before = self.untold.spent(counter)
+            seen = self._weighted(before + change) - self._weighted(before)
+            self.unsaved[counter] = 0
+        elif self.shares:
+            add(self._spent_apart, counter, change)
+        self.note_spend(counter, (change, refill_per_s), now)
+        self._debt(counter, now).change(seen, refill_per_s, now)
+        self.untold.spend(counter, change, refill_per_s)
+        self.touched.set()
+
+    @property
+    def is_blind(self) -> bool:
+        """It has learned what is left of the budgets neither from Redis nor from the disk."""
+        return self.degraded and not (self.epoch or self.saved.recent)
 
     @property
     def _misses_some(self) -> bool:
         return bool(self.shares or self.absences.by_id)
 
-    @property
-    def _is_blind(self) -> bool:
-        """It has learned what is left of the budgets neither from Redis nor from the disk."""
-        return self.degraded and not (self.epoch or self.saved.recent)
-
     def _in_touch(self, counter: str) -> int:
         """Return what is held by this gateway and those that it hears."""
         return self._held.get(counter, 0) - self.peers.held_in_silence(counter)
+
+    def _room_in_share(self, counter: str, limit: int, mine: int) -> int:
+        gauge = self.gauges.by_counter.get(counter)
+        in_use = self.gauges.settled_amount(gauge) if gauge else None
+        room = min(shares.room(counter, limit, mine, in_use) for shares in self.shares)
+        return min(room, limit - self._in_touch(counter) - gauge.excess) if gauge else room
 
     def _lowest_limit(self, counter: str, limit: int) -> int:
         self.limits_in_use.note(counter, limit, self._loop.time())
@@ -296,7 +284,7 @@ class SharedLedger(MemoryLedger):
         if self.differences:
             lowest = max(self._lowest_limit(spend.counter, spend.capacity), spend.amount)
             needed = min(needed + max(0, spend.capacity - lowest), max(needed, spend.capacity))
-        if self._is_blind and spend.period_s > _BLIND_ALLOWANCE_S:
+        if self.is_blind and spend.period_s > _BLIND_ALLOWANCE_S:
             # The budget may be spent already. So it counts only on an hour's refill.
             allowance = spend.capacity * _BLIND_ALLOWANCE_S / spend.period_s
             spent = self._weighted(self.untold.spent(spend.counter))
@@ -314,20 +302,7 @@ class SharedLedger(MemoryLedger):
         self.touched.set()
 
     def _spend(self, spend: Spend, change: int, now: float) -> None:
-        self._charge(spend.counter, change, spend.capacity / spend.period_s, now)
-
-    def _charge(self, counter: str, change: int, refill_per_s: float, now: float) -> None:
-        seen = change
-        if self.degraded:
-            before = self.untold.spent(counter)
-            seen = self._weighted(before + change) - self._weighted(before)
-            self._note_unsaved(counter, 0, refill_per_s)
-        elif self.shares:
-            add(self._spent_apart, counter, change)
-        self.note_spend(counter, (change, refill_per_s), now)
-        self._debt(counter, now).change(seen, refill_per_s, now)
-        self.untold.spend(counter, change, refill_per_s)
-        self.touched.set()
+        self.charge(spend.counter, change, spend.capacity / spend.period_s, now)
 
     def _weighted(self, untold: int) -> int:
         """Degraded, a gateway takes each of the others to spend as much as it does itself."""

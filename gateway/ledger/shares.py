@@ -22,6 +22,7 @@ class Shares:
         self.handed_over = False
         self._rank = self.gateways.index(me)
         self._holdings = [dict(holdings[gateway]) for gateway in self.gateways]
+        self._with_room_for_one: set[str] = set()
 
     def seen_by(self, gateway: str) -> tuple["Shares", dict[str, int]]:
         """Return the same division from another gateway's side, and what that one held."""
@@ -44,7 +45,8 @@ class Shares:
                 allowed += free * (before + my_lack) // total - free * before // total - my_lack
             # Only by running something can one that is cut off show the others that it is alive.
             if share and in_use is not None and limit - in_use >= held.count(0):
-                allowed = max(allowed, 1)
+                self._with_room_for_one.add(counter)
+            allowed = max(allowed, counter in self._with_room_for_one)
         if mine == 0 and allowed == share > 0:
             return limit  # Or a request larger than a share could run nowhere.
         return allowed - mine

@@ -141,6 +141,7 @@ class History:
                 await self.replace(gateway, crash=fault == "crash")
             elif fault == "restart in an outage":
                 redis.kill()
+                self.refusals.add(Reason.TOKEN_BUDGET)  # It cannot know what is left.
                 for gateway in dice.sample(list(self.calls), dice.randint(1, self.count)):
                     await asyncio.sleep(dice.uniform(0, 0.3))
                     self.apart += 1

@@ -8,6 +8,7 @@ import pytest
 
 from gateway.gate import Gate
 from gateway.ledger import absences
+from gateway.ledger.saving import SharedSaving
 from gateway.ledger.store import Saved
 from policies.claims import Hold, Spend
 from policies.principal import Principal
@@ -24,14 +25,14 @@ DAILY = Spend("daily", 100, 24_000, 86400.0)
 class Site:
     """One engine, with gauges that count everybody, and the gateways in front of it."""
 
-    def __init__(self, redis, principal=ANYONE, run_s=0.7):
-        self.redis, self.principal, self.run_s = redis, principal, run_s
+    def __init__(self, redis, principal=ANYONE, run_s=0.7, ttl_s=2):
+        self.redis, self.principal, self.run_s, self.ttl_s = redis, principal, run_s, ttl_s
         self.running = self.peak = 0
         self.served = Counter()
         self._numbers = count()
 
     async def start(self, users=6, knee=6, principal=None, terms=None):
-        session = self.redis.session(lease_ttl_s=2)
+        session = self.redis.session(self.ttl_s)
         session.link, gate = self.redis.links[-1], Gate(Rules(), session.ledger)
         session.state_terms(terms or {})
         await session.started.wait()
@@ -118,11 +119,11 @@ async def test_a_gateway_that_is_cut_off_keeps_its_slots_until_it_dies(
     redis, knee, principal, run_s, monkeypatch
 ):
     monkeypatch.setattr(absences, "_IDLE_S", 2)
-    site = Site(redis, principal, run_s)
+    site = Site(redis, principal, run_s, ttl_s=5)
     cut_off, *others = [await site.start(users, knee) for users in (3, 6, 6)]
     await asyncio.sleep(1)
     redis.cut_off(cut_off.link)
-    await site.watch(10)
+    await site.watch(12)
     assert site.peak == 6 and site.served[cut_off] and sum(map(site.served.get, others, (0, 0)))
     await site.kill(cut_off)
     await asyncio.sleep(4)
@@ -184,7 +185,9 @@ async def test_gateways_that_never_saw_a_budget_share_an_hour_of_it(redis):
 async def test_a_gateway_that_restarts_in_an_outage_goes_by_what_was_saved(redis):
     redis.kill()
     session = redis.session()
-    session.restore(Saved(assumed={"daily": (20_000, 0.1)}, gateways=4, recent=True))
+    saved = Saved(assumed={"daily": (20_000, 0.1)}, gateways=4, recent=True)
+    session.restore(saved)
+    SharedSaving(session.ledger, saved, now())
     await session.started.wait()
     assert await take_all(session.ledger, DAILY) == 10
     assert await take_all(session.ledger, Hold("slots", 1, 12)) == 3

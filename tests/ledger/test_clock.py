@@ -48,6 +48,7 @@ async def test_a_step_back_that_no_gateway_saw_freezes_nothing(redis):
     await asyncio.sleep(0.01)
     redis.step_clock(-3600)
     (later,) = await redis.gateways(1)
+    assert await take(later, "early", MINUTELY)
     await asyncio.sleep(10.1)
     assert (await take_all(later, MINUTELY), later.room("slots", 3)) == (5, 3)
 

@@ -1,0 +1,79 @@
+"""What of a ledger goes to disk and comes back from it, without the I/O."""
+
+import math
+
+from gateway.ledger.debt import Debt
+from gateway.ledger.memory import MemoryLedger
+from gateway.ledger.messages import Owed
+from gateway.ledger.shared import SharedLedger
+from gateway.ledger.store import Changes, Saved
+
+_CHECK_IN_S = 2.0  # So that others in the directory can tell that this gateway still runs.
+
+
+class Saving:
+    """Without Redis, spends are added to the file, so gateways that share it lose none."""
+
+    def __init__(self, ledger: MemoryLedger, saved: Saved, now: float) -> None:
+        self._ledger = ledger
+        for counter, (amount, refill_per_s) in saved.assumed.items():
+            ledger.debts[counter] = Debt(amount, now, refill_per_s)
+
+    def take_changes(self, last: bool, now: float) -> Changes | None:
+        ledger = self._ledger
+        unsaved, ledger.unsaved = ledger.unsaved, {}
+        spent = {
+            counter: (change, debt.refill_per_s)
+            for counter, change in unsaved.items()
+            if (debt := ledger.debts.get(counter))
+        }
+        return Changes(spent=spent) if spent else None
+
+    def put_back(self, changes: Changes, file_lost: bool, now: float) -> None:
+        """Take back changes that could not be saved."""
+        debts, unsaved = self._ledger.debts, self._ledger.unsaved
+        for counter in debts if file_lost else changes.spent | changes.debts:
+            if counter in debts and (owed := debts[counter].remaining(now)):
+                change = unsaved.get(counter, 0) + changes.spent.get(counter, (0, 0))[0]
+                unsaved[counter] = owed if file_lost else min(change, owed)
+
+    def adopt(self, untold: dict[str, Owed], now: float) -> None:
+        """There is no Redis to tell what an earlier gateway could not."""
+
+
+class SharedSaving(Saving):
+    """With Redis, the file holds a copy of its debts, and what an outage has kept from it."""
+
+    _ledger: SharedLedger
+
+    def __init__(self, ledger: SharedLedger, saved: Saved, now: float) -> None:
+        super().__init__(ledger, saved, now)
+        self._outage_is_saved = False
+        self._saved_at = -math.inf
+
+    def take_changes(self, last: bool, now: float) -> Changes | None:
+        ledger = self._ledger
+        if not (ledger.unsaved or last) and now - self._saved_at < _CHECK_IN_S:
+            return None
+        apart = ledger.degraded or last
+        changes = Changes(epoch=ledger.epoch, adopting=not apart, last=last)
+        if apart or self._outage_is_saved:
+            changes.outage = {
+                counter: (amount, (debt.remaining(now), refill_per_s))
+                for counter, (amount, refill_per_s) in ledger.untold.spends.items()
+                if apart and (debt := ledger.debts.get(counter))
+            }
+            self._outage_is_saved = bool(changes.outage)
+        if ledger.epoch:
+            changes.debts = ledger.told_debts(now, ledger.unsaved)
+        changes.gateways = 0 if ledger.is_blind else ledger.gateways
+        ledger.unsaved, self._saved_at = {}, now
+        return changes
+
+    def put_back(self, changes: Changes, file_lost: bool, now: float) -> None:
+        super().put_back(changes, file_lost, now)
+        self._outage_is_saved |= changes.outage is not None
+
+    def adopt(self, untold: dict[str, Owed], now: float) -> None:
+        for counter, (amount, refill_per_s) in untold.items():
+            self._ledger.charge(counter, round(amount), refill_per_s, now)
