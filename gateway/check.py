@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from gateway.errors import UsageError
 from gateway.ledger import opening
+from gateway.ledger.terms import terms_of
 from gateway.principals import Principals
 from gateway.proxy.tokenizer import Tokenizers
 from gateway.replicas import dns
@@ -40,9 +41,10 @@ def main(argv: list[str]) -> int:
     if settings.tokenizer:
         Tokenizers(settings.tokenizer)
     principals = Principals(settings.principals_file) if settings.principals_file else None
-    probed = asyncio.run(_probe_all(settings))
+    probed = asyncio.run(_probe_all(settings, principals))
     served = {model for finding in probed for model in finding.models}
-    findings = [_admission(settings), _callers(settings, principals, served), *probed]
+    findings = [_admission(settings), _callers(settings, principals, served), _state(settings)]
+    findings += probed
     print(*findings, sep="\n")
     return 0 if all(finding.passed for finding in findings) else 1
 
@@ -77,21 +79,32 @@ def _callers(settings: Settings, principals: Principals | None, served: set[str]
     return Finding("principals", summary, not shut_out, [f"note: {line}" for line in notes])
 
 
-async def _probe_all(settings: Settings) -> list[Finding]:
+async def _probe_all(settings: Settings, principals: Principals | None) -> list[Finding]:
     probing = Probing.from_settings(settings)
-    probes: list[Awaitable[list[Finding]]] = [_redis(settings)]
+    probes: list[Awaitable[list[Finding]]] = [_redis(settings, principals)]
     probes += [_entry(address, probing, settings) for address in settings.replicas]
     return [finding for findings in await asyncio.gather(*probes) for finding in findings]
 
 
-async def _redis(settings: Settings) -> list[Finding]:
+def _state(settings: Settings) -> Finding:
+    try:
+        return Finding("state", opening.describe_state(settings))
+    except UsageError as error:
+        return Finding("state", str(error), passed=False)
+
+
+async def _redis(settings: Settings, principals: Principals | None) -> list[Finding]:
     if settings.redis_url is None:
         return [Finding("Redis", "none, so limits hold within one gateway")]
+    url, namespace = settings.redis_url.get_secret_value(), settings.redis_namespace
     try:
-        url = settings.redis_url.get_secret_value()
-        return [Finding("Redis", await opening.probe(url, settings.redis_namespace))]
+        redis = Finding("Redis", await opening.probe(url, namespace))
+        differences = await opening.differences(url, namespace, terms_of(settings, principals))
     except UsageError as error:
         return [Finding("Redis", str(error), passed=False)]
+    # This is no failure, or no setting could be changed one gateway at a time.
+    redis.details = [f"note: {line}" for line in differences]
+    return [redis]
 
 
 async def _entry(address: Address, probing: Probing, settings: Settings) -> list[Finding]:

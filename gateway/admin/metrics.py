@@ -176,6 +176,7 @@ class FleetCollector:
             ("redis_outages_total", "Times that Redis was lost.", ledger.outages),
             ("redis_round_trips_total", "Round trips to Redis.", ledger.round_trips),
             ("gateways", "Gateways that share this Redis namespace.", ledger.gateways),
+            ("settings_differ", "1 while another gateway's differ.", bool(ledger.differences)),
         ):
             yield _family(name, meaning, [], [([], value if settings.redis_url else None)])
         yield _family(

@@ -47,6 +47,7 @@ def _of_gateway(parts: Parts, recent: Recent) -> GatewaySymptoms:
         down=down | parts.watcher.problems,
         draining=parts.gate.admission.draining,
         redis_degraded=parts.gate.ledger.degraded,
+        disagreements=parts.gate.ledger.differences,
     )
 
 

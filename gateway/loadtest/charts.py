@@ -92,6 +92,8 @@ def lines(
             _label_mark(axes, name, (0, y), ("axes fraction", "data"))
         if log_x:
             axes.set_xscale("log")
+            low, high = axes.get_xlim()
+            axes.locator_params("x", subs=(1,) if high > 300 * low else (1, 2, 5))
             axes.xaxis.set_minor_formatter("")
         else:
             axes.set_xlim(left=0)

@@ -143,9 +143,9 @@ def verdict(comparison: Comparison) -> list[str]:
         return [f"{label}: {score}."]
     if cut := [name for name, run in comparison.runs.items() if run.interrupted]:
         return [f"No winner: {cut[0]} was interrupted."]
-    for limit in ("cutoff", "timeout"):
-        if len({about.settings.get(f"{limit}_s") for about in comparison.abouts.values()}) > 1:
-            return [f"No winner: the runs did not have the same --{limit}."]
+    for flag, name in (("cutoff", "cutoff_s"), ("timeout", "timeout_s"), ("retries", "retries")):
+        if len({about.settings.get(name) for about in comparison.abouts.values()}) > 1:
+            return [f"No winner: the runs did not have the same --{flag}."]
     tied = [name for name, summary in others.items() if summary.total.good == total.good]
     if tied:
         return [f"A tie between {' and '.join([label, *tied])}: {score}."]

@@ -140,7 +140,7 @@ def _latency_chart(
         curve = [(latency, rank / requests) for rank, latency in enumerate(latencies, start=1)]
         thinned = [*curve[: -1 : len(curve) // _MOST_POINTS + 1], *curve[-1:]]
         curves[f"{label} ({len(curve):,})"] = thinned
-    end = 1.5 * max([target, *(curve[-1][0] for curve in curves.values() if curve)])
+    end = 2 * max([target, *(curve[-1][0] for curve in curves.values() if curve)])
     for curve in filter(None, curves.values()):
         curve[:] = [(curve[0][0], 0), *curve, (end, curve[-1][1])]
     title += " (answers measured)"
@@ -160,7 +160,9 @@ def _group_chart(comparison: Comparison, kind: str) -> str:
         for group, planned in comparison.groups(kind).items()
     }
     title = f"By {comparison.heading(kind)}"
-    chart = charts.bars(title, groups, "% on target (of so many requests)", percent=True)
+    chart = charts.bars(
+        title, groups, "% on target (requests planned are in brackets)", percent=True
+    )
     return _figure(title, chart, height_in=1.3 + len(groups) * (0.08 + 0.15 * len(summaries)))
 
 

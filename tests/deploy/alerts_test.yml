@@ -124,6 +124,50 @@ tests:
           - exp_labels: {job: f, severity: critical}
             exp_annotations: {summary: 25% of requests are refused for lack of capacity.}
 
+  - name: one model's failures alarm, and callers' mistakes are not taken for them
+    interval: 1m
+    input_series:
+      - {series: 'kneegate_requests_total{job="f",model="small",outcome="failed"}', values: 0+6x20}
+      - {series: 'kneegate_engine_refusals_total{job="f",model="small"}', values: 0x20}
+      - {series: 'kneegate_requests_total{job="f",model="large",outcome="completed"}', values: 0+600x20}
+      - {series: 'kneegate_requests_total{job="f",model="large",outcome="failed"}', values: 0+90x20}
+      - {series: 'kneegate_engine_refusals_total{job="f",model="large"}', values: 0+90x20}
+    alert_rule_test:
+      - alertname: KneegateFailures
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {job: f, model: small, severity: critical}
+            exp_annotations: {summary: 100% of the requests that run on small fail.}
+      - {alertname: KneegateCallersRefused, eval_time: 20m, exp_alerts: []}
+
+  - name: late answers, refused callers and gateways that disagree alarm
+    interval: 1m
+    input_series:
+      - {series: 'kneegate_requests_total{job="late",model="m",outcome="completed"}', values: 0+600x20}
+      - {series: 'kneegate_good_requests_total{job="late",model="m"}', values: 0x20}
+      - {series: 'kneegate_requests_total{job="keys",model="m",outcome="completed"}', values: 0x20}
+      - {series: 'kneegate_good_requests_total{job="keys",model="m"}', values: 0x20}
+      - {series: 'kneegate_rejections_total{job="keys",reason="unknown_key"}', values: 0+60x20}
+      - {series: 'kneegate_settings_differ{job="late"}', values: 1x20}
+      - {series: 'kneegate_settings_differ{job="keys"}', values: 0x14 1x5}
+    alert_rule_test:
+      - alertname: KneegateTargetsMissed
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {job: late, model: m, severity: critical}
+            exp_annotations: {summary: 100% of the answers of m miss a target.}
+      - alertname: KneegateCallersRefused
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {job: keys, severity: warning}
+            exp_annotations:
+              summary: More requests are refused for keys, budgets, mistakes or a drain than are answered.
+      - alertname: KneegateSettingsDiffer
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {job: late, severity: warning}
+            exp_annotations: {summary: Gateways that share replicas have different limits or targets.}
+
   - name: a Redis outage alarms, and a failover of some seconds does not
     interval: 15s
     input_series:
@@ -149,7 +193,7 @@ tests:
         eval_time: 5m
         exp_alerts:
           - exp_labels: {job: f, replica: dead, severity: warning}
-            exp_annotations: {summary: dead does not answer.}
+            exp_annotations: {summary: dead is down.}
 
   - name: no replica alarms when none serves, or when one model's callers are turned away
     interval: 15s

@@ -159,7 +159,7 @@ def test_compare_runs_three_rules_on_two_loads_and_names_the_price(capsys):
     for text in (printed, page):
         assert text.count("Best: FCFS with limits") == 2
         assert "fewer answers than no gateway" in text
-    assert "src=" not in page and "href=" not in page
+    assert "src=" not in page and page.count("href=") == page.count('href="#')
 
 
 def test_a_report_says_which_of_its_runs_are_simulated(capsys):

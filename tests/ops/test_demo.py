@@ -46,7 +46,7 @@ async def test_the_demo_shows_a_queue_and_still_serves_its_curl_line_and_any_key
     async with demo(tmp_path) as process, aiohttp.ClientSession() as session:
         admin_url = (await line_matching(r"Status page: (\S+)", process))[1]
         curl = await line_matching(r"^curl -N (\S+) .* -d '(.*)'", process)
-        await line_matching(r"[1-9]\d* waiting\. .*equests wait,? because", process)
+        await line_matching(r"[1-9]\d* waiting\. .* because", process)
 
         async def with_a_key():
             headers = {"Authorization": "Bearer anything"}

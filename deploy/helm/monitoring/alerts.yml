@@ -6,7 +6,7 @@ groups:
       - record: job:kneegate_shed:rate5m
         expr: |
           sum by (job) (
-            rate(kneegate_rejections_total{reason=~"queue_full|queue_timeout|overloaded"}[5m])
+            rate(kneegate_rejections_total{reason=~"queue_full|queue_timeout|overloaded|uploads_full"}[5m])
           )
 
       - record: job:kneegate_completed:rate5m
@@ -94,6 +94,47 @@ groups:
         annotations:
           summary: "{{ $value | humanizePercentage }} of requests are refused for lack of capacity."
 
+      # An engine's 4xx is the caller's mistake. A small model is judged by itself.
+      - alert: KneegateFailures
+        expr: |
+          (
+            sum by (job, model) (rate(kneegate_requests_total{outcome="failed"}[5m]))
+              - sum by (job, model) (rate(kneegate_engine_refusals_total[5m]))
+          ) / sum by (job, model) (rate(kneegate_requests_total{outcome=~"completed|failed"}[5m]))
+            > 0.05
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of the requests that run on {{ $labels.model }} fail."
+
+      - alert: KneegateTargetsMissed
+        expr: |
+          1 - sum by (job, model) (rate(kneegate_good_requests_total[5m]))
+            / sum by (job, model) (rate(kneegate_requests_total{outcome="completed"}[5m]))
+            > 0.5
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of the answers of {{ $labels.model }} miss a target."
+
+      - alert: KneegateCallersRefused
+        expr: |
+          sum by (job) (
+            rate(kneegate_rejections_total{reason!~"queue_full|queue_timeout|overloaded|uploads_full|no_replica|unknown_route"}[5m])
+              or rate(kneegate_engine_refusals_total[5m])
+          ) > job:kneegate_completed:rate5m
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: More requests are refused for keys, budgets, mistakes or a drain than are answered.
+
+      - alert: KneegateSettingsDiffer
+        expr: max by (job) (kneegate_settings_differ) == 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Gateways that share replicas have different limits or targets.
+
       - alert: KneegateRedisDegraded
         expr: sum by (job) (avg_over_time(kneegate_redis_degraded[1m]) > bool 0.25) > 0
         for: 1m
@@ -106,7 +147,7 @@ groups:
         for: 2m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.replica }} does not answer."
+          summary: "{{ $labels.replica }} is down."
 
       - alert: KneegateNoReplica
         expr: |

@@ -101,10 +101,10 @@ function showTiles({ history, targets, running, waiting }) {
     byId("tiles"),
     tile("Running", "busy", [...history.running, running], whole),
     tile("Waiting", "busy", [...history.waiting, waiting], whole),
-    tile("Completed per second", "fine", rates(history.completed), tenths),
-    judged ? tile("On target per second", "fine", rates(history.good), tenths) : "",
-    tile("Refused per second", "warning", rates(history.refused), tenths),
-    tile("Failed per second", "critical", rates(history.failed), tenths),
+    tile("Completed / s", "fine", rates(history.completed), tenths),
+    judged ? tile("On target / s", "fine", rates(history.good), tenths) : "",
+    tile("Refused / s", "warning", rates(history.refused), tenths),
+    tile("Failed / s", "critical", rates(history.failed), tenths),
   );
 }
 
