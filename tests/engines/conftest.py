@@ -1,17 +1,22 @@
-"""The engines under test: those at ENGINE_URL, or else two llama.cpp servers started here."""
+"""The engines under test: those at ENGINE_URL, or else the kind that ENGINE names, started here."""
 
 import asyncio
 import os
 import socket
 import subprocess
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from gateway.replicas.address import parse_replicas
+from gateway.simulator.profile_file import load_profile
 from tests.engines.fleet import Fleet
+from tests.engines.timed.install import install
+from tests.engines.timed.serving import ENGINES, checked, start
 
+ENGINE = os.environ.get("ENGINE") or "llama"
 INSTALLED = Path(__file__).parents[2] / ".engines"
 FIGURES = pytest.StashKey[list]()
 
@@ -34,13 +39,34 @@ def llama_server(log_path):
             server.kill()
 
 
+@contextmanager
+def timed_server():
+    """Keep the profile's step times, with a pool that a short burst overflows."""
+    profile = load_profile(os.environ.get("PROFILE") or "h100x2-qwen3-32b")
+    profile = checked(replace(profile, scheduler=ENGINE, pool_tokens=1280, context_tokens=512))
+    install()
+    with start(profile) as server:
+        server.wait_until_ready()
+        yield server.url
+
+
+def pytest_ignore_collect(collection_path):
+    return True if collection_path.name == "test_stand_in.py" and ENGINE not in ENGINES else None
+
+
 @pytest.fixture(scope="session")
 def fleet(tmp_path_factory):
     with ExitStack() as stack:
-        if not (urls := os.environ.get("ENGINE_URL")):
+        if given := os.environ.get("ENGINE_URL"):
+            urls = [given]
+        elif ENGINE in ENGINES:
+            urls = [stack.enter_context(timed_server())]
+        elif ENGINE == "llama":
             logs = tmp_path_factory.mktemp("llama")
-            urls = ",".join(stack.enter_context(llama_server(logs / name)) for name in "ab")
-        yield asyncio.run(Fleet.once_ready(parse_replicas(urls)))
+            urls = [stack.enter_context(llama_server(logs / name)) for name in "ab"]
+        else:
+            pytest.exit(f"ENGINE is {ENGINE!r}: give llama, {' or '.join(ENGINES)}")
+        yield asyncio.run(Fleet.once_ready(parse_replicas(",".join(urls))))
 
 
 @pytest.fixture

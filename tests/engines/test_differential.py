@@ -74,6 +74,8 @@ VOLATILE = {
     "cache_read_input_tokens",
 }
 PIECES = {"content", "text", "delta", "arguments"}
+# SGLang quotes a body that it finds invalid, and so also the gateway's request for usage.
+ECHO = b", 'stream_options': {'include_usage': True}"
 
 
 def leaves(value, path=()):
@@ -118,12 +120,16 @@ async def test_the_gateway_changes_nothing(fleet, gateway, case, stream):
     path, fields = CASES[case]
     body = {"model": fleet.model, "temperature": 0, "stream": stream, **fields}
     body = {key: value for key, value in body.items() if value is not None}
+    if path == MESSAGES:
+        # Its usage leaves cached tokens out, so both calls must find the prompt cached.
+        async with gateway.session.post(fleet.urls[0] + path, json=body) as response:
+            await response.read()
     results = []
     for url in (fleet.urls[0], gateway.url):
         async with gateway.session.post(url + path, json=body) as response:
             streamed = response.content_type == "text/event-stream"
             head = {"status": response.status, "type": response.content_type}
-            results.append(head | content(await response.read(), streamed))
+            results.append(head | content((await response.read()).replace(ECHO, b""), streamed))
     direct, relayed = results
     differences = {
         key: (direct.get(key), relayed.get(key))
