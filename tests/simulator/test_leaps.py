@@ -40,8 +40,8 @@ def script(seed):
     random, jobs, acts = Random(seed), [], []
     for _ in range(30):
         prefix = [(random.choice("abcdef"), random.choice([20, 90]))]
-        jobs.append(job := Job(random.randint(1, 120), random.randint(1, 250), prefix=prefix))
-        job.max_tokens = random.choice([None, 100, 260])
+        jobs.append(job := Job(random.randint(1, 120), random.randint(1, 350), prefix=prefix))
+        job.max_tokens = random.choice([None, 100, job.output_tokens])
         sent_s = random.uniform(0, 45)
         acts += [(sent_s, "submit", job), (random.uniform(0, 60), "look", None)]
         if random.random() < 0.2:
