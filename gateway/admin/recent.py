@@ -139,7 +139,7 @@ class Recent:
         counts_work = any(each is not None for each in counters)
         if not any(counts_work or ticket.demand.streamed for ticket in running):
             return None
-        answers = self._parts.recorder.answers[replica.name]
+        answers = self._parts.recorder.answers.get(replica.name)
         return *counters, answers, max(ticket.last_token_at for ticket in running)
 
     def _ago(self, samples: int) -> Sample:

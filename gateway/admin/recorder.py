@@ -81,7 +81,7 @@ class Recorder:
         self.rejections = Counter(dict.fromkeys(map(str, (*Reason, *fault_reasons)), 0))
         self.models: defaultdict[str, ModelRecord] = defaultdict(ModelRecord)
         self.callers: defaultdict[Caller, CallerRecord] = defaultdict(CallerRecord)
-        self.answers = Counter[str]()  # Completed, by replica.
+        self.answers = defaultdict[str, int](int)  # Completed, by replica.
         self.tally = Tally()
         self._rules = gate.admission.rules
 

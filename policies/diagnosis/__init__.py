@@ -119,7 +119,8 @@ def _of_waiting(symptoms: ModelSymptoms) -> Finding:
     cause = causes.of_delay(symptoms.limit, symptoms)
     if symptoms.only_batch_waits and symptoms.serving and not symptoms.silent:
         cause = cause._replace(remedy="nothing needs doing")
-        return _because("Only batch requests wait,", cause, Severity.BUSY, Counter())
+        finding = _because("Only batch requests wait,", cause, Severity.BUSY, Counter())
+        return replace(finding, share=0.0)  # Any harm comes before that.
     return _because("Requests wait", cause, Severity.BUSY, symptoms.waiting)
 
 

@@ -29,7 +29,7 @@ SLOW_ENGINES = Cause(
     "the engines answer too slowly",
     "check the GPUs, look for traffic that bypasses the gateway, or add a replica",
 )
-_NONE_FOR_THEM = NO_REPLICA._replace(why="no replica could take them")
+_NONE_FOR_THEM = NO_REPLICA._replace(why="no replica could be had")
 _OVERLOAD = Cause("overload", "more arrive than the replicas can serve", "add a replica")
 _OF_A_LIMIT = {
     Limit.KNEE: Cause(
@@ -57,7 +57,7 @@ _OF_A_LIMIT = {
     ),
     Limit.FAIR_SHARE: Cause(
         "fair_share",
-        "their principal is past its fair share, and the room is kept for the others",
+        "the principal is past its fair share, and the room is kept for the others",
         "raise its weight if it should get more, or add a replica",
     ),
     Limit.OTHER_TRAFFIC: Cause(
@@ -67,39 +67,39 @@ _OF_A_LIMIT = {
     ),
     Limit.PRINCIPAL: Cause(
         "own_limit",
-        "their principal is at its own limit",
+        "the principal is at its own limit",
         "raise its max_concurrent or max_kv_tokens if it should get more",
     ),
     Limit.NO_REPLICA: _NONE_FOR_THEM,
 }
 _OF_A_REFUSAL = {
     UNKNOWN_KEY: Cause(
-        "keys", "their API key is missing or unknown", "check the keys that callers send"
+        "keys", "the API key is missing or unknown", "check the keys that callers send"
     ),
     ENGINE_REFUSED: Cause(
         "bad_requests",
-        "the engine would not take them",
+        "the engine found fault with the request",
         "the callers have its message, and the request log its status",
     ),
     Reason.REQUEST_BUDGET: Cause(
         "budget",
-        "their principal has spent its request budget",
+        "the principal has spent its request budget",
         "raise its requests_per_minute if it should get more",
     ),
     Reason.TOKEN_BUDGET: Cause(
         "budget",
-        "their principal has spent its token budget",
+        "the principal has spent its token budget",
         "raise its tokens_per_minute or tokens_per_day if it should get more",
     ),
     Reason.QUEUE_BUDGET: Cause(
         "own_limit",
-        "their principal has as many waiting as it may",
+        "the principal has as many waiting as it may",
         "raise its max_queued if it should get more",
     ),
     Reason.CONCURRENCY_BUDGET: _OF_A_LIMIT[Limit.PRINCIPAL],
     Reason.UNKNOWN_MODEL: Cause(
         "unknown_model",
-        "their model is not served, or not to their principal",
+        "the model is not served, or not to the principal",
         "the request log has the name that they ask for",
     ),
     Reason.NO_REPLICA: _NONE_FOR_THEM,
@@ -114,7 +114,7 @@ _OF_A_REFUSAL = {
 
 def of_refusal(reason: str) -> Cause:
     return _OF_A_REFUSAL.get(reason) or Cause(
-        "bad_requests", f"of a mistake in them ({reason})", "the request log has each one"
+        "bad_requests", f"of a mistake in the request ({reason})", "the request log has each one"
     )
 
 

@@ -113,5 +113,6 @@ def test_any_harm_has_a_finding_that_names_who_is_hit_whatever_else_holds(seed):
     findings = diagnose(UP, {"m": symptoms})
     assert min(each.severity for each in findings) > FINE
     assert {name for each in findings for name in each.hit} == {each.principal for each in harms}
+    assert "nothing needs doing" not in findings[0].sentence
     if harms.total() >= symptoms.service.served:
-        assert findings[0].severity >= WARNING and "nothing needs" not in findings[0].sentence
+        assert findings[0].severity >= WARNING
