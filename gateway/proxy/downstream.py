@@ -4,7 +4,6 @@ Whatever else the caller has sent stays in the kernel, where TCP holds the sende
 """
 
 import asyncio
-import logging
 from collections.abc import Callable, Coroutine
 from typing import cast
 
@@ -17,8 +16,6 @@ READ_AHEAD_BYTES = 4096  # While a request runs. Reading on is how a hang-up is 
 _FIRST_READ_BYTES = 128 * 1024  # Most requests come whole in one such read.
 _KEEP_ALIVE_S = 620.0  # Longer than any cloud's load balancer keeps an idle connection.
 _LINGER_S = 10.0
-
-log = logging.getLogger(__name__)
 
 # Called as a head arrives. What it returns answers, and says whether to keep the connection.
 Handler = Callable[["Downstream", Request], Coroutine[None, None, bool]]
@@ -175,8 +172,8 @@ class Downstream(asyncio.BufferedProtocol):
         try:
             keep_alive = await answering
         except Exception:
-            log.exception("A request failed inside the gateway")
-            keep_alive = False
+            self.transport.abort()
+            raise
         finally:
             self.task = None
             if self._chunks:

@@ -1,6 +1,7 @@
 """The callers' port: every valid request gets one answer and one line in the log."""
 
 import asyncio
+import logging
 import secrets
 from collections.abc import Coroutine
 from itertools import count
@@ -29,6 +30,9 @@ _CALLER_LEFT = 499  # As nginx logs it.
 _MODELS = "/v1/models"
 _NO_SUCH_MODEL = f"No such model is served to you: see {_MODELS}."
 _NO_SUCH_ROUTE = f"The routes are GET {_MODELS}, and POST {', '.join(ROUTES)}."
+_OUR_MISTAKE = b'{"error":{"message":"The gateway failed: see its log.","type":"api_error"}}'
+
+log = logging.getLogger(__name__)
 
 
 class Front:
@@ -86,6 +90,11 @@ class Front:
                 self._refuse(call, refusal)
             except RecursionError:
                 self._refuse(call, Rejected(Fault.MALFORMED, "The body is nested too deeply."))
+            except Exception:
+                log.exception("Request %s failed inside the gateway", call.id)
+                call.keep_alive = False
+                if not call.status:
+                    call.answer(500, _OUR_MISTAKE)
             if transport.get_write_buffer_size():
                 await self._flush(call, transport)
         finally:

@@ -12,12 +12,13 @@ import pytest
 from aiohttp import web
 
 from tests.support.gateways import gateway_process, raw_connection, raw_post, until
-from tests.support.replica import MockReplica, chat, usage
+from tests.support.replica import DONE, MockReplica, chat, token, usage
 
 MIB = 2**20
 LIMITS = {"max_upload_bytes": "64MiB", "queue_max_bytes": "32MiB", "max_body_bytes": "16MiB"}
 POST = b"POST /v1/chat/completions HTTP/1.1\r\nHost: x\r\n"
 GOOD, GREEDY = {"x-api-key": "sk-good"}, b"x-api-key: sk-greedy\r\n"
+ORDINARY = chat("word " * 100)
 PRINCIPALS = """
 [principals.good]
 keys = ["sk-good"]
@@ -33,6 +34,8 @@ class Sink(MockReplica):
         if request.method != "POST":
             return await super()._handle(request)
         size = sum([len(data) async for data in request.content.iter_any()])
+        if size < 200:  # The gateway's own check that a silent replica still generates.
+            return web.Response(body=token() * 2 + DONE, content_type="text/event-stream")
         self.received.append(size)
         await self.go.wait()
         return web.json_response({"usage": usage(7, 3)})
@@ -77,7 +80,7 @@ async def test_connections_that_never_finish_or_never_read_crowd_nobody_out(tmp_
             (16, POST + GREEDY + b"Content-Length: 16000000\r\n\r\n"),
         ]:
             await flood(gateway, count, data + unfinished_gzip * (b"gzip" in data))
-            assert (await gateway.ask(chat(), headers=GOOD)).status == 200
+            assert (await gateway.ask(ORDINARY, headers=GOOD)).status == 200
         large = gzip.compress(json.dumps(chat("word " * MIB)).encode())
         headers = GOOD | {"content-encoding": "gzip"}
         assert (await gateway.ask(large, headers=headers)).status == 200
@@ -124,4 +127,4 @@ async def test_keyless_connections_do_not_use_up_the_files(tmp_path):
     path = {"PYTHONPATH": f"{tmp_path}:{Path(__file__).parents[2]}"}
     async with Sink() as replica, capped(replica, tmp_path, 64, env=path) as gateway:
         await flood(gateway, 400, POST)
-        assert (await gateway.ask(chat(), headers=GOOD)).status == 200
+        assert (await gateway.ask(ORDINARY, headers=GOOD)).status == 200

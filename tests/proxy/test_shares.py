@@ -9,7 +9,7 @@ from gateway.proxy.memory import Holding, Memory
 from gateway.settings import Settings
 from policies.shares import Shares
 from tests.support.gateways import raw_connection, raw_post, until, watched_gateway
-from tests.support.replica import MockReplica, chat
+from tests.support.replica import DONE, MockReplica, chat, token
 
 MIB = 2**20
 PRINCIPALS = """
@@ -121,6 +121,8 @@ async def test_a_sent_body_goes_to_another_replica_unless_it_has_made_way(others
     seen, busy = [], asyncio.Event()
 
     async def answer(received):
+        if len(received.body) < 200:  # The gateway's own check of a silent replica.
+            return web.Response(body=token() * 2 + DONE, content_type="text/event-stream")
         seen.append(received)
         if len(seen) > 1:
             return web.json_response({})
