@@ -16,14 +16,15 @@ COMMANDS = {
     "load": ("gateway.loadtest.commands.load", "play a schedule against a URL"),
     "replay": ("gateway.loadtest.commands.replay", "play a schedule in virtual time"),
     "report": ("gateway.loadtest.commands.report", "compare runs in a table and an HTML page"),
-    "compare": ("gateway.loadtest.commands.compare", "test three admission rules on two loads"),
+    "compare": ("gateway.loadtest.commands.compare", "race admission rules on your own traffic"),
+    "scoreboard": ("gateway.loadtest.commands.scoreboard", "race them on public traces"),
     "knee": ("gateway.loadtest.commands.knee", "sweep a replica to find its knee"),
     "plan": ("gateway.loadtest.commands.plan", "count the replicas that a schedule needs"),
 }
 
 
 def main() -> int:
-    listing = "\n".join(f"  {name:<10}{summary}" for name, (_, summary) in COMMANDS.items())
+    listing = "\n".join(f"  {name:<12}{summary}" for name, (_, summary) in COMMANDS.items())
     parser = argparse.ArgumentParser(
         prog="kneegate",
         description="An admission-control gateway for LLM engine replicas.",

@@ -1,0 +1,147 @@
+"""`kneegate scoreboard`: kneegate beside its tuned rivals, on public traces, in virtual time."""
+
+import argparse
+import gc
+import multiprocessing
+import os
+import signal
+import sys
+from collections.abc import Iterator, Sequence
+from functools import partial
+from pathlib import Path
+
+from pydantic import TypeAdapter, ValidationError
+
+from gateway.errors import UsageError
+from gateway.loadtest import lab
+from gateway.loadtest.commands import options
+from gateway.loadtest.scoreboard import board, pictures, tables, verdict
+from gateway.loadtest.scoreboard.board import CONTENDERS, HARM, TARGETS, RowResult, Selection
+from gateway.loadtest.scoreboard.hindsight import REPORTING_SEEDS, TUNING_SEEDS
+from gateway.loadtest.scoreboard.rows import ROWS
+from gateway.loadtest.terminal import table_text
+
+RESULTS = TypeAdapter(list[RowResult])
+
+_SHORT_LOADS = (0.8, 1.2, 3.0)
+_MOST_LOAD = 10
+_ALLOCATIONS_PER_COLLECTION = 100_000  # The traces stay in memory, and make each one slow.
+
+
+def main(argv: list[str]) -> int:
+    arguments = _parser().parse_args(argv)
+    lab.require()
+    page = _read(arguments.page) if arguments.page else None
+    results = []
+    for result in _stored(arguments.show) if arguments.show else _played(arguments):
+        results.append(result)
+        if not arguments.brief:
+            table = tables.row_table(result, arguments.every_rival)
+            print(tables.title(result), table_text(table, 2), sep="\n", end="\n\n", flush=True)
+    results.sort(key=lambda result: list(ROWS).index(result.name))
+    contenders = results[0].cells[0].ours
+    checks = verdict.checks(results, TARGETS if TARGETS in contenders else HARM)
+    named = {"overview": tables.overview(results)}
+    if results[0].capacities:
+        named["capacity"] = tables.capacity_table(results)
+    if checks:
+        named["verdict"] = tables.verdict_table(checks)
+    print("Simulated. Each figure is the median over the seeds.", end="\n\n")
+    print(*map(table_text, named.values()), *tables.misses(checks), sep="\n\n", end="\n\n")
+    files = {arguments.out / "results.json": RESULTS.dump_json(results).decode()}
+    if not arguments.brief or page is not None:
+        folder = arguments.page.parent if arguments.page else arguments.out
+        files |= {folder / name: svg for name, svg in pictures.plots(results).items()}
+    if page is not None:
+        files[arguments.page] = pictures.with_tables(page, named)
+    for path, text in files.items():
+        with options.writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(text, encoding="utf-8")
+    print("Wrote", ", ".join(map(str, files)))
+    return 0
+
+
+def _played(arguments: argparse.Namespace) -> Iterator[RowResult]:
+    names = list(dict.fromkeys(arguments.rows))
+    for file in sorted({file for name in names for file in ROWS[name].files}):
+        if not (arguments.data / file).is_file():
+            raise UsageError(f"{arguments.data / file} is missing: see docs/scoreboard.md")
+    play = partial(_play_row, arguments.data, arguments.kept, _selection(arguments))
+    if (jobs := min(arguments.jobs, len(names))) == 1:
+        yield from map(play, names)
+        return
+    with multiprocessing.Pool(jobs, signal.signal, (signal.SIGINT, signal.SIG_IGN)) as pool:
+        yield from pool.imap_unordered(play, names)
+
+
+def _selection(arguments: argparse.Namespace) -> Selection:
+    seeds = TUNING_SEEDS if arguments.tuning else REPORTING_SEEDS
+    loads = arguments.loads or (_SHORT_LOADS if arguments.short else board.LOADS)
+    if max(loads) > _MOST_LOAD or min(loads) < board.LEAST_LOAD:
+        raise UsageError(f"--loads must be from {board.LEAST_LOAD:g} to {_MOST_LOAD}")
+    return Selection(
+        loads=sorted(set(loads)),
+        seeds=sorted(set(arguments.seeds or (seeds[:1] if arguments.short else seeds))),
+        contenders=[name for name in CONTENDERS if name in arguments.contenders],
+        capacities=not (arguments.loads or arguments.short),
+        check_kept=not arguments.trust_kept,
+    )
+
+
+def _play_row(data: Path, kept: Path, selection: Selection, name: str) -> RowResult:
+    gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
+    with options.writing(kept):
+        hindsight = board.hindsight_of(name, data, kept)
+        if selection.check_kept and hindsight.forget_if_outdated():
+            print(f"{name}: the kept results no longer hold", file=sys.stderr, flush=True)
+        if not hindsight.has_knee:
+            print(f"{name}: tuning the rivals, which takes minutes", file=sys.stderr, flush=True)
+        return board.play_row(name, hindsight, selection)
+
+
+def _stored(path: Path) -> Sequence[RowResult]:
+    try:
+        results = RESULTS.validate_json(_read(path))
+    except ValidationError:
+        results = []
+    if not results or any(result.name not in ROWS or not result.cells for result in results):
+        raise UsageError(f"{path} is not the results.json of a scoreboard")
+    return results
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig", errors="replace")
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="kneegate scoreboard",
+        description="Race kneegate against rivals that are tuned in hindsight, in virtual time.",
+    )
+    add = parser.add_argument
+    add("data", type=Path, nargs="?", default=".", help="the directory with the public traces")
+    add("--rows", nargs="+", choices=ROWS, default=ROWS, metavar="ROW", help=", ".join(ROWS))
+    add("--loads", nargs="+", type=options.positive, help="only these columns, and no capacities")
+    add("--tuning", action="store_true", help="use the seeds that are set aside for tuning")
+    add("--seeds", nargs="+", type=options.whole(10**9), metavar="N", help="use these seeds")
+    add("--short", action="store_true", help="one seed, three columns and no capacities")
+    add(
+        "--contenders",
+        nargs="+",
+        choices=CONTENDERS,
+        default=Selection().contenders,
+        help="kneegate with targets or with defaults, and the reference (default: the first two)",
+    )
+    add("--every-rival", action="store_true", help="show each kind's best, not only the winner")
+    add("--brief", action="store_true", help="only the summary: no row's own table, and no plots")
+    add("--out", type=Path, default="runs/scoreboard", metavar="DIR", help="default: %(default)s")
+    add("--kept", type=Path, default="runs/rivals", metavar="DIR", help="default: %(default)s")
+    add("--trust-kept", action="store_true", help="do not replay kept results to check them")
+    add("--show", type=Path, metavar="FILE", help="play nothing, and show this results.json")
+    add("--page", type=Path, metavar="FILE.md", help="renew this page's tables and plots")
+    add("--jobs", type=options.whole(64), default=os.cpu_count() or 1, help="rows at once")
+    return parser

@@ -1,0 +1,1 @@
+"""Other ways to admit and route requests, as fronts for `replay`. None uses `policies`."""

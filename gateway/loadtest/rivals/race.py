@@ -1,0 +1,62 @@
+"""What is raced on, and kneegate's own entries."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from gateway.loadtest.fronts import Front, Gateways
+from gateway.loadtest.records import Targets
+from gateway.loadtest.replay import replay
+from gateway.loadtest.rivals.families import Family, Setting
+from gateway.loadtest.rivals.tuning import Effort, tune
+from gateway.loadtest.runs import Run
+from gateway.loadtest.schedule import Request
+from gateway.loadtest.trial import Terms
+from gateway.simulator.profile import Profile
+from policies.rules import Order, Rules
+
+
+@dataclass(frozen=True, slots=True)
+class Case:
+    """A schedule on a fleet. Its requests arrive within `window_s`."""
+
+    requests: Sequence[Request]
+    profiles: Sequence[Profile]
+    terms: Terms
+    window_s: float
+    seed: int = 0
+
+    def play(self, front: Front) -> Run:
+        """Return the run, without its gaps between tokens, which take most of the time."""
+        return replay(
+            self.requests, self.profiles, front, self.terms, seed=self.seed, count_gaps=False
+        )
+
+    def best_setting(
+        self,
+        family: Family,
+        hints: Iterable[Setting] = (),
+        effort: Effort | None = None,
+        on_trial: Callable[[Setting], object] = lambda setting: None,
+    ) -> tuple[Setting, Run]:
+        """Return the setting that puts the most on target, and its run. Scores are such counts."""
+        judged = [n for n, request in enumerate(self.requests) if not request.is_batch]
+        judged = judged or list(range(len(self.requests)))
+        best: list[tuple[int, Run]] = []
+
+        def count_good(setting: Setting) -> int:
+            on_trial(setting)
+            run = self.play(family.front(**setting))
+            good = sum(run.records[n].is_good(self.terms.targets) for n in judged)
+            if not best or good > best[0][0]:
+                best[:] = [(good, run)]
+            return good
+
+        effort = replace(effort or Effort(), stop_at=len(judged))
+        return tune(family.knobs, count_good, hints, effort), best[0][1]
+
+
+def with_targets(targets: Targets) -> Gateways:
+    """Return the gateway as `serve` runs it with `TARGET_TTFT` and `TARGET_TPOT` alone set."""
+    return Gateways(
+        Rules(order=Order.GOODPUT, target_ttft_s=targets.ttft_s, target_tpot_s=targets.tpot_s)
+    )

@@ -1,0 +1,155 @@
+"""Plays a row: each contender in each cell, beside the rivals' kept results."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from statistics import fmean
+
+from gateway.gate import Gate
+from gateway.loadtest.fronts import Gateways
+from gateway.loadtest.rivals import families
+from gateway.loadtest.rivals.families import CAP, CUT_OFF
+from gateway.loadtest.rivals.race import Case, with_targets
+from gateway.loadtest.scoreboard import fluid
+from gateway.loadtest.scoreboard.capacity import capacity
+from gateway.loadtest.scoreboard.figures import Figures, figures_of
+from gateway.loadtest.scoreboard.harm import Harm
+from gateway.loadtest.scoreboard.hindsight import REPORTING_SEEDS, Best, Hindsight
+from gateway.loadtest.scoreboard.rows import ROWS
+
+LOADS = (0.5, 0.8, 1.0, 1.2, 1.5, 3.0)
+GOALS = (0.95, 0.99)
+TARGETS, DEFAULTS, HARM = CONTENDERS = ("targets", "defaults", "harm")
+FLUID = "fluid limit"
+LEAST_LOAD, MOST_LOAD = 0.1, 3.0
+
+
+@dataclass(frozen=True, slots=True)
+class Selection:
+    loads: Sequence[float] = LOADS
+    seeds: Sequence[int] = REPORTING_SEEDS
+    contenders: Sequence[str] = (TARGETS, DEFAULTS)
+    capacities: bool = True
+    check_kept: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class Cell:
+    """One load and one seed. The last two fields are of kneegate with targets."""
+
+    load: float
+    rate: float
+    seed: int
+    ours: dict[str, Figures]
+    rivals: dict[str, Best]
+    replicas_needed: float | None = None
+    """The mean of its gauge, over the second half of the run."""
+    without_batch: Figures | None = None
+
+    @property
+    def figures(self) -> dict[str, Figures]:
+        return self.ours | {name: best.figures for name, best in self.rivals.items()}
+
+
+@dataclass(frozen=True, slots=True)
+class RowResult:
+    name: str
+    knee: float
+    cells: list[Cell]
+    capacities: dict[float, dict[str, list[float]]] = field(default_factory=dict)
+    """By goal, and by contender, rival or `FLUID`: the rate for each seed."""
+    overload_gains: list[float] = field(default_factory=list)
+    """For each seed, what is on target at the row's `overload_rate`, as a multiple of the cap's."""
+
+    @property
+    def columns(self) -> dict[float, list[Cell]]:
+        loads = dict.fromkeys(cell.load for cell in self.cells)
+        return {load: [cell for cell in self.cells if cell.load == load] for load in loads}
+
+
+def hindsight_of(name: str, data: Path, kept: Path) -> Hindsight:
+    return Hindsight(ROWS[name], data, kept / f"{name}.json")
+
+
+def play(contender: str, case: Case, on_gate: Callable[[Gate], object] = lambda _: None) -> Figures:
+    targets = case.terms.targets
+    if contender == HARM:
+        harm = Harm(targets, [request.output_tokens for request in case.requests])
+        return figures_of(case, case.play(harm))
+    gateways = with_targets(targets) if contender == TARGETS else Gateways()
+    return figures_of(case, case.play(replace(gateways, on_gate=on_gate)))
+
+
+def play_row(name: str, hindsight: Hindsight, selection: Selection) -> RowResult:
+    cells = [
+        _cell(hindsight, load, seed, selection.contenders)
+        for load in selection.loads
+        for seed in selection.seeds
+    ]
+    result = RowResult(name, hindsight.knee(), cells)
+    for seed in selection.seeds if selection.capacities else ():
+        own_cells = [cell for cell in cells if cell.seed == seed]
+        for goal, rates in _capacities(hindsight, own_cells).items():
+            for who, rate in rates.items():
+                result.capacities.setdefault(goal, {}).setdefault(who, []).append(rate)
+        if (overload_rate := hindsight.row.overload_rate) and TARGETS in selection.contenders:
+            ours = play(TARGETS, hindsight.case(overload_rate, seed))
+            theirs = hindsight.best(CAP, overload_rate, seed).figures
+            result.overload_gains.append(ours.share / theirs.share)
+    return result
+
+
+def _cell(hindsight: Hindsight, load: float, seed: int, contenders: Sequence[str]) -> Cell:
+    rate = hindsight.rate(load)
+    case, rivals = hindsight.case(rate, seed), hindsight.rivals(rate, seed)
+    needed: list[float] = []
+
+    def read_gauge(gate: Gate) -> None:
+        def read() -> None:
+            needed.extend(model.replicas_needed for model in gate.fleet.models.values())
+
+        for percent in range(50, 100):
+            asyncio.get_running_loop().call_at(case.window_s * percent / 100, read)
+
+    ours = {
+        name: play(name, case, read_gauge) if name == TARGETS else play(name, case)
+        for name in contenders
+    }
+    without_batch = None
+    if TARGETS in ours and any(request.is_batch for request in case.requests):
+        interactive = [request for request in case.requests if not request.is_batch]
+        without_batch = play(TARGETS, replace(case, requests=interactive))
+    return Cell(load, rate, seed, ours, rivals, fmean(needed) if needed else None, without_batch)
+
+
+def _capacities(hindsight: Hindsight, cells: Sequence[Cell]) -> dict[float, dict[str, float]]:
+    """Of the rivals, only the leader and the leader that has no cut-off are measured closely."""
+    seed, knee = cells[0].seed, hindsight.knee()
+    shares = {who: {c.rate: c.figures[who].share for c in cells} for who in cells[0].figures}
+    bounds = (LEAST_LOAD * knee, MOST_LOAD * knee)
+
+    def measure(who: str, rate: float) -> float:
+        if who in CONTENDERS:
+            shares[who][rate] = play(who, hindsight.case(rate, seed)).share
+        else:
+            shares[who][rate] = hindsight.best(who, rate, seed).figures.share
+        return shares[who][rate]
+
+    def promise(goal: float, who: str) -> tuple[float, float]:
+        return capacity(shares[who], goal, bounds), max(shares[who].values())
+
+    capacities = {}
+    for goal in GOALS:
+        ranked = sorted(families.NAMES, key=partial(promise, goal), reverse=True)
+        close = {*cells[0].ours, ranked[0], next(name for name in ranked if name != CUT_OFF)}
+        if hindsight.row.closed_loop:  # A share says too little there to be worth more runs.
+            close.clear()
+        capacities[goal] = {
+            who: capacity(known, goal, bounds, partial(measure, who) if who in close else None)
+            for who, known in shares.items()
+        }
+        requests = hindsight.case(knee, seed).requests
+        capacities[goal][FLUID] = fluid.limit(hindsight.row, requests, goal)
+    return capacities

@@ -1,0 +1,215 @@
+"""The rivals' best results on one row. They take long to find, so they are kept in a file."""
+
+import math
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import lru_cache
+from hashlib import sha256
+from pathlib import Path
+from statistics import fmean
+from tempfile import NamedTemporaryFile
+
+from pydantic import TypeAdapter, ValidationError
+
+from gateway.loadtest.rivals import families
+from gateway.loadtest.rivals.families import (
+    CAP,
+    CUT_OFF,
+    NO_GATEWAY,
+    QUEUED_TOKENS,
+    STICKY,
+    Setting,
+)
+from gateway.loadtest.rivals.race import Case
+from gateway.loadtest.rivals.tuning import Effort
+from gateway.loadtest.schedule import schedule_hash
+from gateway.loadtest.scoreboard import fluid
+from gateway.loadtest.scoreboard.capacity import capacity
+from gateway.loadtest.scoreboard.figures import Figures, figures_of
+from gateway.loadtest.scoreboard.rows import Row
+
+TUNING_SEEDS = (101, 102, 103)
+REPORTING_SEEDS = (1, 2, 3)
+KNEE_SHARE = 0.95
+
+_PROOF_LOAD = 1.5  # High enough for every rival's limits to bind.
+_USER_STRIDE = 1.1
+_SAME_RATE, _NEAR_RATE = 1.13, 1.7
+_IN_REACH, _NECK_AND_NECK = 0.96, 0.99
+
+
+@dataclass(frozen=True, slots=True)
+class Best:
+    setting: Setting
+    figures: Figures
+
+
+@dataclass(slots=True)
+class _Cell:
+    rate: float
+    seed: int
+    digest: str
+    rivals: dict[str, Best] = field(default_factory=dict)
+
+
+@dataclass(slots=True)
+class _Kept:
+    knee: float | None = None
+    cells: dict[str, _Cell] = field(default_factory=dict)
+
+
+_FILE = TypeAdapter(_Kept)
+
+
+class Hindsight:
+    """Tunes each rival on the very schedule that it is judged on, when first asked."""
+
+    def __init__(self, row: Row, data: Path, path: Path) -> None:
+        self.row = row
+        self._data = data
+        self._path = path
+        self._kept = _Kept()
+        self._outdated: list[_Cell] = []
+        self._prepared = lru_cache(4)(self._prepare)
+        with suppress(FileNotFoundError, ValidationError):
+            self._kept = _FILE.validate_json(path.read_bytes())
+
+    @property
+    def has_knee(self) -> bool:
+        return self._kept.knee is not None
+
+    def rate(self, load: float) -> float:
+        """Return the rate at a multiple of the knee."""
+        return self._rounded(load * self.knee())
+
+    def case(self, rate: float, seed: int) -> Case:
+        return self._prepared(self._rounded(rate), seed)[0]
+
+    def knee(self) -> float:
+        """Return the row's load of 1, which is found on the tuning seeds."""
+        if self._kept.knee is None:
+            knee = self._peak_of_output() if self.row.closed_loop else self._last_rate_on_target()
+            self._kept.knee = self._rounded(knee)
+            self._proof()
+        assert self._kept.knee is not None
+        return self._kept.knee
+
+    def rivals(self, rate: float, seed: int) -> dict[str, Best]:
+        """Those that did best nearby are tuned first, since they set the bar for the others."""
+        nearest = self._nearest(NO_GATEWAY, self._prepared(self._rounded(rate), seed)[1])
+        shown = {name: best.figures.good for c in nearest[:1] for name, best in c.rivals.items()}
+        for name in sorted(families.NAMES, key=lambda name: -shown.get(name, 0)):
+            self.best(name, rate, seed)
+        return {name: self.best(name, rate, seed) for name in families.NAMES}
+
+    def best(self, name: str, rate: float, seed: int) -> Best:
+        case, cell = self._prepared(self._rounded(rate), seed)
+        if name not in cell.rivals:
+            family = families.families(case.requests, self.row.targets)[name]
+            nearest = self._nearest(name, cell)[:2]
+            hints = [other.rivals[name].setting for other in nearest]
+            if name in (CUT_OFF, QUEUED_TOKENS):  # Each is a cap, and something more.
+                hints.append(self.best(CAP, rate, seed).setting)
+            stretch = min((_stretch(cell, other) for other in nearest), default=math.inf)
+            setting, run = case.best_setting(family, hints, _effort(name, cell, stretch))
+            cell.rivals[name] = Best(setting, figures_of(case, run))
+            self._save()
+        return cell.rivals[name]
+
+    def forget_if_outdated(self) -> bool:
+        """Replay each rival's winner in one cell, and forget all if any figure has changed.
+
+        So a change to the simulator or to a rival is noticed, and a refactoring costs nothing.
+        """
+        if self._kept.knee is None and not self._kept.cells:
+            return False
+        if self._kept.knee is not None:
+            case, cell = self._prepared(self.rate(_PROOF_LOAD), TUNING_SEEDS[0])
+            rivals = families.families(case.requests, self.row.targets)
+            if cell.rivals.keys() == rivals.keys() and all(
+                figures_of(case, case.play(rivals[name].front(**best.setting))) == best.figures
+                for name, best in cell.rivals.items()
+            ):
+                return False
+        self._outdated += self._kept.cells.values()
+        self._kept = _Kept()
+        self._prepared.cache_clear()
+        return True
+
+    def _proof(self) -> None:
+        self.rivals(self.rate(_PROOF_LOAD), TUNING_SEEDS[0])
+        self._save()
+
+    def _rounded(self, rate: float) -> float:
+        return max(1, round(rate)) if self.row.closed_loop else float(f"{rate:.3g}")
+
+    def _prepare(self, rate: float, seed: int) -> tuple[Case, _Cell]:
+        case = self.row.case(self._data, rate, seed)
+        knobs = [each.knobs for each in families.families(case.requests, self.row.targets).values()]
+        ladders = [[list(knob.values) for knob in each.values()] for each in knobs]
+        stated = (schedule_hash(case.requests), case.terms.cutoff_s, case.window_s, ladders)
+        key, digest = f"{rate:g} {seed}", sha256(repr(stated).encode()).hexdigest()[:16]
+        if key in self._kept.cells and self._kept.cells[key].digest != digest:
+            self._outdated.append(self._kept.cells.pop(key))
+        return case, self._kept.cells.setdefault(key, _Cell(rate, seed, digest))
+
+    def _nearest(self, name: str, cell: _Cell) -> list[_Cell]:
+        known = (*reversed(self._kept.cells.values()), *self._outdated)
+        tuned = (other for other in known if name in other.rivals and other is not cell)
+        return sorted(tuned, key=lambda other: _stretch(cell, other))
+
+    def _fluid_limit(self) -> float:
+        requests = self.row.case(self._data, 4, TUNING_SEEDS[0]).requests
+        return fluid.limit(self.row, requests, KNEE_SHARE)
+
+    def _mean(self, name: str, setting: Setting, rate: float, figure: str) -> float:
+        """Return a figure's mean over the tuning seeds, with one setting for all."""
+        values = []
+        for seed in TUNING_SEEDS:
+            case = self.row.case(self._data, self._rounded(rate), seed)
+            front = families.families(case.requests, self.row.targets)[name].front(**setting)
+            values.append(getattr(figures_of(case, case.play(front)), figure))
+        return fmean(values)
+
+    def _last_rate_on_target(self) -> float:
+        def best_share(rate: float) -> float:
+            rivals = self.rivals(rate, TUNING_SEEDS[0])
+            leaders = sorted(rivals, key=lambda name: -rivals[name].figures.good)[:3]
+            return max(self._mean(name, rivals[name].setting, rate, "share") for name in leaders)
+
+        most = self._fluid_limit()
+        start, least = 0.55 * most, most / 20
+        return capacity({start: best_share(start)}, KNEE_SHARE, (least, most), best_share) or least
+
+    def _peak_of_output(self) -> float:
+        """Users who wait send fewer turns, so a share on target would reward starving some."""
+        most, outputs = self._fluid_limit(), {}
+        for step in range(-8, 4):
+            users = most * _USER_STRIDE**step
+            outputs[users] = self._mean(STICKY, {}, users, "output_tokens_per_s")
+            if outputs[users] < 0.8 * max(outputs.values()):
+                break
+        return max(outputs, key=outputs.__getitem__)
+
+    def _save(self) -> None:
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        with NamedTemporaryFile(dir=self._path.parent, delete=False) as file:
+            file.write(_FILE.dump_json(self._kept))
+        Path(file.name).replace(self._path)
+
+
+def _stretch(cell: _Cell, other: _Cell) -> float:
+    return max(cell.rate / other.rate, other.rate / cell.rate)
+
+
+def _effort(name: str, cell: _Cell, stretch: float) -> Effort:
+    """Spare the runs that cannot change who wins. `stretch` is how far off the hints' rate is.
+
+    The cap is held to no other's result, since kneegate is also judged against it alone.
+    """
+    others = [best.figures for each, best in cell.rivals.items() if each != CUT_OFF]
+    if any(figures.share == 1 for figures in others):
+        return Effort(scan=False, climb_from=math.inf)
+    bar = 0 if name == CAP else max((figures.good for figures in others), default=0)
+    climb_from = _IN_REACH * bar if stretch < _SAME_RATE else 0
+    return Effort(stretch > _NEAR_RATE, climb_from, _NECK_AND_NECK * bar)

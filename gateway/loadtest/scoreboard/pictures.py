@@ -1,0 +1,77 @@
+"""The board as plots, and as the tables of a Markdown page."""
+
+import re
+from collections.abc import Callable, Sequence
+from statistics import median
+
+from gateway.loadtest import charts
+from gateway.loadtest.rivals.families import NO_GATEWAY
+from gateway.loadtest.scoreboard import tables
+from gateway.loadtest.scoreboard.board import RowResult
+from gateway.loadtest.scoreboard.figures import Figures
+from gateway.loadtest.scoreboard.hindsight import KNEE_SHARE
+from gateway.loadtest.scoreboard.rows import ROWS
+
+_LOAD = "load, as a multiple of the knee"
+
+
+def plots(results: Sequence[RowResult]) -> dict[str, str]:
+    """Return each plot's SVG, by the name of its file."""
+    grids = {
+        "scoreboard.svg": [_on_target(result) for result in results],
+        "scoreboard-tenth.svg": [
+            _by_load(result, lambda each: each.worst_tenth.share, "worst tenth on target", True)
+            for result in results
+        ],
+    }
+    drawn = {
+        name: charts.svg(*grid, columns=min(3, len(grid)), width_in=4.6, height_in=3.2)
+        for name, grid in grids.items()
+    }
+    if results[0].capacities:
+        loads = {
+            result.name: tables.capacities(result, KNEE_SHARE)
+            for result in results
+            if not ROWS[result.name].closed_loop
+        }
+        if loads:
+            bars = charts.bars(f"Capacity with {KNEE_SHARE:.0%} on target, simulated", loads, _LOAD)
+            drawn["scoreboard-capacity.svg"] = charts.svg(bars, height_in=1.4 + 0.8 * len(loads))
+    return drawn
+
+
+def _on_target(result: RowResult) -> charts.Chart:
+    if ROWS[result.name].closed_loop:
+        return _by_load(result, lambda each: each.good_per_s, "turns on target a second", False)
+    return _by_load(result, lambda each: each.share, "requests on target", True)
+
+
+def _by_load(
+    result: RowResult, read: Callable[[Figures], float], label: str, percent: bool
+) -> charts.Chart:
+    series: dict[str, list[tuple[float, float]]] = {}
+    for load, cells in sorted(result.columns.items()):
+        shown = {tables.LABELS[who]: who for who in cells[0].ours} | {
+            "best rival": tables.best_rival(cells),
+            "best with no cut-off": tables.best_rival(cells, cut_off=False),
+            NO_GATEWAY: NO_GATEWAY,
+        }
+        for name, who in shown.items():
+            value = median(read(cell.figures[who]) for cell in cells)
+            series.setdefault(name, []).append((load, value))
+    title = f"{result.name}, simulated: 1× is {tables.knee(result)}"
+    return charts.lines(title, series, _LOAD, label, percent=percent, dots=True)
+
+
+def with_tables(page: str, named: dict[str, tables.Table]) -> str:
+    """Put each table in place of the one that follows the line `<!-- NAME -->`."""
+    for name, (heading, *rows) in named.items():
+        lines = [_markdown(heading), "|---" * len(heading) + "|", *map(_markdown, rows)]
+        text = "\n".join([f"<!-- {name} -->", *lines, ""])
+        page = re.sub(rf"<!-- {name} -->\n(\|.*\n)*", text, page)
+    return page
+
+
+def _markdown(row: Sequence[str | tuple[str, str]]) -> str:
+    texts = (c if isinstance(c, str) else f"**{c[0]}**" if c[1] else c[0] for c in row)
+    return "| " + " | ".join(texts) + " |"

@@ -1,0 +1,159 @@
+"""The goals that admission is held to, and where the board meets them.
+
+A figure is the median over the seeds, each against the rivals on that same schedule. Tenths are
+too small for that, and are summed over the seeds.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from math import inf
+from statistics import geometric_mean, median
+
+from gateway.loadtest.rivals.families import CAP, CUT_OFF, NAMES, NO_GATEWAY
+from gateway.loadtest.scoreboard.board import DEFAULTS, TARGETS, Cell, RowResult
+from gateway.loadtest.scoreboard.figures import Group
+from gateway.loadtest.scoreboard.hindsight import KNEE_SHARE
+from gateway.loadtest.scoreboard.rows import ROWS
+
+
+@dataclass(frozen=True, slots=True)
+class Goal:
+    title: str
+    least: float = -inf
+    most: float = inf
+
+
+@dataclass(frozen=True, slots=True)
+class Check:
+    goal: Goal
+    where: str
+    value: float
+
+    @property
+    def margin(self) -> float:
+        return min(self.value - self.goal.least, self.goal.most - self.value)
+
+    @property
+    def met(self) -> bool:
+        return self.margin > -1e-9
+
+
+NEVER_WORSE = Goal("Points on target above the best rival with no cut-off", least=-1)
+BESIDE_CUT_OFF = Goal("On target ÷ the cut-off's", least=0.95)
+PAST_THE_KNEE = Goal("On target ÷ the cap's, at 1.5× with mixed lengths", least=1.15)
+DEEP_OVERLOAD = Goal("On target ÷ the cap's, on Azure chat at 4 a second", least=1.7)
+CAPACITY = Goal("Capacity at 95% ÷ the best rival's", least=1)
+MEAN_CAPACITY = Goal("The geometric mean of that", least=1.3)
+NO_TENTH_LOSES = Goal("Below capacity: points that a tenth loses to no gateway", most=3)
+FIRST_TOKEN = Goal("Below capacity: P99 first token ÷ the target, or no gateway's", most=1)
+NOBODY_STARVES = Goal("The least answered tenth ÷ the mean", least=1 / 3)
+BESIDE_BATCH = Goal("Chat on target beside batch work ÷ without", least=0.97)
+BATCH_REFUSED = Goal("Batch requests refused, up to the knee", most=0)
+OUTPUT = Goal("With defaults: output ÷ no gateway's", least=0.98)
+RETRACTIONS = Goal("With defaults: retractions ÷ no gateway's, over the row", most=0.1)
+REPLICAS_NEEDED = Goal("replicas_needed ÷ the replicas that carry the load", least=0.8, most=1.2)
+GOALS = (
+    *(NEVER_WORSE, BESIDE_CUT_OFF, PAST_THE_KNEE, DEEP_OVERLOAD, CAPACITY, MEAN_CAPACITY),
+    *(NO_TENTH_LOSES, FIRST_TOKEN, NOBODY_STARVES, BESIDE_BATCH, BATCH_REFUSED),
+    *(OUTPUT, RETRACTIONS, REPLICAS_NEEDED),
+)
+
+
+def checks(results: Sequence[RowResult], who: str = TARGETS) -> list[Check]:
+    """Judge every row but those of agents. `who` is the contender that was given the targets."""
+    found: list[Check] = []
+    for result in results:
+        if not ROWS[result.name].closed_loop:
+            found += _of_row(result, who)
+    if ratios := [check.value for check in found if check.goal is CAPACITY]:
+        mean = geometric_mean(ratios) if all(ratios) else 0
+        found.append(Check(MEAN_CAPACITY, f"{len(ratios)} rows", mean))
+    return sorted(found, key=lambda check: GOALS.index(check.goal))
+
+
+def capacity_ratio(result: RowResult, who: str, goal: float = KNEE_SHARE) -> float:
+    rates = result.capacities[goal]
+    return median(
+        _ratio(ours, max(rates[name][index] for name in NAMES))
+        for index, ours in enumerate(rates[who])
+    )
+
+
+def _of_row(result: RowResult, who: str) -> Iterator[Check]:
+    contenders = result.cells[0].ours
+    if DEFAULTS in contenders:
+        yield from _with_defaults(result)
+    if who not in contenders:
+        return
+    for load, cells in result.columns.items():
+        for goal, value in _with_targets(result, cells, who):
+            yield Check(goal, f"{result.name} {load:g}×", value)
+    if result.capacities:
+        yield Check(CAPACITY, result.name, capacity_ratio(result, who))
+    if result.overload_gains and who == TARGETS:
+        yield Check(DEEP_OVERLOAD, result.name, median(result.overload_gains))
+
+
+def _with_defaults(result: RowResult) -> Iterator[Check]:
+    for load, cells in result.columns.items():
+        ratio = median(
+            _ratio(*(cell.figures[who].output_tokens_per_s for who in (DEFAULTS, NO_GATEWAY)))
+            for cell in cells
+        )
+        yield Check(OUTPUT, f"{result.name} {load:g}×", ratio)
+    ours, theirs = (
+        sum(cell.figures[who].retractions for cell in result.cells)
+        for who in (DEFAULTS, NO_GATEWAY)
+    )
+    yield Check(RETRACTIONS, result.name, ours / max(1, theirs))
+
+
+def _with_targets(result: RowResult, cells: list[Cell], who: str) -> Iterator[tuple[Goal, float]]:
+    row, first = ROWS[result.name], cells[0]
+
+    def against(compare: Callable[[float, float], float], *rivals: str) -> float:
+        return median(
+            compare(cell.ours[who].share, max(cell.figures[name].share for name in rivals))
+            for cell in cells
+        )
+
+    fair_rivals = [name for name in NAMES if name != CUT_OFF]
+    yield NEVER_WORSE, against(lambda ours, theirs: 100 * (ours - theirs), *fair_rivals)
+    yield BESIDE_CUT_OFF, against(_ratio, CUT_OFF)
+    if first.load == 1.5 and row.mixed_lengths:
+        yield PAST_THE_KNEE, against(_ratio, CAP)
+    tenths = _summed_tenths(cells, who)
+    if median(cell.figures[NO_GATEWAY].share for cell in cells) >= KNEE_SHARE:
+        pairs = zip(tenths, _summed_tenths(cells, NO_GATEWAY), strict=True)
+        yield NO_TENTH_LOSES, max(100 * (theirs.share - ours.share) for ours, theirs in pairs)
+        lateness = median(
+            cell.ours[who].p99_first_token_s
+            / max(row.targets.ttft_s, cell.figures[NO_GATEWAY].p99_first_token_s)
+            for cell in cells
+        )
+        yield FIRST_TOKEN, lateness
+    whole = _sum(tenths)
+    least = min(tenth.answered / tenth.due for tenth in tenths)
+    yield NOBODY_STARVES, _ratio(least, whole.answered / whole.due)
+    if who != TARGETS:
+        return
+    if alone := [(c.ours[who].share, c.without_batch.share) for c in cells if c.without_batch]:
+        yield BESIDE_BATCH, median(_ratio(*shares) for shares in alone)
+        if first.load <= 1:
+            yield BATCH_REFUSED, median(cell.ours[who].batch_refused for cell in cells)
+    if result.capacities and (carried := median(result.capacities[KNEE_SHARE][who])):
+        needed = median(cell.replicas_needed or 0 for cell in cells)
+        yield REPLICAS_NEEDED, needed / (row.replicas * first.rate / carried)
+
+
+def _summed_tenths(cells: Sequence[Cell], who: str) -> list[Group]:
+    return [_sum(cell.figures[who].tenths[index] for cell in cells) for index in range(10)]
+
+
+def _sum(groups: Iterable[Group]) -> Group:
+    due, answered, good = map(sum, zip(*((g.due, g.answered, g.good) for g in groups), strict=True))
+    return Group(due, answered, good, 0)
+
+
+def _ratio(ours: float, theirs: float) -> float:
+    return ours / theirs if theirs else inf if ours else 1
