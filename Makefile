@@ -2,7 +2,7 @@ PYTHON ?= python3
 CONDA ?= micromamba
 BIN := .venv/bin
 
-.PHONY: bench demo test test-engines test-deploy pins lint
+.PHONY: bench demo scoreboard test test-engines test-deploy pins lint
 
 demo: .venv/installed
 	$(BIN)/kneegate demo
@@ -11,7 +11,7 @@ test: .venv/dev-installed
 	@tests/support/install-programs .venv/programs redis-server promtool chromium
 	$(BIN)/pytest
 
-test-engines: .venv/dev-installed $(if $(ENGINE_URL),,.engines/llama .engines/model.gguf)
+test-engines: .venv/dev-installed $(if $(ENGINE_URL)$(filter-out llama,$(ENGINE)),,.engines/llama .engines/model.gguf)
 	$(BIN)/pytest --timeout 1800 tests/engines
 
 test-deploy: .venv/dev-installed
@@ -33,11 +33,14 @@ pins: .venv/dev-installed
 	.engines/tools/bin/pip install --quiet gguf huggingface_hub ml_dtypes safetensors
 	.engines/tools/bin/python tests/engines/make_model.py $@
 
+scoreboard: .venv/lab-installed
+	@test -d "$(DATA)" || { echo "Give the traces: make scoreboard DATA=DIR (docs/scoreboard.md)"; exit 2; }
+	$(BIN)/kneegate scoreboard "$(DATA)" $(FLAGS)
+
 bench: .venv/dev-installed
 	@test -d "$(DATA)" || { echo "Give the traces: make bench DATA=DIR (docs/goodput.md)"; exit 2; }
 	@tests/support/install-programs .venv/programs redis-server
 	$(BIN)/python -m benchmarks.goodput "$(DATA)"
-	$(BIN)/python -m benchmarks.goodput.picture "$(DATA)"
 
 lint: .venv/dev-installed
 	$(BIN)/ruff check .
@@ -52,6 +55,10 @@ $(BIN)/pip:
 	$(BIN)/pip install --quiet --editable .
 	@touch $@
 
+.venv/lab-installed: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable '.[lab]'
+	@touch $@ .venv/installed
+
 .venv/dev-installed: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable '.[dev]'
-	@touch $@ .venv/installed
+	@touch $@ .venv/installed .venv/lab-installed

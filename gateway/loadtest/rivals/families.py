@@ -26,6 +26,7 @@ class Knob:
     values: Sequence[float]
     """In rising order."""
     usual: float
+    is_limit: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,15 +47,15 @@ def families(requests: Sequence[Request], targets: Targets) -> dict[str, Family]
         routing["affinity"] = Knob((0, 0.25, 0.5, 1, 2, 8), usual=1)
     if any(request.is_batch for request in requests):
         routing["batch_share"] = Knob((0.25, 0.5, 0.75, 1), usual=0.5)
-    cap = Knob(_CAPS, usual=_CAPS[-1])
+    cap = Knob(_CAPS, usual=_CAPS[-1], is_limit=True)
     ages_s = [round(multiple * targets.ttft_s, 6) for multiple in _AGES_IN_TARGETS]
     age = Knob(ages_s, usual=targets.ttft_s / 2)
     cut_offs = sorted({prompts[round(q * (len(prompts) - 1))] for q in _CUT_OFF_QUANTILES})
-    sticky = {"by_tokens": Knob((0, 1), usual=0)}
+    sticky = {"by_tokens": Knob((0, 1), usual=1)}
     if has_prefixes:
         sticky["least_match"] = Knob((0.1, 0.3, 0.5, 0.8, 2), usual=0.5)
     thunder = {
-        "pool_share": Knob([*_POOL_SHARES, 1.1, 1.25, 1.5, 2, 4], usual=1),
+        "pool_share": Knob([*_POOL_SHARES, 1.1, 1.25, 1.5, 2, 4], usual=1, is_limit=True),
         "interval_s": Knob((0.1, 0.3, 1, 5), usual=0.3),
     }
     if has_sessions:
@@ -65,19 +66,20 @@ def families(requests: Sequence[Request], targets: Targets) -> dict[str, Family]
         CAP: Family(Cap, {"cap": cap, "max_age_s": age, **routing}),
         CUT_OFF: Family(
             Cap,
-            {"longest_prompt": Knob(cut_offs, prompts[-1]), "cap": cap, "max_age_s": age} | routing,
+            {"longest_prompt": Knob(cut_offs, prompts[-1], True), "cap": cap, "max_age_s": age}
+            | routing,
         ),
         QUEUED_TOKENS: Family(
             QueuedTokens,
-            {"cap": cap, "queued_tokens": Knob([1, *(2**n for n in range(8, 21))], 2**14)}
+            {"cap": cap, "queued_tokens": Knob([1, *(2**n for n in range(9, 21))], 2**14, True)}
             | routing,
         ),
         KV_THRESHOLD: Family(
             KvThreshold,
             {
-                "kv_share": Knob(_POOL_SHARES, usual=0.8),
+                "kv_share": Knob(_POOL_SHARES, usual=0.8, is_limit=True),
                 "max_age_s": age,
-                "queue_depth": Knob((1, 2, 5, 20), usual=2),
+                "queue_depth": Knob((1, 2, 5, 20), usual=1),
                 **routing,
             },
         ),

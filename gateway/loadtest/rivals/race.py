@@ -41,18 +41,20 @@ class Case:
         """Return the setting that puts the most on target, and its run. Scores are such counts."""
         judged = [n for n, request in enumerate(self.requests) if not request.is_batch]
         judged = judged or list(range(len(self.requests)))
-        best: list[tuple[int, Run]] = []
+        best: list[tuple[int, Setting, Run]] = []
 
         def count_good(setting: Setting) -> int:
             on_trial(setting)
             run = self.play(family.front(**setting))
             good = sum(run.records[n].is_good(self.terms.targets) for n in judged)
-            if not best or good > best[0][0]:
-                best[:] = [(good, run)]
+            best[:] = [each for each in best if each[0] >= good]
+            if not best or best[0][0] == good:
+                best.append((good, setting, run))
             return good
 
         effort = replace(effort or Effort(), stop_at=len(judged))
-        return tune(family.knobs, count_good, hints, effort), best[0][1]
+        winner = tune(family.knobs, count_good, hints, effort)
+        return next((setting, run) for _, setting, run in best if setting == winner)
 
 
 def with_targets(targets: Targets) -> Gateways:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 from gateway.loadtest.rivals.families import Knob, Setting
+from gateway.loadtest.sizing.search import last_true
 
 _Place = tuple[int, ...]
 """An index into each knob's values."""
@@ -39,7 +40,7 @@ def tune(
         search.visit(search.nearest(hint))
     if effort.scan and knobs:
         search.scan()
-    if search.visit(search.best) >= effort.climb_from:
+    if knobs and search.visit(search.best) >= effort.climb_from:
         search.climb(effort.polish_from)
     return search.setting(search.best)
 
@@ -50,13 +51,15 @@ class _Search:
     ) -> None:
         self._knobs = knobs
         self._sizes = [len(knob.values) for knob in knobs.values()]
+        self._limits = [n for n, knob in enumerate(knobs.values()) if knob.is_limit]
         self._score = score
         self._enough = enough
         self._scores: dict[_Place, float] = {}
 
     @property
     def best(self) -> _Place:
-        return max(self._scores, key=self._scores.__getitem__)
+        """Of equals, the one with the tightest limits."""
+        return max(self._scores, key=lambda p: (self._scores[p], [-p[n] for n in self._limits]))
 
     def setting(self, place: _Place) -> Setting:
         knobs = zip(self._knobs.items(), place, strict=True)
@@ -88,27 +91,42 @@ class _Search:
             peak = max(peak, score)
 
     def climb(self, polish_from: float) -> None:
-        """Move one knob at a time, then polish with wider moves, until nothing gains."""
+        """Move one limit at a time, then polish with every other move, until nothing gains."""
         count = len(self._sizes)
         singles = [_move(count, {knob: step}) for knob in range(count) for step in (-1, 1)]
-        # Scores are noisy, and the first two knobs often trade against each other.
-        wider = [_move(count, {0: step}) for step in (-2, 2)]
-        if count > 1:
-            wider += [_move(count, {0: step, 1: -step}) for step in (-1, 1)]
-        while sum(map(self._follow, singles)) or (
-            self.visit(self.best) >= polish_from and any(map(self._follow, wider))
+        main = [move for move in singles if any(move[knob] for knob in self._limits or [0])]
+        # Scores are noisy, and two limits trade against each other.
+        wider = [tuple(2 * step for step in move) for move in main]
+        if len(self._limits) == 2:
+            first, second = self._limits
+            wider += [_move(count, {first: step, second: -step}) for step in (-1, 1)]
+        for knob in self._limits:
+            self._tighten(knob)
+        while sum(map(self._follow, main)) or (
+            self.visit(self.best) >= polish_from and any(map(self._follow, singles + wider))
         ):
             pass
+
+    def _tighten(self, knob: int) -> None:
+        """A limit that never binds shows no slope, so go down to where it begins to."""
+        start = self.best
+
+        def is_no_worse(steps: int) -> bool:
+            return self.visit(_moved(start, _move(len(start), {knob: -steps}))) >= self.visit(start)
+
+        last_true(is_no_worse, start[knob])
 
     def _follow(self, move: _Place) -> bool:
         """Repeat a move while it gains, and say whether it did."""
         start = place = self.best
-        while True:
-            moved = tuple(index + step for index, step in zip(place, move, strict=True))
-            if self.visit(moved) <= self._scores[place]:
-                return place != start
-            place = moved
+        while self.visit(_moved(place, move)) > self.visit(place):
+            place = _moved(place, move)
+        return place != start
 
 
 def _move(knobs: int, steps: Mapping[int, int]) -> _Place:
     return tuple(steps.get(knob, 0) for knob in range(knobs))
+
+
+def _moved(place: _Place, move: _Place) -> _Place:
+    return tuple(index + step for index, step in zip(place, move, strict=True))

@@ -35,7 +35,7 @@ KNEE_SHARE = 0.95
 _PROOF_LOAD = 1.5  # High enough for every rival's limits to bind.
 _USER_STRIDE = 1.1
 _SAME_RATE, _NEAR_RATE = 1.13, 1.7
-_IN_REACH, _NECK_AND_NECK = 0.96, 0.99
+_IN_REACH, _NECK_AND_NECK, _ALL_BUT_PERFECT = 0.96, 0.99, 0.995
 
 
 @dataclass(frozen=True, slots=True)
@@ -208,8 +208,11 @@ def _effort(name: str, cell: _Cell, stretch: float) -> Effort:
     The cap is held to no other's result, since kneegate is also judged against it alone.
     """
     others = [best.figures for each, best in cell.rivals.items() if each != CUT_OFF]
-    if any(figures.share == 1 for figures in others):
+    if any(figures.share >= _ALL_BUT_PERFECT for figures in others):
         return Effort(scan=False, climb_from=math.inf)
+    if stretch > _NEAR_RATE:
+        return Effort(scan=stretch == math.inf)
     bar = 0 if name == CAP else max((figures.good for figures in others), default=0)
-    climb_from = _IN_REACH * bar if stretch < _SAME_RATE else 0
-    return Effort(stretch > _NEAR_RATE, climb_from, _NECK_AND_NECK * bar)
+    if stretch > _SAME_RATE:
+        return Effort(scan=False, polish_from=_IN_REACH * bar)
+    return Effort(scan=False, climb_from=_IN_REACH * bar, polish_from=_NECK_AND_NECK * bar)

@@ -72,7 +72,7 @@ class Row:
                 for each in requests
             )
             terms = Terms(self.targets, cutoff_s=max(last_s, window_s + _GRACE_S))
-        terms = replace(terms, sample_every_s=window_s)
+        terms = replace(terms, sample_every_s=inf)
         return Case(requests, [self.profile] * self.replicas, terms, window_s, seed)
 
 
