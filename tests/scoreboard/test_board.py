@@ -1,0 +1,116 @@
+import json
+from dataclasses import replace
+from xml.etree import ElementTree
+
+import pytest
+
+from gateway.errors import UsageError
+from gateway.loadtest.commands.scoreboard import main
+from gateway.loadtest.fronts import NoGateway
+from gateway.loadtest.records import Targets
+from gateway.loadtest.rivals.families import CAP, NAMES, NO_GATEWAY, families
+from gateway.loadtest.rivals.limits import Cap
+from gateway.loadtest.rivals.race import Case
+from gateway.loadtest.schedule import Request
+from gateway.loadtest.scoreboard import board, fluid, verdict
+from gateway.loadtest.scoreboard.figures import figures_of
+from gateway.loadtest.scoreboard.hindsight import Best
+from gateway.loadtest.scoreboard.rows import ROWS, Row, steady
+from gateway.loadtest.trial import Terms
+from gateway.loadtest.workloads import Lengths, Traffic
+from gateway.simulator.profile import PROFILES, Profile, StepCost
+
+CHAT = steady(Traffic(Lengths(800, 0.8), Lengths(130, 0.8)))
+TINY = Row("Tiny", CHAT, (), "l4-qwen3-8b", 1, Targets(2, 0.1), 10, 20)
+
+
+def shares(rate, duration_s, *contenders):
+    case = replace(TINY, replicas=2, duration_s=duration_s).case(None, rate, seed=1)
+    rivals = families(case.requests, TINY.targets)
+    found = {name: board.play(name, case).share for name in contenders if name not in rivals}
+    for name in rivals.keys() & contenders:
+        _, run = case.best_setting(rivals[name], [{"cap": 12}])
+        found[name] = figures_of(case, run).share
+    return [found[name] for name in contenders]
+
+
+def test_slice_below_the_knee_kneegate_costs_little():
+    targets, defaults, alone = shares(0.8, 250, "targets", "defaults", NO_GATEWAY)
+    assert alone > 0.95
+    assert min(targets, defaults) >= alone - 0.02
+
+
+def test_slice_past_the_knee_kneegate_and_the_reference_beat_the_tuned_cap():
+    targets, harm, cap, alone = shares(4, 100, "targets", "harm", CAP, NO_GATEWAY)
+    assert min(targets, harm) > 1.4 * cap > 2 * alone
+
+
+def test_figures_are_those_of_the_arithmetic():
+    serial = Profile("m", StepCost(base_s=1), 4096, 4096, max_sequences=1)
+    requests = [Request(str(n), 0, 10 + n, 2) for n in range(10)]
+    requests.append(Request("b", 1, 10, 2, class_name="batch"))
+    case = Case(requests, [serial], Terms(Targets(5.5, 1)), window_s=10)
+    figures = figures_of(case, case.play(NoGateway()))
+    assert [tenth.good for tenth in figures.tenths] == [1, 1, 1] + [0] * 7
+    assert (figures.share, figures.good_per_s, figures.output_tokens_per_s) == (0.3, 0.3, 1)
+    assert (figures.longest_wait_s, figures.batch_answered) == (19, 1)
+
+
+def test_no_rate_past_the_fluid_limit_is_carried_but_one_near_it_is():
+    row = ROWS["equal"]
+
+    def share(rate):
+        requests = [Request(str(n), n / rate, 512, 128) for n in range(300)]
+        case = Case(requests, [row.profile], Terms(row.targets), 300 / rate)
+        return figures_of(case, case.play(NoGateway())).share
+
+    limit = fluid.limit(row, [Request("a", 0, 512, 128)], 1)
+    assert share(0.95 * limit) == 1 and share(1.05 * limit) < 0.5
+
+
+def test_the_verdict_names_a_loss_and_a_starved_tenth():
+    case = replace(ROWS["shift"], duration_s=10, least_requests=0).case(None, 4, seed=1)
+    whole, starving = (
+        figures_of(case, case.play(front))
+        for front in (NoGateway(), Cap(cap=99, longest_prompt=1500))
+    )
+
+    def missed(ours):
+        cell = board.Cell(1, 4, 1, {"targets": ours}, dict.fromkeys(NAMES, Best({}, whole)))
+        checks = verdict.checks([board.RowResult("shift", 4, [cell])])
+        return {check.goal for check in checks if not check.met}
+
+    assert not missed(whole)
+    assert missed(starving) >= {verdict.NEVER_WORSE, verdict.NOBODY_STARVES, verdict.NO_TENTH_LOSES}
+
+
+def test_rivals_are_kept_until_a_change_alters_their_results(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setitem(ROWS, "tiny", TINY)
+    page = tmp_path / "page.md"
+    page.write_text("Before\n\n<!-- overview -->\n| old |\n\n<!-- capacity -->\n\nAfter\n")
+    assert main(["--rows", "tiny", "--seeds", "1", "--page", "page.md"]) == 0
+    printed, text = capsys.readouterr().out, page.read_text()
+    assert all(word in printed for word in ("worst tenth", "fluid limit", "kneegate, defaults"))
+    assert text.count("| tiny |") == 2 and "old" not in text and text.endswith("|\n\nAfter\n")
+    assert ElementTree.parse("scoreboard.svg").getroot().tag.endswith("svg")
+    [result] = json.loads((tmp_path / "runs/scoreboard/results.json").read_text())
+    assert [list(cell["rivals"]) for cell in result["cells"]] == [list(NAMES)] * 6
+    main(["--show", "runs/scoreboard/results.json", "--brief"])
+    assert capsys.readouterr().out.split("Wrote")[0] in printed
+
+    def kept():
+        return board.hindsight_of("tiny", tmp_path, tmp_path / "runs/rivals")
+
+    assert not kept().forget_if_outdated()
+    with monkeypatch.context() as changed:
+        changed.setattr(Cap, "fullness", lambda cap, backend: backend.open_requests)
+        assert kept().forget_if_outdated()
+    l4 = PROFILES["l4-qwen3-8b"]
+    monkeypatch.setitem(PROFILES, "l4-qwen3-8b", replace(l4, cost=replace(l4.cost, base_s=0.061)))
+    assert kept().forget_if_outdated()
+
+
+def test_a_missing_trace_is_named_before_any_work(tmp_path):
+    with pytest.raises(UsageError, match=r"azure_2023_conv\.csv is missing"):
+        main([str(tmp_path), "--rows", "equal", "chat-l4"])
