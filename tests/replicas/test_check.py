@@ -6,6 +6,8 @@ import pytest
 from gateway import check
 from gateway.errors import UsageError
 from tests.replicas.fakes import FakeReplica, llamacpp, models, vllm
+from tests.support.gateways import gateway_in_loop
+from tests.support.redis import RedisServer
 
 
 @pytest.fixture
@@ -120,3 +122,13 @@ async def test_it_names_a_principals_model_that_is_not_served(run, tmp_path, tab
         status, text = await run(replica.url, "--principals-file", "p.toml")
     assert status == expected
     assert "models names 'fsat', which no replica lists" in text and "replicas list m." in text
+
+
+async def test_it_names_a_setting_in_which_a_running_gateway_differs(run):
+    with RedisServer() as redis:
+        async with (
+            FakeReplica(vllm()) as replica,
+            gateway_in_loop(replica, redis_url=redis.url, target_ttft="2s"),
+        ):
+            status, text = await run(replica.url, "--redis-url", redis.url, "--target-ttft", "3s")
+    assert status == 0 and "note: TARGET_TTFT is 3s here and 2s on another gateway" in text
