@@ -1,8 +1,8 @@
 """Whether a replica that answers its probes also does its work.
 
 Callers' requests can only raise a doubt about its work, since they may be long or bad. A canary,
-a tiny request of the gateway's own, settles the doubt. Where the engine has a heartbeat, a route
-that answers after any step however full it is, that settles a doubt about silence.
+a tiny request of the gateway's own, settles the doubt. An engine that counts no steps may have
+a heartbeat, a route that answers after any step however full it is, to settle one about silence.
 
     shows no work for QUIET_S  -> canary -> no work for CANARY_S more -> hung
     fails a request            -> canary -> that fails too            -> failing
@@ -123,23 +123,24 @@ class Health:
         if self.on_probation:
             self._fall(Ailment.FAILING, now)
 
-    def observe(self, reading: Reading, now: float) -> None:
+    def observe(self, reading: Reading, slots: int | None, now: float) -> None:
         if reading == Reading():
             return
         before, self._reading = self._reading, reading
         if reading.steps_total is not None:
             self._counted_at = now
-        # A scheduler can step on while its output is stuck. A heartbeat comes the output's way.
-        if _has_moved(before, reading) and not self.has_heartbeat:
+        # SGLang steps on while its output is stuck, so prefer a canary where one would run at once.
+        canary_tells_more = self._takes_canaries and _decodes_with_room(before, reading, slots)
+        if _has_moved(before, reading) and not canary_tells_more:
             self.worked(now)
 
     def wants_heartbeat(self, now: float) -> bool:
-        return self.has_heartbeat and now >= self._doubted_at
+        return self._goes_by_heartbeat and now >= self._doubted_at
 
     def wants_canary(self, now: float) -> bool:
         return now >= self._next_canary_at and (
             self.ailment is not None
-            or (now >= self._doubted_at and not self.has_heartbeat)
+            or (now >= self._doubted_at and not self._goes_by_heartbeat)
             or self._failures >= MANY_FAILURES
             or now >= self._first_failed_at + self._quiet_s
         )
@@ -179,6 +180,10 @@ class Health:
             return Fate.STAY
         return Fate.MOVE if now < given_up_at else Fate.GIVE_UP
 
+    @property
+    def _goes_by_heartbeat(self) -> bool:
+        return self.has_heartbeat and self._reading.steps_total is None
+
     def _fall(self, ailment: Ailment, now: float) -> None:
         self.ailment, self.on_probation, self._fell_at = ailment, False, now
 
@@ -202,7 +207,7 @@ class Health:
             for ticket, seconds in silent_s.items()
         ):
             return False
-        if counts_steps or self.has_heartbeat:
+        if counts_steps or self._goes_by_heartbeat:
             return True
         unstreamed = sum(not ticket.demand.streamed for ticket in load.tickets)
         may_be_full = unstreamed + load.other_requests >= load.slots
@@ -248,6 +253,13 @@ def _has_moved(before: Reading, after: Reading) -> bool:
     if before.running == after.running:  # Each chunk of a prefill takes more of the pool.
         totals.append((before.kv_used_share, after.kv_used_share))
     return any(old is not None and new is not None and new > old for old, new in totals)
+
+
+def _decodes_with_room(before: Reading, after: Reading, slots: int | None) -> bool:
+    if after.steps_total is None or after.running is None or after.waiting != 0:
+        return False
+    decodes = after.generated_tokens_total != before.generated_tokens_total
+    return decodes and after.running < (slots or 0)
 
 
 def _prefill_s(ticket: Ticket, load: Load) -> float:

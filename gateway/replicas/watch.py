@@ -177,7 +177,7 @@ class Watch:
 
     def _observe(self, reading: Reading) -> None:
         self._health.has_heartbeat = bool(self.probe.heartbeat_path)
-        self._health.observe(reading, self._loop.time())
+        self._health.observe(reading, self.probe.found.size.slots, self._loop.time())
         self._gate.observe(self.name, reading)
 
     def _act(self) -> None:

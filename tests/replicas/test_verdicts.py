@@ -40,7 +40,7 @@ class Bench:
         self.now = now = self.now + TICK_S
         health = self.health
         if now % 1 == 0:
-            health.observe(self.reading(now), now)
+            health.observe(self.reading(now), self.slots, now)
         health.review(Load(self.tickets, 0, self.slots, 500, self.stand_in), now)
         if self.heartbeat and health.wants_heartbeat(now):
             health.worked(now)
@@ -166,9 +166,29 @@ def test_long_prompts_that_keep_coming_do_not_excuse_a_hang():
     assert bench.seconds_until_out(lambda: bench.now > 105 and bench.send(prompt_tokens=10**5)) < 14
 
 
+@pytest.mark.parametrize(
+    ("canary", "running", "waiting", "out"),
+    [
+        (None, 7, 0, True),
+        (None, 8, 0, False),
+        (None, 7, 1, False),
+        (Canary.PASSED, 7, 0, False),
+        (Canary.REFUSED, 7, 0, False),
+    ],
+)
+def test_steps_do_not_excuse_a_canary_that_had_room_to_run(canary, running, waiting, out):
+    def reading(now):
+        return Reading(running, waiting, steps_total=round(now), generated_tokens_total=round(now))
+
+    bench = Bench(canary, reading=reading)
+    bench.health.has_heartbeat = True
+    bench.send(streamed=False)
+    assert bench.seconds_until_out() == (11 if out else math.inf)
+
+
 @pytest.mark.parametrize(("heartbeat", "out"), [(True, False), (False, True)])
-def test_a_heartbeat_overrules_the_counters_and_a_queued_canary(heartbeat, out):
-    bench = Bench(reading=stepping, slots=1)
+def test_a_heartbeat_stands_in_for_counters_and_a_queued_canary(heartbeat, out):
+    bench = Bench(slots=1)
     bench.health.has_heartbeat, bench.heartbeat = True, heartbeat
     bench.send(streamed=False)
     bench.fail()

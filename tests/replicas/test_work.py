@@ -178,7 +178,7 @@ async def test_a_caller_who_stops_reading_raises_no_doubt():
         await until(lambda: gateway.tickets and not watch.unread)
 
 
-async def test_sglang_is_asked_for_its_heartbeat_only_when_quiet_and_gets_no_canary():
+async def test_sglang_without_metrics_is_asked_for_its_heartbeat_when_it_is_quiet():
     routes = {"/v1/models": {"data": [{"id": "m", "owned_by": "sglang"}]}}
     async with (
         FakeReplica(routes | {"/health_generate": "", CHAT: HANG}) as replica,
