@@ -8,7 +8,6 @@ ENGINE_ERROR = 500
 
 # A quote inside a JSON string is escaped, so generated text cannot pass for this.
 CUT_OFF = re.compile(rb'"finish_reason": ?(?:\{[^{}]*"type": ?)?"(?:abort|error)"')
-MAYBE_FAILURE = re.compile(rb'"(?:error|abort|failed|cancelled|response\.failed)"')
 
 _BAD_ENDS = ("abort", "error")
 _STATUS_BY_KIND = {
@@ -16,6 +15,11 @@ _STATUS_BY_KIND = {
     "overloaded_error": BUSY,
     "The request queue is full.": BUSY,  # SGLang's Responses keep only the message.
 }
+
+
+def may_tell_of_failure(text: bytes | bytearray) -> bool:
+    """Spare most answers a closer look."""
+    return b"error" in text or b"abort" in text or b"failed" in text or b"cancelled" in text
 
 
 def failure_in(document: Any) -> int | None:

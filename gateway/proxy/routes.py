@@ -55,9 +55,7 @@ GENERATE = Route(
     "/generate",
     ("max_new_tokens",),
     batch_fields=("text", "input_ids"),
-    content=re.compile(
-        rb'"meta_info":(?! ?\{"id": ?"[^"]*", ?"finish_reason": ?\{"type": ?"abort")'
-    ),
+    content=re.compile(rb'"meta_info":(?!\{"id":"[^"]*+","finish_reason":\{"type":"abort")'),
 )
 
 ROUTES = {

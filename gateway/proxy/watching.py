@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
-from gateway.proxy.failures import CUT_OFF, ENGINE_ERROR, MAYBE_FAILURE, failure_in
+from gateway.proxy.failures import CUT_OFF, ENGINE_ERROR, failure_in, may_tell_of_failure
 from gateway.proxy.routes import Route
 from gateway.proxy.usage import parse, usage_at_end, usage_in
 from policies.ticket import Usage
@@ -78,13 +78,13 @@ class EventWatch:
     def feed(self, data: bytes, last: bool) -> tuple[bytes, int]:
         """Return the bytes for the caller, and how many events among them carry output."""
         is_one_event = self._partial is None and data[data.find(_NEWLINE) :] == b"\n\n"
-        if is_one_event and self._find_content(data):
-            self._last = self._last_output = data
-            if len(data) > _SMALL_EVENT_BYTES:
-                self._keep(self.kept_bytes)
-            return data, 1
+        if is_one_event and len(data) <= _SMALL_EVENT_BYTES:
+            if self._find_content(data):
+                self._last = self._last_output = data
+                return data, 1
+            return data if self._note(data) else b"", 0
         passed, outputs = [], 0
-        for event in self._whole_events(data, last):
+        for event in [data] if is_one_event else self._whole_events(data, last):
             if self._find_content(event):
                 self._last = self._last_output = event
                 outputs += 1
@@ -110,7 +110,7 @@ class EventWatch:
         if not _DATA_LINE.search(event):
             return True
         self._last = event
-        failure = failure_in(_document(event)) if MAYBE_FAILURE.search(event) else None
+        failure = failure_in(_document(event)) if may_tell_of_failure(event) else None
         self._failure = self._failure or failure
         if b'_tokens":' not in event and b'"timings"' not in event:
             return True
@@ -161,7 +161,9 @@ class WholeWatch:
 
     @property
     def failure(self) -> int | None:
-        return ENGINE_ERROR if self._cut_off else failure_in(self.document())
+        if self._cut_off:
+            return ENGINE_ERROR
+        return failure_in(self.document()) if may_tell_of_failure(self._kept) else None
 
     def feed(self, data: bytes, last: bool) -> tuple[bytes, int]:
         self._kept += data

@@ -7,6 +7,8 @@ import pytest
 from aiohttp import web
 
 from gateway.proxy import relay
+from gateway.proxy.routes import ROUTES
+from gateway.proxy.watching import EventWatch
 from policies.ticket import Outcome
 from tests.support.gateways import until, watched_gateway
 from tests.support.replica import DONE, MockReplica, chat, event, token
@@ -61,6 +63,12 @@ WHOLE_ANSWERS = [
     (RESPONSES, {"status": "completed", "error": None, "output": [{"status": "failed"}]}, False),
     (COMPLETIONS, {"choices": [{"finish_reason": "length", "text": LONG}]}, False),
 ]
+
+
+def test_one_aborted_sequence_fails_a_stream_whose_others_go_on():
+    watch = EventWatch(ROUTES[GENERATE], hide_usage=False)
+    outputs = [watch.feed(event(generated(end)), False)[1] for end in ({"type": "abort"}, None)]
+    assert (outputs, watch.failure) == ([0, 1], 500)
 
 
 async def test_every_spelling_of_a_failure_is_passed_on_and_counts_as_one():

@@ -5,6 +5,8 @@ import aiohttp
 import pytest
 from aiohttp import web
 
+from gateway.proxy.routes import CHAT
+from gateway.proxy.watching import EventWatch, WholeWatch
 from policies.ticket import Outcome, Usage
 from tests.support.gateways import raw_connection, raw_post, until, watched_gateway
 from tests.support.replica import DONE, MockReplica, chat, event, token, usage_event
@@ -264,3 +266,11 @@ async def test_a_steady_stream_outlasts_every_timeout():
         watched_gateway(replica, **dict.fromkeys(names, "700ms")) as gateway,
     ):
         assert (await gateway.ask(chat(stream=True))).content_bytes == token() * 60 + DONE
+
+
+@pytest.mark.parametrize("sent", [token("x" * 50_000), token("x" * 50_000)[:-9]], ids=len)
+def test_a_watch_owns_up_to_the_bytes_that_it_keeps(sent):
+    kept = []
+    EventWatch(CHAT, False, kept.append).feed(sent, False)
+    WholeWatch(kept.append).feed(sent, False)
+    assert len(kept) == 2 and min(kept) >= len(sent)
