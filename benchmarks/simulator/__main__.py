@@ -4,7 +4,7 @@ import argparse
 import asyncio
 from pathlib import Path
 
-from benchmarks.simulator import a100, cliff, l4, rtx4090, timed
+from benchmarks.simulator import a100, agents, cliff, fixed_lengths, l4, rtx4090, timed
 from benchmarks.simulator.table import markdown
 
 TABLES = {
@@ -12,11 +12,15 @@ TABLES = {
     "pools": lambda data: l4.pools_and_schedulers(),
     "a100": a100.replays,
     "rtx4090": rtx4090.overload,
+    "llama-70b": lambda data: fixed_lengths.times_per_token("h100x4-llama-70b"),
+    "gpt-oss": lambda data: fixed_lengths.times_per_token("h200x2-gpt-oss-120b"),
+    "agents": agents.collapse,
+    "host": agents.host_cache,
     "cliff": lambda data: cliff.loads(),
     "http": lambda data: asyncio.run(timed.over_http()),
 }
 NOTES = {"speed": timed.azure_hour, "refit-rtx4090": lambda data: rtx4090.refit(data).cost}
-NEED_DATA = {"a100", "rtx4090", *NOTES}
+NEED_DATA = {"a100", "rtx4090", "agents", "host", *NOTES}
 
 
 def main() -> int:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from benchmarks.simulator import l4
 from benchmarks.simulator.table import Row
-from gateway.loadtest.fronts import NoGateway
+from gateway.loadtest.fronts import Gateways, NoGateway
 from gateway.loadtest.http_sender import Endpoint, HttpSender, open_session
 from gateway.loadtest.replay import replay
 from gateway.loadtest.runs import Run
@@ -39,9 +39,13 @@ async def over_http() -> list[Row]:
 
 def azure_hour(data: Path) -> str:
     requests = read_schedule(data / "azure_2023_conv.csv")
-    start_s = time.perf_counter()
-    run = replay(requests, [l4.L4] * 8, NoGateway())
-    return (
-        f"{len(requests):,} requests and {run.duration_s:,.0f} s of the Azure trace on eight L4s "
-        f"take {time.perf_counter() - start_s:.1f} s to replay."
-    )
+    lines = [f"CPU time to replay {len(requests):,} requests of the Azure trace on eight L4s:"]
+    for name, front, count_gaps in [
+        ("behind the gateway", Gateways(), True),
+        ("with no gateway", NoGateway(), True),
+        ("with no gateway, and no count of gaps", NoGateway(), False),
+    ]:
+        start_s = time.process_time()
+        replay(requests, [l4.L4] * 8, front, count_gaps=count_gaps)
+        lines.append(f"  {time.process_time() - start_s:.1f} s {name}")
+    return "\n".join(lines)

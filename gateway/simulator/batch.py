@@ -18,7 +18,6 @@ class Step:
     chunks: list[Job] = field(default_factory=list)
     prefill_tokens: int = 0
     attention_pairs: float = 0.0
-    restored_tokens: int = 0
     repeats: bool = False
     """The scheduler would plan it again, until a job comes or goes or memory runs out."""
 
@@ -35,7 +34,6 @@ class Step:
             + cost.chunk_s * len(self.chunks)
             + cost.attention_s * self.attention_pairs
             + cost.experts_s * (1 - untouched_experts)
-            + cost.restored_token_s * self.restored_tokens
         )
 
     def floor_s(self, cost: StepCost) -> float:
@@ -76,7 +74,7 @@ class Batch:
         self.pool.hold(job.path, job.shared_blocks, hit_blocks)
         job.shared_blocks = hit_blocks
 
-    def admit(self, hit_blocks: int, step: Step) -> Job:
+    def admit(self, hit_blocks: int) -> Job:
         """Move the head of the queue into the batch."""
         job = self.waiting.popleft()
         self.running.append(job)
@@ -86,7 +84,6 @@ class Batch:
         if self.host.blocks:
             host_blocks, _ = self.host.lookup(job.path, self._most_hit_blocks(job))
             self.hold_prefix(job, max(hit_blocks, host_blocks))
-            step.restored_tokens += (job.shared_blocks - hit_blocks) * self.block_tokens
         job.computed = job.shared_blocks * self.block_tokens
         self.pool.allocate(self.blocks(job.computed) - job.shared_blocks)  # Its sliding windows.
         self.read_tokens += job.computed

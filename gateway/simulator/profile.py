@@ -31,8 +31,6 @@ class StepCost:
     """To read every expert of a mixture. A step pays for the share that its tokens touch."""
     expert_share: Annotated[float, Field(gt=0, le=1)] = 1.0
     """The share of the experts that one token touches."""
-    restored_token_s: Amount = 0.0
-    """For each token that comes back from host memory."""
     floor_token_s: Amount = 0.0
     """A compute-bound step takes this for each token in it, if that is longer than the sum."""
 
@@ -156,16 +154,36 @@ PROFILES = {
     "h100x2-qwen3-30b-a3b": Profile(
         model="Qwen/Qwen3-Coder-30B-A3B-Instruct-FP8",
         cost=StepCost(
-            base_s=0.00973,
-            decoder_s=9.23e-5,
-            held_token_s=9.59e-9,
+            base_s=0.0015,
+            decoder_s=3e-5,
+            held_token_s=1.85e-8,
             prefill_token_s=1.08e-5,
-            attention_s=6.47e-10,
+            attention_s=3e-10,
+            experts_s=0.003,
+            expert_share=8 / 128,
         ),
         pool_tokens=2_237_040,
         context_tokens=262_144,
         step_tokens=8192,
         max_sequences=1024,
+    ),
+    "h200x2-gpt-oss-120b": Profile(
+        model="openai/gpt-oss-120b",
+        cost=StepCost(
+            base_s=0.0036,
+            decoder_s=3.02e-5,
+            held_token_s=4.94e-9,
+            prefill_token_s=1.67e-5,
+            attention_s=3e-10,
+            experts_s=0.00845,
+            expert_share=4 / 128,
+        ),
+        pool_tokens=5_481_755,
+        context_tokens=131_072,
+        step_tokens=8192,
+        max_sequences=1024,
+        window_tokens=128,
+        window_layers=1,
     ),
     "synthetic-cliff": Profile(
         model="synthetic",

@@ -18,7 +18,7 @@ from gateway.simulator.job import Job
 from gateway.simulator.profile import Profile, StepCost
 from gateway.simulator.timeline import gaps_ms
 
-COST = StepCost(0.01, 1e-3, 1e-5, 1e-3, experts_s=0.01, expert_share=0.1, restored_token_s=1e-4)
+COST = StepCost(0.01, 1e-3, 1e-5, 1e-3, experts_s=0.01, expert_share=0.1)
 SMALL = Profile("m", COST, pool_tokens=600, context_tokens=400, block_tokens=4, step_tokens=48)
 VARIANTS = {
     "vllm": SMALL,

@@ -10,7 +10,7 @@ from gateway.loadtest.schedule import Request
 from gateway.simulator.batch import Step
 from gateway.simulator.profile import Profile, StepCost
 
-COST = StepCost(base_s=0.1, prefill_token_s=1e-3, restored_token_s=1e-5)
+COST = StepCost(base_s=0.1, prefill_token_s=1e-3)
 PLAIN = Profile("m", COST, pool_tokens=64_000, context_tokens=16_000, step_tokens=64_000)
 WINDOWED = replace(PLAIN, window_tokens=1024, window_layers=5)
 
@@ -30,7 +30,7 @@ def test_a_host_cache_brings_back_what_the_pool_lost(host_tokens, cached):
     profile = replace(PLAIN, pool_tokens=6000, host_tokens=host_tokens)
     last = replay(turns, [profile], NoGateway()).records[-1]
     assert last.cached_tokens == cached
-    assert last.ttft_s == pytest.approx(0.1 + 1e-3 * (4000 - cached) + 1e-5 * cached)
+    assert last.ttft_s == pytest.approx(0.1 + 1e-3 * (4000 - cached))
 
 
 def test_few_tokens_touch_few_experts():

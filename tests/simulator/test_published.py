@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from benchmarks.simulator import l4
+from benchmarks.simulator import fixed_lengths, l4
 from benchmarks.simulator.cliff import Sessions
 from gateway.loadtest.schedule import Request
 from gateway.simulator.profile import StepCost
@@ -12,6 +12,11 @@ from gateway.simulator.profile import StepCost
 
 def test_l4_sweep_and_cap():
     assert [row for row in l4.sweep() if row.missed] == []
+
+
+@pytest.mark.parametrize("profile", fixed_lengths.MEASURED)
+def test_time_per_token_on_big_gpus(profile):
+    assert [row for row in fixed_lengths.times_per_token(profile) if row.missed] == []
 
 
 def test_small_pools_queue_and_sglang_keeps_its_gaps_short():

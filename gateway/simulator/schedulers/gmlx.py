@@ -63,7 +63,7 @@ class Gmlx:
     def _chunk(self, job: Job, most_tokens: int) -> Step:
         batch, step = self.batch, Step()
         if job is not batch.prefilling:
-            batch.admit(batch.match(job)[0], step)
+            batch.admit(batch.match(job)[0])
         tokens = min(job.uncomputed, most_tokens)
         if batch.growth(job, tokens) > batch.pool.free_blocks:
             return self._decode()

@@ -57,7 +57,7 @@ class Sglang:
             if batch.running and not self._forecast_fits(job, room):
                 self.full_at = len(batch.running)
                 break
-            batch.admit(hit_blocks, step)
+            batch.admit(hit_blocks)
             batch.prefill(job, min(job.uncomputed, budget - step.prefill_tokens), step)
         return step
 

@@ -41,7 +41,7 @@ class Vllm:
                 return
             hit_blocks, needed_blocks = batch.match(batch.waiting[0])
             if needed_blocks <= batch.pool.free_blocks:
-                job = batch.admit(hit_blocks, step)
+                job = batch.admit(hit_blocks)
                 batch.prefill(job, min(job.uncomputed, budget), step)
             elif batch.running or not self._unpin_last():
                 return
