@@ -1,0 +1,1 @@
+"""How well `replay` predicts real vLLM and SGLang, behind kneegate and behind HAProxy."""
