@@ -14,7 +14,8 @@ from policies.claims import Spend
 
 _ABORT_S = 5.0  # By then an engine has dropped the requests of a gateway that died.
 _IDLE_S = 60.0  # How long one that is cut off may run nothing, and keep its share.
-_FORGET_S = 3600.0
+_DEAD_S = 600.0  # With no sign of life for so long, other work is not taken for its own.
+_FORGET_S = 3600.0  # Other work that never stops must not keep a share free for ever.
 
 
 @dataclass(slots=True)
@@ -43,7 +44,8 @@ class Absences:
             absence.alive = unusual_work or now < absence.alive_until
             if now >= absence.shares.handover_at and absence.expired:
                 absence.held = {}
-            if now - absence.since > _FORGET_S:
+            lifeless_s = now - max(absence.since, absence.alive_until)
+            if lifeless_s > _DEAD_S or now - absence.since > _FORGET_S:
                 del self.by_id[gateway]
         self.binding = [each for each in self.by_id.values() if each.alive or not each.expired]
         self._weight = 1 + len(self.binding) / in_touch

@@ -1,6 +1,7 @@
 """The ledger that the settings ask for. Only a gateway that uses redis-py pays for its import."""
 
 import asyncio
+import os
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 
@@ -73,7 +74,11 @@ def describe_state(settings: Settings) -> str:
     """Say where budgets outlive a restart, or raise `UsageError`."""
     if (store := store_for(settings)) is None:
         return "none, since there are no budgets"
-    return f"{len(load(store, required=True).assumed)} budgets in use, saved in {store.path}"
+    # Nothing is created, since the user who checks may not be the one who serves.
+    nearest = next(filter(os.path.exists, [store.path, *store.path.absolute().parents]))
+    if not os.access(nearest, os.W_OK) or nearest.is_dir() == (nearest == store.path):
+        raise UsageError(f"STATE_DIR: {store.path} cannot be written, because of {nearest}")
+    return f"budgets are saved in {store.path}"
 
 
 def _session(redis_url: str, namespace: str, lease_ttl_s: float, gateways: int) -> Session:

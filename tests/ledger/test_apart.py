@@ -9,6 +9,7 @@ import pytest
 from gateway.gate import Gate
 from gateway.ledger import absences
 from gateway.ledger.saving import SharedSaving
+from gateway.ledger.shares import Shares
 from gateway.ledger.store import Saved
 from policies.claims import Hold, Spend
 from policies.principal import Principal
@@ -155,6 +156,16 @@ async def test_a_dead_gateway_is_not_kept_alive_by_the_others_work(redis, bypass
     for _ in range(20):
         assert not alive.ledger.absences.binding
         await asyncio.sleep(0.5)
+
+
+@pytest.mark.parametrize(("other_work", "forgotten_after_s"), [(False, 600), (True, 3600)])
+def test_a_silent_gateway_is_forgotten_in_the_end(other_work, forgotten_after_s):
+    absent = absences.Absences()
+    absent.by_id["b"] = absences.Absence(Shares("b", {"a": {}, "b": {}}, 0), {}, 0, expired=True)
+    for second in range(forgotten_after_s + 2):
+        assert absent.by_id
+        absent.review(other_work, in_touch=1, now=second)
+    assert not absent.by_id
 
 
 @pytest.mark.parametrize(

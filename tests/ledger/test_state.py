@@ -88,6 +88,9 @@ async def test_a_directory_that_cannot_be_written_stops_the_start_only_if_it_was
     (obstacle := tmp_path / "file").touch()
     with pytest.raises(UsageError, match=r"STATE_DIR: .* cannot be written \(Not a directory\)"):
         await spend(settings(state_dir=obstacle / "state"), 0)
+    with pytest.raises(UsageError, match=f"because of {obstacle}$"):
+        describe_state(settings(state_dir=obstacle / "state"))
+    assert describe_state(settings()) and not settings().state_dir.exists()
     monkeypatch.setenv("XDG_STATE_HOME", str(obstacle))
     async with ledger_for(settings(state_dir=None), None) as ledger:
         await take_all(ledger, DAILY, 4)
