@@ -9,6 +9,7 @@ from gateway.ledger.messages import News, Snapshot
 from gateway.ledger.shares import UNKNOWN_LEASE_S
 
 _SILENCE_S = 0.6  # Three heartbeats.
+_LATELY_S = 3.0
 
 
 @dataclass(slots=True)
@@ -19,6 +20,7 @@ class Peer:
     longest_lease_s: float = UNKNOWN_LEASE_S
     exchanges: int = 0  # Heard on this connection, since it joined.
     silent: bool = False
+    withdrawn_at: dict[str, float] = field(default_factory=dict)  # Of the posts that just ended.
     terms: dict[str, str] = field(default_factory=dict)
 
 
@@ -39,6 +41,13 @@ class Peers:
     def count_posting(self, counter: str) -> int:
         return sum(counter in peer.posts for peer in self.by_id.values() if not peer.silent)
 
+    def posting_lately(self, counter: str) -> list[Peer]:
+        return [
+            peer
+            for peer in self.by_id.values()
+            if not peer.silent and (counter in peer.posts or counter in peer.withdrawn_at)
+        ]
+
     def hear(self, news: News, now: float) -> list[str]:
         peer = self.by_id.get(news["gateway"])
         changed = []
@@ -58,6 +67,7 @@ class Peers:
             for counter, rank in posts.items():
                 if rank is None:
                     peer.posts.pop(counter, None)
+                    peer.withdrawn_at[counter] = now
                 else:
                     peer.posts[counter] = float(rank)
             changed += self._rank(posts)
@@ -84,6 +94,9 @@ class Peers:
         """A frozen gateway keeps its slots until they expire, but not its turn."""
         changed = []
         for peer in self.by_id.values():
+            peer.withdrawn_at = {
+                counter: at for counter, at in peer.withdrawn_at.items() if now - at < _LATELY_S
+            }
             if not peer.silent and now - peer.heard_at > _SILENCE_S:
                 peer.silent = True
                 changed += self._rank(peer.posts)

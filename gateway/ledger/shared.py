@@ -47,6 +47,8 @@ class SharedLedger(MemoryLedger):
     def take(self, lease: str, claims: Sequence[Claim], now: float) -> Denial | None:
         if lease in self._leases:
             return None
+        if self.differences and not self.shares:
+            claims = [self._in_step(each) if isinstance(each, Turn) else each for each in claims]
         if denial := super().take(lease, claims, now):
             if self.is_blind and denial.retry_after_s > _BLIND_RETRY_S:
                 return Denial(denial.claim, _BLIND_RETRY_S)  # Redis may know better by then.
@@ -252,6 +254,18 @@ class SharedLedger(MemoryLedger):
         in_use = self.gauges.settled_amount(gauge) if gauge else None
         room = min(shares.room(counter, limit, mine, in_use) for shares in self.shares)
         return min(room, limit - self._in_touch(counter) - gauge.excess) if gauge else room
+
+    def _in_step(self, turn: Turn) -> Hold:
+        """Return what stands in for a turn while settings differ.
+
+        A gateway with a stricter target holds requests back, and another would fill the room that
+        it means to leave. So none may run more than one request beyond any that has some waiting.
+        """
+        counter = f"turns:{turn.counter}"
+        waiting = self.peers.posting_lately(turn.counter)
+        mine = self._held.get(counter, 0) - self.peers.held(counter)
+        is_ahead = any(mine > peer.held.get(counter, 0) for peer in waiting)
+        return Hold(counter, 1, 0 if is_ahead else None)
 
     def _lowest_limit(self, counter: str, limit: int) -> int:
         self.limits_in_use.note(counter, limit, self._loop.time())
