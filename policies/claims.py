@@ -74,7 +74,10 @@ class Counters(Protocol):
         """Return what remains of a budget. It is negative after an overdraft."""
 
     def post(self, counter: str, rank: float | None) -> None:
-        """Show this gateway's rank to the others, or with None withdraw it."""
+        """Show this gateway's rank to the others, or with None withdraw it.
+
+        Infinity says that it waits, and holds nobody back unless the gateways' settings differ.
+        """
 
     def lowest(self, counter: str) -> float:
         """Return the lowest rank that another gateway has posted, or infinity."""

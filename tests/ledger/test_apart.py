@@ -1,6 +1,7 @@
 """Whole gates under full load, some of which cannot know what the others do."""
 
 import asyncio
+import math
 from collections import Counter
 from itertools import count
 
@@ -11,7 +12,7 @@ from gateway.ledger import absences
 from gateway.ledger.saving import SharedSaving
 from gateway.ledger.shares import Shares
 from gateway.ledger.store import Saved
-from policies.claims import Hold, Spend
+from policies.claims import Hold, Spend, Turn
 from policies.principal import Principal
 from policies.refusal import Refused
 from policies.replica import Facts, Reading
@@ -226,3 +227,22 @@ async def test_gateways_whose_limits_differ_say_so_and_keep_to_the_lower(redis, 
     await asyncio.sleep(3)
     assert not lax.ledger.differences and "agree again" in caplog.text
     assert not [name for name in lax.ledger.ranks if name.startswith("limit:")]
+
+
+@pytest.mark.parametrize(("other_target", "admitted"), [("1s", 20), ("unset", 3)])
+@in_virtual_time
+async def test_a_looser_target_does_not_take_the_room_that_a_stricter_leaves(
+    redis, other_target, admitted
+):
+    strict, lax = await redis.gateways(2)
+    for session, target in zip(redis.sessions, ("1s", other_target), strict=True):
+        session.state_terms({"TARGET": target})
+    await asyncio.sleep(0.5)
+    turn = Turn("queue", 1.0)
+    assert await take_all(strict, turn, 2) == 2
+    strict.post("queue", math.inf)
+    await asyncio.sleep(0.01)
+    assert await take_all(lax, turn, 20) == admitted
+    strict.post("queue", None)
+    await asyncio.sleep(3.3)
+    assert await take_all(lax, turn, 20) == 20
