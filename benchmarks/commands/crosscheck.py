@@ -20,7 +20,13 @@ FIGURES = {
 
 def ours(url: str, users: int, folder: Path) -> dict[str, float]:
     schedule = folder / "users.jsonl"
-    lengths = ("--prompt-tokens", PROMPT_TOKENS, "--output-tokens", OUTPUT_TOKENS)
+    lengths = (
+        "--prompt-tokens",
+        PROMPT_TOKENS,
+        "--output-tokens",
+        OUTPUT_TOKENS,
+        "--force-lengths",
+    )
     kneegate("schedule", "users", "--users", users, "--each", EACH, *lengths, "--out", schedule)
     kneegate("load", schedule, "--url", url, "--out", folder / "run")
     run = summary(folder / "run")

@@ -62,7 +62,7 @@ def main() -> None:
     parser.add_argument("--data", type=Path, required=True, help="the directory with the traces")
     parser.add_argument("--hours", type=int, default=1, help="how many times to repeat each")
     parser.add_argument("--trace", choices=ENGINES, action="append", help="default: both")
-    parser.add_argument("--plan", action="store_true", help="also `plan`, some 50 replays")
+    parser.add_argument("--plan", action="store_true", help="also `plan`")
     arguments = parser.parse_args()
     names = ["schedule", "replay", "report", *["plan"] * arguments.plan]
     print_header("Trace", "Hours", *(f"`{name}`" for name in names))

@@ -1,1 +1,1 @@
-"""Goodput with learned limits, against the best fixed cap found in hindsight."""
+"""The figures of goodput that the scoreboard does not cover."""

@@ -21,13 +21,15 @@ from benchmarks.commands.running import (
     simulator,
     summary,
 )
-from benchmarks.goodput.baseline import tune
 from benchmarks.goodput.rows import L4, TARGETS
-from benchmarks.goodput.workloads import OVERLOADS, azure
+from benchmarks.goodput.workloads import OVERLOADS, of_row
 from benchmarks.proxy import processes
 from gateway.durations import duration
 from gateway.loadtest.records import Targets
+from gateway.loadtest.rivals.families import CAP, Setting, families
+from gateway.loadtest.rivals.race import Case
 from gateway.loadtest.schedule import Request, write_schedule
+from gateway.loadtest.trial import Terms
 from gateway.loadtest.workloads import resized
 
 Proxy = Callable[[list[str]], AbstractContextManager[str]]
@@ -66,17 +68,22 @@ def show(name: str, requests: int, ours: int, theirs: dict[tuple[int, float], in
     print_row(name, requests, ours, tried, f"{ours / max(theirs.values()):.2f}")
 
 
+def best_cap(requests: Sequence[Request]) -> Setting:
+    case = Case(requests, [L4] * 2, Terms(TARGETS), requests[-1].offset_s)
+    return case.best_setting(families(requests, TARGETS)[CAP])[0]
+
+
 def simulated(options: argparse.Namespace) -> None:
     started = []
     schedules = {
-        name: workload(options.data, options.seed, 1, options.duration)
+        name: workload(options.data, options.seed, options.duration)
         for name, workload in OVERLOADS.items()
     }
-    tuned = {name: tune(requests, [L4] * 2) for name, requests in schedules.items()}
+    tuned = {name: best_cap(requests) for name, requests in schedules.items()}
     with ThreadPoolExecutor(options.at_once) as pool:
         for name, requests in schedules.items():
             start, best = partial(pool.submit, play_simulated, requests), tuned[name]
-            settings = [(best.cap + step, best.age_s) for step in (-1, 0, 1)]
+            settings = [(best["cap"] + step, max(0.01, best["max_age_s"])) for step in (-1, 0, 1)]
             theirs = {each: start(partial(capped, *each)) for each in settings}
             started.append((name, len(requests), start(partial(learning, TARGETS)), theirs))
         for name, planned, ours, theirs in started:
@@ -84,15 +91,15 @@ def simulated(options: argparse.Namespace) -> None:
 
 
 def real(options: argparse.Namespace) -> None:
-    requests = azure(options.data, options.seed, options.rate / 4, options.duration)
+    requests = of_row("chat-l4", options.rate)(options.data, options.seed, options.duration)
     requests = resized(requests, options.scale, options.scale)
     targets = Targets(options.ttft, options.tpot)
     run = partial(play, requests, targets, [options.engine])
     settings = [(cap, targets.ttft_s / 4) for cap in options.caps]
     theirs = {each: run(partial(capped, *each)) for each in settings}
-    best_cap = max(theirs, key=theirs.__getitem__)[0]
+    cap = max(theirs, key=theirs.__getitem__)[0]
     for age_s in (targets.ttft_s / 20, targets.ttft_s / 2):
-        theirs[best_cap, age_s] = run(partial(capped, best_cap, age_s))
+        theirs[cap, age_s] = run(partial(capped, cap, age_s))
     name = f"Azure lengths × {options.scale:g}"
     show(name, len(requests), run(partial(learning, targets)), theirs)
 

@@ -1,30 +1,31 @@
 """The rows of the table. Each measures its figures for one seed."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from statistics import fmean
 
 from benchmarks.goodput import workloads
-from benchmarks.goodput.baseline import PrefixAffinity, count_good, tune
-from benchmarks.goodput.workloads import CHAT, DURATION_S, OVERLOADS, UNIFORM, Workload
+from benchmarks.goodput.workloads import CHAT, DURATION_S, UNIFORM
 from gateway.ledger import Ledger
 from gateway.ledger.virtual import VirtualRedis
+from gateway.loadtest.answers import undeclared
 from gateway.loadtest.fronts import Gateways, NoGateway
 from gateway.loadtest.records import Outcome, Targets
 from gateway.loadtest.replay import SpeedChange, replay
+from gateway.loadtest.rivals.race import with_targets
+from gateway.loadtest.runs import Run
 from gateway.loadtest.traces import read_schedule
 from gateway.loadtest.workloads import Lengths, Traffic, closed_loop, generate, poisson
-from gateway.simulator.profile import PROFILES, Profile
+from gateway.simulator.profile import PROFILES
 from policies.principal import Principal
-from policies.rules import Order, Rules
+from policies.rules import Rules
 from tests.support.redis import RedisServer
 
 L4, A100 = PROFILES["l4-qwen3-8b"], PROFILES["a100-qwen3-8b"]
 TARGETS = Targets(ttft_s=2, tpot_s=0.1)
-RULES = Rules(order=Order.GOODPUT, target_ttft_s=TARGETS.ttft_s, target_tpot_s=TARGETS.tpot_s)
-KNEEGATE = Gateways(RULES)
+KNEEGATE = with_targets(TARGETS)
+RULES = KNEEGATE.rules
 SEEDS = [1, 2, 3, 4, 5]  # Defaults were chosen on 101 to 104.
 
 
@@ -39,37 +40,17 @@ class Figure:
 Row = Callable[[Path, int], Iterator[Figure]]
 
 
-def overload(
-    workload: Workload,
-    profile: Profile,
-    at_least: float | None,
-    data: Path,
-    seed: int,
-    *,
-    tokens_at_least: float | None = None,
-    scale: float = 1,
-    duration_s: float = DURATION_S,
-) -> Iterator[Figure]:
-    requests = workload(data, seed, scale, duration_s)
-    ours = replay(requests, [profile] * 2, KNEEGATE).summary.total
-    theirs = tune(requests, [profile] * 2).run.summary.total
-    yield Figure("goodput ÷ baseline's", ours.good / theirs.good, at_least)
-    if tokens_at_least:
-        ratio = ours.good_output_tokens / theirs.good_output_tokens
-        yield Figure("good output tokens ÷ baseline's", ratio, tokens_at_least)
+def count_good(run: Run) -> int:
+    return sum(record.is_good(run.targets) for record in run.records)
 
 
-def less_to_see(data: Path, seed: int) -> Iterator[Figure]:
+def unstreamed(data: Path, seed: int) -> Iterator[Figure]:
     requests = workloads.azure(data, seed)
-    theirs = count_good(tune(requests, [L4] * 2).run)
-    hidden = workloads.with_hidden_lengths(requests)
-    for name, schedule, streamed in (
-        ("`max_tokens` 4,096", hidden, True),
-        ("unstreamed", requests, False),
-        ("both", hidden, False),
-    ):
-        run = replay(schedule, [L4] * 2, replace(KNEEGATE, streamed=streamed))
-        yield Figure(f"{name}: goodput ÷ baseline's", count_good(run) / theirs)
+    blind, seeing = (
+        count_good(replay(requests, [L4] * 2, replace(KNEEGATE, streamed=streamed)))
+        for streamed in (False, True)
+    )
+    yield Figure("goodput ÷ streamed", blind / seeing)
 
 
 def light_load(data: Path, seed: int) -> Iterator[Figure]:
@@ -77,9 +58,8 @@ def light_load(data: Path, seed: int) -> Iterator[Figure]:
     requests = generate(poisson(0.5, 4 * DURATION_S, seed), mix, seed)
     run = replay(requests, [L4] * 2, KNEEGATE)
     yield Figure("refused", run.summary.total.outcomes[Outcome.REJECTED], at_most=0)
-    yield Figure(
-        "goodput ÷ baseline's", count_good(run) / count_good(tune(requests, [L4] * 2).run), 1
-    )
+    alone = replay(requests, [L4] * 2, NoGateway())
+    yield Figure("goodput ÷ no gateway's", count_good(run) / count_good(alone), 1)
 
 
 def cliff(data: Path, seed: int) -> Iterator[Figure]:
@@ -109,7 +89,7 @@ def loose_limits(data: Path, seed: int) -> Iterator[Figure]:
     truthful = generate([0] * 1200, [Traffic(Lengths(800, 0.5), Lengths(177, 0.5))], seed)
     loose, exact = (
         replay(closed_loop(requests, users=80), [L4] * 2, Gateways(Rules(queue_max_age_s=300)))
-        for requests in (workloads.with_hidden_lengths(truthful), truthful)
+        for requests in (undeclared(truthful), truthful)
     )
     ratio = loose.summary.output_tokens_per_s / exact.summary.output_tokens_per_s
     yield Figure("output ÷ with truthful limits", ratio, 0.9)
@@ -140,25 +120,6 @@ def slowdown(data: Path, seed: int) -> Iterator[Figure]:
     yield Figure("on target from 30 s later", fmean(r.is_good(TARGETS) for r in after), 0.9)
 
 
-def mooncake_fleet(profile: Profile) -> list[Profile]:
-    return [replace(profile, pool_tokens=2**18, context_tokens=2**17)] * 8
-
-
-def mooncake(data: Path, seed: int) -> Iterator[Figure]:
-    requests, profiles = workloads.mooncake(data, seed), mooncake_fleet(L4)
-    ours = count_good(replay(requests, profiles, KNEEGATE))
-    yield Figure("goodput ÷ baseline's", ours / count_good(tune(requests, profiles).run), 1.5)
-    affinity = tune(requests, profiles, PrefixAffinity).run
-    yield Figure("goodput ÷ tuned prefix affinity's", ours / count_good(affinity))
-
-
-def mooncake_below_capacity(data: Path, seed: int) -> Iterator[Figure]:
-    requests, profiles = workloads.mooncake(data, seed), mooncake_fleet(A100)
-    ours = count_good(replay(requests, profiles, KNEEGATE))
-    yield Figure("goodput ÷ baseline's", ours / count_good(tune(requests, profiles).run))
-    yield Figure("share of all requests on target", ours / len(requests))
-
-
 def three_gateways(data: Path, seed: int) -> Iterator[Figure]:
     requests = workloads.azure(data, seed)
     with RedisServer() as server:
@@ -173,28 +134,13 @@ def three_gateways(data: Path, seed: int) -> Iterator[Figure]:
     )
 
 
-def _overloads(
-    suffix: str, profile: Profile, goals: Sequence[float], **size: float
-) -> dict[str, Row]:
-    return {
-        name + suffix: partial(overload, workload, profile, goal, **size)
-        for (name, workload), goal in zip(OVERLOADS.items(), goals, strict=True)
-    }
-
-
 ROWS: dict[str, Row] = {
-    **_overloads("", L4, (2, 1.7, 2, 0.95)),
-    "Azure lengths": partial(overload, workloads.azure, L4, 2, tokens_at_least=1.4),
-    "Azure lengths, less to see": less_to_see,
+    "Azure lengths, unstreamed": unstreamed,
     "Light load, long prompts": light_load,
     "A100 agent replay": cliff,
     "32 users, paced": pacing,
     "Ask 4,096, use 200": loose_limits,
     "One principal floods": flood,
     "One replica slows 3×": slowdown,
-    "Mooncake, eight L4": mooncake,
-    "Mooncake, eight A100": mooncake_below_capacity,
     "Three gateways on Redis": three_gateways,
-    **_overloads(", SGLang", replace(L4, scheduler="sglang"), [0.95] * 4),
-    **_overloads(", A100", A100, [0.95] * 4, scale=8, duration_s=60),
 }

@@ -140,7 +140,7 @@ async def test_live_sweep_resets_the_cache_and_saves_plot_and_profile(command, t
     assert status == 0
     assert f"{replica.url}?knee=2" in out
     assert "would not reset" not in out
-    assert ElementTree.parse(tmp_path / "knee.svg").findall(".//{*}polyline")
+    assert "Time per token" in ElementTree.parse(tmp_path / "knee.svg").getroot().itertext()
     saved = load_profile(str(tmp_path / "profile.json"))
     assert (saved.model, saved.scheduler) == (L4.model, scheduler)
     assert saved.pool_tokens == pytest.approx(8000, abs=L4.block_tokens)

@@ -5,16 +5,19 @@ from xml.etree import ElementTree
 import pytest
 
 from gateway.errors import UsageError
+from gateway.loadtest.commands import plan as command
 from gateway.loadtest.commands.plan import main
-from gateway.loadtest.fronts import NoGateway
+from gateway.loadtest.fronts import Gateways, NoGateway
 from gateway.loadtest.records import Targets
 from gateway.loadtest.schedule import Request, write_schedule
+from gateway.loadtest.sizing import capacity as planning
 from gateway.loadtest.sizing.capacity import Planner, Trial
-from gateway.loadtest.sizing.search import last_true, last_true_near
-from gateway.simulator.profile import Profile, StepCost
+from gateway.loadtest.sizing.search import capacity, last_true, last_true_near
+from gateway.simulator.profile import PROFILES, Profile, StepCost
 
 # One request at a time, for exactly a second.
 SERIAL = Profile("m", StepCost(base_s=0.5), 4096, 4096, max_sequences=1)
+SMALL_L4 = replace(PROFILES["l4-qwen3-8b"], pool_tokens=512)
 
 
 def evenly(rate, count, prompt_tokens=10, output_tokens=2):
@@ -42,23 +45,23 @@ def test_search_finds_every_limit_without_repeating_a_trial(first):
 def test_replicas_and_cliff_are_those_of_the_arithmetic():
     planner = Planner(evenly(2.5, 300), SERIAL, NoGateway(), Targets(1, 1), share=0.95)
     assert planner.replicas_needed() == 3
-    margins = planner.margins(3)
-    assert margins.on_target_to == pytest.approx(3 / 2.5, rel=0.03)
-    assert margins.cliff_at == pytest.approx(3 / 2.5, rel=0.04)
-    assert margins.on_target_to < margins.cliff_at
+    goal, cliff = planner.most_load(3, 0.95), planner.most_load(3, 0.5)
+    assert goal == pytest.approx(3 / 2.5, rel=0.03)
+    assert cliff == pytest.approx(3 / 2.5, rel=0.04)
+    assert goal < cliff
 
 
 def test_count_known_to_be_enough_bounds_the_answer_when_a_larger_one_dips():
     planner = Planner(evenly(2.5, 100), SERIAL, NoGateway(), Targets(1, 1), share=0.95)
     planner.trial(3)
-    planner.trials[4, 0] = Trial(good_share=0.94, most_open=10)
+    planner.trials[4, 1] = Trial(good_share=0.94, most_open=10)
     assert planner.replicas_needed() == 3
 
 
 def test_too_few_replicas_have_no_margin():
     slow = replace(SERIAL, cost=StepCost(base_s=1))
     planner = Planner(evenly(2.5, 50), slow, NoGateway(), Targets(2, 2), share=0.95)
-    assert planner.margins(1).on_target_to < 1
+    assert planner.most_load(1, 0.95) < 1
 
 
 def test_larger_pool_saves_replicas_where_memory_binds(plan, tmp_path):
@@ -67,7 +70,7 @@ def test_larger_pool_saves_replicas_where_memory_binds(plan, tmp_path):
     needed = dict(re.findall(r"^([\d,]+) +(\d+) ", out, re.MULTILINE))
     assert (status, needed) == (0, {"512": "3", "1,024": "2", "2,048": "1"})
     assert "Replicas needed: 3" in out
-    assert len(ElementTree.parse(tmp_path / "plan.svg").findall("{*}polyline")) == 3
+    assert "pool of 2,048" in ElementTree.parse(tmp_path / "plan.svg").getroot().itertext()
 
 
 def test_a_knee_of_one_costs_replicas(plan):
@@ -96,3 +99,30 @@ def test_one_burst_gets_its_count_of_replicas_but_no_cliff(plan, offset_s, tmp_p
 @pytest.mark.parametrize("last", [0, 1, 7, 20])
 def test_a_search_finds_the_limit_from_any_guess(last, guess):
     assert last_true_near(lambda count: count <= last, 20, guess) == last
+
+
+@pytest.mark.parametrize("start", [0.1, 1, 30])
+@pytest.mark.parametrize(("goal", "expected"), [(0.75, 2.5), (2, 0), (-9, 32)])
+def test_capacity_is_where_the_share_crosses_the_goal(start, goal, expected):
+    def share(rate):
+        return 1 - rate / 10
+
+    assert capacity({start: share(start)}, goal, (0.1, 32), share) == pytest.approx(expected)
+
+
+def test_batch_work_may_wait():
+    batch = [Request(f"b{n}", 0, 10, 2, class_name="batch") for n in range(60)]
+    planner = Planner(batch + evenly(0.4, 22), SERIAL, Gateways(knee=1), Targets(2, 1), share=0.95)
+    assert planner.replicas_needed() == 1
+
+
+def test_a_long_schedule_is_counted_whole_though_a_sample_guides(plan, monkeypatch):
+    monkeypatch.setattr(command, "LONG_REQUESTS", 30)
+    monkeypatch.setattr(planning, "SAMPLE_REQUESTS", 8)
+    rush = [Request(f"rush{n}", 40 + n / 3, 200, 30) for n in range(7)]
+    requests = evenly(1, 33, 200, 30) + rush
+    _, out = plan(requests, "--pool-tokens", "512", "--ttft", "500ms")
+    unguided = Planner(requests, SMALL_L4, NoGateway(), Targets(0.5), 0.95)
+    guide = replace(unguided, requests=planning.sample(requests))
+    assert guide.replicas_needed() < unguided.replicas_needed()
+    assert f"Replicas needed: {unguided.replicas_needed()} " in out and "estimated from 8" in out

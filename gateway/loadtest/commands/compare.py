@@ -1,22 +1,23 @@
-"""`kneegate compare`: three admission rules on spread and burst arrivals, in virtual time."""
+"""`kneegate compare`: admission rules on spread and burst arrivals, and kneegate beside rivals."""
 
 import argparse
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 
 from gateway.errors import UsageError
-from gateway.loadtest import runs, workloads
-from gateway.loadtest.commands import options
+from gateway.loadtest import answers, lab, runs, terminal, workloads
+from gateway.loadtest.commands import options, playing
 from gateway.loadtest.commands.options import positive, positive_seconds, whole
-from gateway.loadtest.commands.playing import INTERRUPTED_STATUS
-from gateway.loadtest.comparison import Comparison, Table, aligned, as_text
+from gateway.loadtest.comparison import Comparison, Table, as_text
 from gateway.loadtest.fronts import Front, Gateways, NoGateway
 from gateway.loadtest.onlookers import Progress
 from gateway.loadtest.page import report_page
 from gateway.loadtest.replay import replay
+from gateway.loadtest.rivals import families
+from gateway.loadtest.rivals.race import Case, with_targets
 from gateway.loadtest.schedule import MAX_REQUESTS, Request, schedule_hash, write_schedule
 from gateway.loadtest.traces import read_schedule
 from gateway.loadtest.trial import Terms
@@ -35,35 +36,52 @@ _MIX = (
 _BURST_EVERY_S = 30.0
 _BURST_WIDTH_S = 10.0
 
+_Candidate = tuple[str, Front, dict[str, object]]
+"""A name, a front, and what its run records of its settings."""
+
 
 def main(argv: list[str]) -> int:
     arguments = _parser().parse_args(argv)
+    lab.require()
     profile = profile_from_arguments(arguments)
     if arguments.rate * arguments.duration > MAX_REQUESTS:
         raise UsageError(f"--rate times --duration is more than {MAX_REQUESTS:,} requests")
-    comparisons = []
-    for title, seed, requests in _schedules(arguments):
-        comparisons.append(_compare(title, seed, requests, profile, arguments))
+    if arguments.retries == math.inf:
+        raise UsageError("--retries forever may never end here: give a number")
+    comparisons, schedules = [], list(_schedules(arguments))
+    for title, seed, requests in schedules:
+        case = _case(requests, profile, seed, arguments)
+        comparisons.append(_compare(title, case, _rules(requests, arguments), arguments.out))
         if seed == 0:
             print(as_text(comparisons[-1]), end="\n\n")
-        if interrupted := any(run.interrupted for run in comparisons[-1].runs.values()):
+        if interrupted := _is_interrupted(comparisons[-1]):
             break
     overview = _overview(
         [each for each in comparisons if len(each.runs) == len(comparisons[0].runs)]
     )
-    print(*aligned(overview), sep="\n")
+    print(terminal.table_text(overview), flush=True)
+    races = bool(arguments.schedule) if arguments.rivals is None else arguments.rivals
+    if races and not interrupted:
+        case = _case(schedules[0][2], profile, 0, arguments)
+        try:
+            comparisons.insert(0, _compare("Rivals", case, _rivals(case), arguments.out))
+        except KeyboardInterrupt:
+            interrupted = True
+        else:
+            print(f"\n{as_text(comparisons[0])}", end="\n\n")
+            interrupted = _is_interrupted(comparisons[0])
     page = arguments.out / "report.html"
     with options.writing(page):
         page.write_text(report_page(comparisons, overview), encoding="utf-8")
     print(f"Plots, and every repetition: {page}")
-    return INTERRUPTED_STATUS if interrupted else 0
+    return playing.INTERRUPTED_STATUS if interrupted else 0
 
 
 def _schedules(arguments: argparse.Namespace) -> Iterator[tuple[str, int, list[Request]]]:
     own = read_schedule(arguments.schedule) if arguments.schedule else None
     for seed in range(arguments.repeat or (1 if own else 3)):
         offsets_s = workloads.poisson(arguments.rate, arguments.duration, seed)
-        if not (spread := own or workloads.generate(offsets_s, _MIX, seed)):
+        if not (spread := own or answers.undeclared(workloads.generate(offsets_s, _MIX, seed))):
             raise UsageError("no request arrives in that time: raise --rate or --duration")
         yield f"Spread {seed + 1}", seed, spread
         offsets_s = workloads.bursts((r.offset_s for r in spread), _BURST_EVERY_S, _BURST_WIDTH_S)
@@ -71,22 +89,30 @@ def _schedules(arguments: argparse.Namespace) -> Iterator[tuple[str, int, list[R
         yield f"Burst {seed + 1}", seed, burst
 
 
-def _compare(
-    title: str, seed: int, requests: list[Request], profile: Profile, arguments: argparse.Namespace
-) -> Comparison:
-    folder = arguments.out / _folder_name(title)
-    terms = Terms(options.targets(arguments), timeout_s=arguments.timeout)
-    shared = {"replicas": arguments.replicas, "timeout_s": terms.timeout_s, "seed": seed}
-    sha256 = schedule_hash(requests)
+def _case(
+    requests: list[Request], profile: Profile, seed: int, arguments: argparse.Namespace
+) -> Case:
+    retries = playing.retries(arguments, seed)
+    terms = Terms(options.targets(arguments), timeout_s=arguments.timeout, retries=retries)
+    return Case(requests, [profile] * arguments.replicas, terms, requests[-1].offset_s, seed)
+
+
+def _compare(title: str, case: Case, candidates: Iterable[_Candidate], out: Path) -> Comparison:
+    folder, terms = out / _folder_name(title), case.terms
+    shared = {"replicas": len(case.profiles), "timeout_s": terms.timeout_s, "seed": case.seed}
+    if terms.retries.most:
+        shared["retries"] = terms.retries.most
+    sha256 = schedule_hash(case.requests)
     results, abouts = {}, {}
     with options.writing(folder):
-        write_schedule(requests, folder / f"schedule-{sha256[:16]}.jsonl")
-        for name, front, settings in _candidates(requests, arguments):
-            about = runs.About(name, sha256, True, settings | shared | asdict(profile))
+        write_schedule(case.requests, folder / f"schedule-{sha256[:16]}.jsonl")
+        for name, front, settings in candidates:
+            about = runs.About(name, sha256, True, settings | shared | asdict(case.profiles[0]))
             runs.make_room(directory := folder / _folder_name(name))
             with Progress(f"{title}, {name}") as progress:
-                profiles = [profile] * arguments.replicas
-                run = replay(requests, profiles, front, terms, seed=seed, onlooker=progress)
+                run = replay(
+                    case.requests, case.profiles, front, terms, seed=case.seed, onlooker=progress
+                )
                 runs.write_run(directory, about, run)
             results[name], abouts[name] = run, about
             if run.interrupted:
@@ -94,9 +120,11 @@ def _compare(
     return Comparison(title, results, abouts)
 
 
-def _candidates(
-    requests: Sequence[Request], arguments: argparse.Namespace
-) -> list[tuple[str, Front, dict[str, object]]]:
+def _is_interrupted(comparison: Comparison) -> bool:
+    return any(run.interrupted for run in comparison.runs.values())
+
+
+def _rules(requests: Sequence[Request], arguments: argparse.Namespace) -> list[_Candidate]:
     names = {request.principal for request in requests}
     equal_share = math.ceil(arguments.knee * arguments.replicas / len(names))
     limit = arguments.max_concurrent or equal_share
@@ -108,6 +136,21 @@ def _candidates(
         ("FCFS", fcfs, settings),
         ("FCFS with limits", limited, settings | {"max_concurrent": limit}),
     ]
+
+
+def _rivals(case: Case) -> Iterator[_Candidate]:
+    """Yield kneegate's two entries, and each rival at its best on this very schedule."""
+    targets = case.terms.targets
+    yield "kneegate with targets", with_targets(targets), {}
+    yield "kneegate with defaults", Gateways(), {}
+    found: dict[str, families.Setting] = {}
+    for name, family in families.families(case.requests, targets).items():
+        with terminal.progress(f"Tuning {name}") as show:
+            hints = [found[families.CAP]] if "cap" in family.knobs and name != families.CAP else []
+            found[name], _ = case.best_setting(
+                family, hints, on_trial=lambda s: show(families.describe(s))
+            )
+        yield name, family.front(**found[name]), dict(found[name])
 
 
 def _overview(comparisons: Sequence[Comparison]) -> Table:
@@ -127,11 +170,17 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="kneegate compare",
         description="Compare no gateway, FCFS with a maximum age, and the same with limits for "
-        "each principal, on spread and on burst arrivals. It runs in virtual time.",
+        "each principal, on spread and on burst arrivals. Race kneegate against tuned rivals "
+        "on your own schedule. It runs in virtual time.",
     )
     add = parser.add_argument
     add("--out", type=Path, default="comparison", metavar="DIR", help="default: %(default)s")
     add("--schedule", type=Path, metavar="FILE", help="your own traffic, in place of three teams")
+    add(
+        "--rivals",
+        action=argparse.BooleanOptionalAction,
+        help="also race kneegate against tuned rivals (default: only with --schedule)",
+    )
     add("--rate", type=positive, default=3.0, help="the teams' requests a second (3)")
     add("--duration", type=positive_seconds, default=300.0, metavar="TIME", help="of that (5m)")
     add("--repeat", type=whole(100), metavar="N", help="repetitions (3; 1 with --schedule)")
@@ -145,6 +194,7 @@ def _parser() -> argparse.ArgumentParser:
         help="most in flight for one principal (an equal share of all the knees)",
     )
     add("--timeout", type=positive_seconds, default=120.0, metavar="TIME", help="of clients (2m)")
+    playing.add_retries(parser)
     options.add_targets(parser)
     add_profile_arguments(parser)
     return parser

@@ -8,7 +8,7 @@ from itertools import count
 from pathlib import Path
 
 from gateway.errors import UsageError
-from gateway.loadtest import runs
+from gateway.loadtest import lab, runs
 from gateway.loadtest.commands import options
 from gateway.loadtest.commands.options import whole
 from gateway.loadtest.commands.playing import INTERRUPTED_STATUS
@@ -30,6 +30,7 @@ _POOR_FIT = 0.1
 
 def main(argv: list[str]) -> int:
     arguments = _parser().parse_args(argv)
+    lab.require()
     targets, out = options.targets(arguments), arguments.out
     lengths = arguments.prompt_tokens, arguments.output_tokens
     load = Load(1, *lengths, rounds=arguments.rounds + 1, in_step=arguments.in_step)

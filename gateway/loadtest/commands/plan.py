@@ -1,82 +1,121 @@
 """`kneegate plan`: the replicas that a schedule needs, its cliff, and what memory would buy."""
 
 import argparse
-import sys
-from dataclasses import astuple, replace
+import math
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from gateway.errors import UsageError
+from gateway.loadtest import charts, lab, terminal
 from gateway.loadtest.commands import options
-from gateway.loadtest.comparison import aligned, seconds
+from gateway.loadtest.comparison import seconds
 from gateway.loadtest.fronts import Front, Gateways, NoGateway
-from gateway.loadtest.plots import line_chart
 from gateway.loadtest.records import Targets
-from gateway.loadtest.sizing.capacity import CLIFF_SHARE, MOST_LOAD, Planner, Trial
+from gateway.loadtest.rivals.race import with_targets
+from gateway.loadtest.sizing.capacity import (
+    CLIFF_SHARE,
+    LONG_REQUESTS,
+    MOST_LOAD,
+    Planner,
+    Trial,
+    sample,
+)
 from gateway.loadtest.sizing.options import add_share
 from gateway.loadtest.traces import read_schedule
-from gateway.simulator.profile import Profile
 from gateway.simulator.profile_file import add_profile_arguments, profile_from_arguments
-from policies.rules import Order, Rules
 
 _POOL_MULTIPLES = (2, 4)
 _NO_RATE = "All requests start at once, so there is no rate to raise toward a cliff."
 
 
+@dataclass(frozen=True, slots=True)
+class _Pools:
+    """A planner for each pool. If they play a sample, their figures are scaled to the whole's."""
+
+    whole: Planner
+    planners: list[Planner]
+
+    @property
+    def sampled(self) -> bool:
+        return self.whole is not self.planners[0]
+
+    def replicas_needed(self, planner: Planner) -> int | None:
+        own, base, whole = (p.replicas_needed() for p in (planner, self.planners[0], self.whole))
+        return math.ceil(own * whole / base) if own and base and whole else own
+
+    def most_load(self, planner: Planner, replicas: int, share: float) -> float:
+        planners = (planner, self.planners[0], self.whole)
+        own, base, whole = (each.most_load(replicas, share) for each in planners)
+        return own / base * whole if base else whole
+
+
 def main(argv: list[str]) -> int:
     arguments = _parser().parse_args(argv)
+    lab.require()
     profile, targets = profile_from_arguments(arguments), options.targets(arguments)
     requests = read_schedule(arguments.schedule)
     has_rate = requests[0].offset_s < requests[-1].offset_s
     if arguments.plot and not has_rate:
         raise UsageError(f"--plot: all of {arguments.schedule} starts at once, so it has no rate")
     front, way_in = _front(arguments, targets)
-    planner = Planner(requests, profile, front, targets, arguments.share, _show_progress)
     print(
         f"Simulated: {len(requests):,} requests over {seconds(requests[-1].offset_s)}, "
         f"on {profile.model}, {way_in}.\n"
-        f"Goal: {planner.share * 100:g}% get a first token in "
-        f"{seconds(targets.ttft_s)}, then {seconds(targets.tpot_s)} a token.\n",
+        f"Goal: {arguments.share * 100:g}% get a first token in "
+        f"{seconds(targets.ttft_s)}, then {seconds(targets.tpot_s)} a token."
+        + " Batch work may wait for its first."
+        * any(each.is_batch for each in requests),
+        end="\n\n",
         flush=True,
     )
-    if (replicas := planner.replicas_needed()) is None:
-        _report(_out_of_reach(planner))
-        return 1
-    planners = [planner]
-    for multiple in _POOL_MULTIPLES:
-        larger = replace(profile, pool_tokens=profile.pool_tokens * multiple)
-        planners.append(replace(planner, profile=larger, guide=planners[-1]))
-    _report(_needed(planner, replicas))
-    _report(*(_margins(planner, replicas) if has_rate else [_NO_RATE]), "")
-    _report(*aligned(_pool_table(planners, replicas, has_rate)))
+    with terminal.progress("plan") as show:
+        planner = Planner(requests, profile, front, targets, arguments.share, partial(_tell, show))
+        pools = _pools(planner, may_sample=not arguments.whole)
+        if (replicas := planner.replicas_needed()) is None:
+            print(_out_of_reach(planner))
+            return 1
+        print(_needed(planner, replicas), flush=True)
+        print(*(_margins(planner, replicas) if has_rate else [_NO_RATE]), "", sep="\n", flush=True)
+        print(terminal.table_text(_pool_table(pools, replicas, has_rate)))
+    if pools.sampled:
+        print(
+            f"The larger pools are estimated from {len(pools.planners[0].requests):,} busy "
+            "requests. --whole plays them all."
+        )
     if arguments.plot:
         with options.writing(arguments.plot):
-            arguments.plot.write_text(_plot(planners, replicas), encoding="utf-8")
+            arguments.plot.write_text(_plot(pools, replicas), encoding="utf-8")
     return 0
+
+
+def _pools(whole: Planner, may_sample: bool) -> _Pools:
+    planners = [whole]
+    if len(whole.requests) > LONG_REQUESTS and (stretch := sample(whole.requests)):
+        whole.guide = replace(whole, requests=stretch)
+        planners = [whole.guide if may_sample else whole]
+    for multiple in _POOL_MULTIPLES:
+        larger = replace(whole.profile, pool_tokens=whole.profile.pool_tokens * multiple)
+        planners.append(replace(planners[-1], profile=larger, guide=planners[-1]))
+    return _Pools(whole, planners)
 
 
 def _front(arguments: argparse.Namespace, targets: Targets) -> tuple[Front, str]:
     if arguments.learn:
-        rules = Rules(
-            order=Order.GOODPUT, target_ttft_s=targets.ttft_s, target_tpot_s=targets.tpot_s
-        )
-        return Gateways(rules, knee=arguments.knee), "behind a gateway that learns the knee"
+        learning = replace(with_targets(targets), knee=arguments.knee)
+        return learning, "behind a gateway that learns the knee"
     if arguments.knee:
         return Gateways(knee=arguments.knee), f"behind a gateway with a knee of {arguments.knee}"
     return NoGateway(), "with no admission control"
 
 
-def _show_progress(profile: Profile, replicas: int, load: float, trial: Trial) -> None:
-    line = (
-        f"pool {profile.pool_tokens:,}, replicas {replicas}, load {load:.2f}x: "
+def _tell(
+    show: terminal.ShowProgress, planner: Planner, replicas: int, load: float, trial: Trial
+) -> None:
+    show(
+        f"pool {planner.profile.pool_tokens:,}, replicas {replicas}, load {load:.2f}x: "
         f"{trial.good_share:.1%} on target"
     )
-    print(line, end="\x1b[K\r" if sys.stderr.isatty() else "\n", file=sys.stderr, flush=True)
-
-
-def _report(*lines: str) -> None:
-    if sys.stderr.isatty():
-        print("\x1b[K", end="", file=sys.stderr, flush=True)
-    print(*lines, sep="\n", flush=True)
 
 
 def _out_of_reach(planner: Planner) -> str:
@@ -99,39 +138,46 @@ def _needed(planner: Planner, replicas: int) -> str:
 
 
 def _margins(planner: Planner, replicas: int) -> list[str]:
-    margins = planner.margins(replicas)
+    goal, cliff = (_load(planner.most_load(replicas, s)) for s in (planner.share, CLIFF_SHARE))
     return [
-        f"They hold the goal up to {_load(margins.on_target_to)} this load.",
-        f"The cliff, where under {CLIFF_SHARE:.0%} are on target, is at {_load(margins.cliff_at)}.",
+        f"They hold the goal up to {goal} this load.",
+        f"The cliff, where under {CLIFF_SHARE:.0%} are on target, is at {cliff}.",
     ]
 
 
-def _pool_table(planners: list[Planner], replicas: int, has_rate: bool) -> list[list[str]]:
+def _pool_table(pools: _Pools, replicas: int, has_rate: bool) -> list[list[str]]:
     table = [["pool, tokens", "replicas needed"]]
+    shares = (pools.whole.share, CLIFF_SHARE) if has_rate else ()
     if has_rate:
         table[0] += [f"{replicas} hold the goal to", "their cliff"]
-    for planner in planners:
-        loads = astuple(planner.margins(replicas)) if has_rate else ()
-        needed = str(planner.replicas_needed() or "-")
-        table.append([f"{planner.profile.pool_tokens:,}", needed, *map(_load, loads)])
+    for planner in pools.planners:
+        needed = str(pools.replicas_needed(planner) or "-")
+        loads = (_load(pools.most_load(planner, replicas, share)) for share in shares)
+        table.append([f"{planner.profile.pool_tokens:,}", needed, *loads])
     return table
 
 
 def _load(multiple: float) -> str:
-    if multiple > MOST_LOAD:
+    if multiple >= MOST_LOAD:
         return f"over {MOST_LOAD}x"
     return f"{multiple:.2f}x" if multiple >= 1 else "under 1x"
 
 
-def _plot(planners: list[Planner], replicas: int) -> str:
-    return line_chart(
-        f"Requests on target with {replicas} of these replicas, simulated",
-        {f"pool of {each.profile.pool_tokens:,}": each.curve(replicas) for each in planners},
+def _plot(pools: _Pools, replicas: int) -> str:
+    curves = {"the whole schedule": pools.whole.curve(replicas)} if pools.sampled else {}
+    for each in pools.planners:
+        name = f"pool of {each.profile.pool_tokens:,}" + ", busy stretch" * pools.sampled
+        curves[name] = each.curve(replicas)
+    chart = charts.lines(
+        f"With {replicas} of these replicas, simulated",
+        curves,
         "load, as a multiple of the schedule's",
+        "requests on target",
         percent=True,
         dots=True,
-        y_marks={"goal": planners[0].share, "cliff": CLIFF_SHARE},
+        y_marks={"goal": pools.whole.share, "cliff": CLIFF_SHARE},
     )
+    return charts.svg(chart)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -146,6 +192,7 @@ def _parser() -> argparse.ArgumentParser:
     add_share(parser, "95%")
     add("--knee", type=options.whole(10**6), metavar="N", help="behind a gateway with this knee")
     add("--learn", action="store_true", help="behind a gateway that is given the targets")
+    add("--whole", action="store_true", help="play all of a long schedule on the larger pools too")
     add("--plot", type=Path, metavar="FILE.svg", help="draw the share on target against load")
     add_profile_arguments(parser)
     return parser

@@ -37,6 +37,10 @@ class Family:
     """The one that matters most comes first."""
 
 
+def describe(setting: Setting) -> str:
+    return ", ".join(f"{name} {value:g}" for name, value in setting.items())
+
+
 def families(requests: Sequence[Request], targets: Targets) -> dict[str, Family]:
     """Return the rivals for a schedule, without the knobs that can do nothing for it."""
     prompts = sorted(request.prompt_tokens for request in requests if not request.is_batch) or [1]

@@ -13,11 +13,11 @@ from gateway.loadtest.rivals import families
 from gateway.loadtest.rivals.families import CAP, CUT_OFF
 from gateway.loadtest.rivals.race import Case, with_targets
 from gateway.loadtest.scoreboard import fluid
-from gateway.loadtest.scoreboard.capacity import capacity
 from gateway.loadtest.scoreboard.figures import Figures, figures_of
 from gateway.loadtest.scoreboard.harm import Harm
 from gateway.loadtest.scoreboard.hindsight import REPORTING_SEEDS, Best, Hindsight
 from gateway.loadtest.scoreboard.rows import ROWS
+from gateway.loadtest.sizing.search import capacity
 
 LOADS = (0.5, 0.8, 1.0, 1.2, 1.5, 3.0)
 GOALS = (0.95, 0.99)

@@ -1,6 +1,7 @@
 """The rivals' best results on one row. They take long to find, so they are kept in a file."""
 
 import math
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -15,6 +16,7 @@ from gateway.loadtest.rivals import families
 from gateway.loadtest.rivals.families import (
     CAP,
     CUT_OFF,
+    KV_THRESHOLD,
     NO_GATEWAY,
     QUEUED_TOKENS,
     STICKY,
@@ -24,15 +26,16 @@ from gateway.loadtest.rivals.race import Case
 from gateway.loadtest.rivals.tuning import Effort
 from gateway.loadtest.schedule import schedule_hash
 from gateway.loadtest.scoreboard import fluid
-from gateway.loadtest.scoreboard.capacity import capacity
 from gateway.loadtest.scoreboard.figures import Figures, figures_of
 from gateway.loadtest.scoreboard.rows import Row
+from gateway.loadtest.sizing.search import capacity
 
 TUNING_SEEDS = (101, 102, 103)
 REPORTING_SEEDS = (1, 2, 3)
 KNEE_SHARE = 0.95
 
 _PROOF_LOAD = 1.5  # High enough for every rival's limits to bind.
+_PILOT_SHARE = 0.91
 _USER_STRIDE = 1.1
 _SAME_RATE, _NEAR_RATE = 1.13, 1.7
 _IN_REACH, _NECK_AND_NECK, _ALL_BUT_PERFECT = 0.96, 0.99, 0.995
@@ -167,19 +170,25 @@ class Hindsight:
         values = []
         for seed in TUNING_SEEDS:
             case = self.row.case(self._data, self._rounded(rate), seed)
-            front = families.families(case.requests, self.row.targets)[name].front(**setting)
+            family = families.families(case.requests, self.row.targets)[name]
+            front = family.front(**{n: setting.get(n, k.usual) for n, k in family.knobs.items()})
             values.append(getattr(figures_of(case, case.play(front)), figure))
         return fmean(values)
 
     def _last_rate_on_target(self) -> float:
-        def best_share(rate: float) -> float:
-            rivals = self.rivals(rate, TUNING_SEEDS[0])
-            leaders = sorted(rivals, key=lambda name: -rivals[name].figures.good)[:3]
-            return max(self._mean(name, rivals[name].setting, rate, "share") for name in leaders)
-
+        """Tune the rivals where an untuned one begins to fail, then see how far the leaders go."""
         most = self._fluid_limit()
-        start, least = 0.55 * most, most / 20
-        return capacity({start: best_share(start)}, KNEE_SHARE, (least, most), best_share) or least
+
+        def last_rate(settings: Mapping[str, Setting], goal: float, start: float) -> float:
+            def share(rate: float) -> float:
+                return max(self._mean(*each, rate, "share") for each in settings.items())
+
+            return capacity({start: share(start)}, goal, (most / 20, most), share) or most / 20
+
+        rate = last_rate({KV_THRESHOLD: {}}, _PILOT_SHARE, most / 2)
+        rivals = self.rivals(rate, TUNING_SEEDS[0])
+        leaders = sorted(rivals, key=lambda name: -rivals[name].figures.good)[:3]
+        return last_rate({name: rivals[name].setting for name in leaders}, KNEE_SHARE, rate)
 
     def _peak_of_output(self) -> float:
         """Users who wait send fewer turns, so a share on target would reward starving some."""

@@ -6,7 +6,7 @@ from statistics import median
 
 from gateway.loadtest import terminal
 from gateway.loadtest.comparison import seconds
-from gateway.loadtest.rivals.families import CUT_OFF, NAMES
+from gateway.loadtest.rivals.families import CUT_OFF, NAMES, describe
 from gateway.loadtest.scoreboard.board import (
     DEFAULTS,
     FLUID,
@@ -70,8 +70,7 @@ def row_table(result: RowResult, every_rival: bool = False) -> Table:
                 show(median(read(cell.figures[who]) for cell in cells))
                 for read, show in columns.values()
             ]
-            tuned = cells[0].rivals[who].setting if who in NAMES else {}
-            setting = ", ".join(f"{name} {value:g}" for name, value in tuned.items())
+            setting = describe(cells[0].rivals[who].setting) if who in NAMES else ""
             loses = who == TARGETS and goodput(cells, who) < 0.99 * goodput(cells, fair)
             name = (LABELS.get(who, who), LOSS * loses)
             table.append(["" if index else f"{load:g}×", name, *texts, setting])

@@ -9,7 +9,7 @@ from gateway.loadtest.fronts import Front
 from gateway.loadtest.records import Record, Targets
 from gateway.loadtest.replay import replay
 from gateway.loadtest.schedule import Request
-from gateway.loadtest.sizing.search import last_true, last_true_near
+from gateway.loadtest.sizing.search import capacity, last_true, last_true_near
 from gateway.loadtest.trial import Terms
 from gateway.simulator.profile import Profile
 
@@ -17,8 +17,10 @@ CLIFF_SHARE = 0.5
 MOST_REPLICAS = 1024
 MOST_LOAD = 32
 
-_LOAD_STEP = 1.02
-_MOST_STEPS = math.ceil(math.log(MOST_LOAD, _LOAD_STEP))
+SAMPLE_REQUESTS = 1500
+LONG_REQUESTS = 3 * SAMPLE_REQUESTS
+
+_CLOSE_LOADS, _CLOSE_LOADS_IF_LONG = 1.03, 1.13
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,38 +29,35 @@ class Trial:
     most_open: int
 
 
-@dataclass(frozen=True, slots=True)
-class Margins:
-    """Multiples of the schedule's load. The search runs from one to `MOST_LOAD`."""
-
-    on_target_to: float
-    cliff_at: float
-
-
 @dataclass(slots=True)
 class Planner:
+    """A load is a multiple of the schedule's own."""
+
     requests: Sequence[Request]
     profile: Profile
     front: Front
     targets: Targets
     share: float
-    on_trial: Callable[[Profile, int, float, Trial], object] = lambda *_: None
+    on_trial: Callable[["Planner", int, float, Trial], object] = lambda *_: None
     guide: "Planner | None" = None
-    """A planner for a similar profile. Each search starts from its answer."""
-    trials: dict[tuple[int, int], Trial] = field(default_factory=dict, init=False)
-    """By replicas, and by steps of load above the schedule's."""
+    """A planner for a similar profile or schedule. Each search starts from its answer."""
+    trials: dict[tuple[int, float], Trial] = field(default_factory=dict, init=False)
+    """By replicas and load."""
+    _limits: dict[tuple[int, float], float] = field(default_factory=dict, init=False)
 
-    def trial(self, replicas: int, steps: int = 0) -> Trial:
-        if (replicas, steps) not in self.trials:
-            load = _LOAD_STEP**steps
-            requests = [replace(r, offset_s=r.offset_s / load) for r in self.requests]
-            terms = Terms(self.targets, cutoff_s=_last_chance_s(requests, self.targets))
-            run = replay(requests, [self.profile] * replicas, self.front, terms)
+    def trial(self, replicas: int, load: float = 1) -> Trial:
+        if (replicas, load) not in self.trials:
+            requests = self.requests
+            if load != 1:
+                requests = [replace(r, offset_s=r.offset_s / load) for r in requests]
+            cutoff_s = last_chance_s(requests, self.targets)
+            terms = Terms(self.targets, cutoff_s, sample_every_s=math.inf)
+            run = replay(requests, [self.profile] * replicas, self.front, terms, count_gaps=False)
             good = sum(record.is_good(self.targets) for record in run.records)
             trial = Trial(good / len(requests), _most_open(run.records))
-            self.trials[replicas, steps] = trial
-            self.on_trial(self.profile, replicas, load, trial)
-        return self.trials[replicas, steps]
+            self.trials[replicas, load] = trial
+            self.on_trial(self, replicas, load, trial)
+        return self.trials[replicas, load]
 
     def replicas_needed(self) -> int | None:
         """None if the share is missed even where every request has a replica to itself."""
@@ -69,7 +68,7 @@ class Planner:
 
         # Shares are noisy, so never look past a count that is already known to be enough.
         enough = [
-            n for (n, steps), t in self.trials.items() if not steps and t.good_share >= self.share
+            n for (n, load), t in self.trials.items() if load == 1 and t.good_share >= self.share
         ]
         most = min(enough, default=MOST_REPLICAS) - 1
         guess = self.guide and self.guide.replicas_needed()
@@ -79,37 +78,60 @@ class Planner:
             replicas = last_true(too_few, most) + 1
         return replicas if self.trial(replicas).good_share >= self.share else None
 
-    def margins(self, replicas: int) -> Margins:
-        on_target = self._last_step(replicas, self.share)
-        standing = self._last_step(replicas, CLIFF_SHARE)
-        return Margins(_LOAD_STEP**on_target, _LOAD_STEP ** (standing + 1))
+    def most_load(self, replicas: int, share: float) -> float:
+        """Return the highest load, up to `MOST_LOAD`, at which so many are on target."""
+
+        def measure(load: float) -> float:
+            return self.trial(replicas, load).good_share
+
+        if (replicas, share) not in self._limits:
+            start = self._start(replicas, share)
+            close = _CLOSE_LOADS_IF_LONG if len(self.requests) > LONG_REQUESTS else _CLOSE_LOADS
+            stride = close if self.guide else 1.5
+            bounds = (1 / MOST_LOAD, MOST_LOAD)
+            load = capacity({start: measure(start)}, share, bounds, measure, stride, close)
+            if (replicas, 1) in self.trials and measure(1) >= share:
+                load = max(load, 1)
+            self._limits[replicas, share] = load
+        return self._limits[replicas, share]
 
     def curve(self, replicas: int) -> list[tuple[float, float]]:
         """Return the share on target at each load that was tried on so many replicas."""
-        return sorted(
-            (_LOAD_STEP**steps, trial.good_share)
-            for (count, steps), trial in self.trials.items()
-            if count == replicas
-        )
+        trials = self.trials.items()
+        return sorted((load, trial.good_share) for (n, load), trial in trials if n == replicas)
 
-    def _last_step(self, replicas: int, share: float) -> int:
-        """Return the last step of load at which the share holds, or -1."""
-        start = max(0, self._last_step(replicas, self.share)) if share < self.share else 0
-
-        def holds(steps: int) -> bool:
-            return self.trial(replicas, start + steps).good_share >= share
-
-        if not holds(0):
-            return -1
-        if self.guide and start < _MOST_STEPS:
-            guess = self.guide._last_step(replicas, share) - start
-            return start + last_true_near(holds, _MOST_STEPS - start, guess)
-        return start + last_true(holds, _MOST_STEPS - start, first=8)
+    def _start(self, replicas: int, share: float) -> float:
+        guide = self.guide
+        if share >= self.share:
+            guess = guide.most_load(replicas, share) if guide else 1
+            return guess if guess > _CLOSE_LOADS_IF_LONG**2 else 1
+        start = self.most_load(replicas, self.share)
+        if guide and (guides := guide.most_load(replicas, self.share)):
+            start *= guide.most_load(replicas, share) / guides
+        return min(start or 1, MOST_LOAD)
 
 
-def _last_chance_s(requests: Sequence[Request], targets: Targets) -> float | None:
-    """Return when nothing can be on target any more, so a backlog need not be played out."""
-    if any(request.after is not None for request in requests):
+def sample(requests: Sequence[Request]) -> list[Request]:
+    """Return a busy stretch of a schedule: of all its stretches, the upper quartile by tokens/s."""
+    stretches = []
+    for start in range(0, len(requests) - SAMPLE_REQUESTS + 1, SAMPLE_REQUESTS):
+        kept: dict[str, Request] = {}
+        for request in requests[start : start + SAMPLE_REQUESTS]:
+            if all(earlier in kept for earlier in request.awaited):
+                offset_s = request.offset_s - requests[start].offset_s
+                kept[request.id] = replace(request, offset_s=offset_s)
+        if (stretch := list(kept.values())) and stretch[-1].offset_s:
+            stretches.append(stretch)
+    stretches.sort(key=lambda s: sum(r.prompt_tokens + r.output_tokens for r in s) / s[-1].offset_s)
+    return stretches[3 * len(stretches) // 4] if stretches else []
+
+
+def last_chance_s(requests: Sequence[Request], targets: Targets) -> float | None:
+    """Return when nothing can be on target any more, so a backlog need not be played out.
+
+    There is no such time for a later turn, nor for batch work, which may wait.
+    """
+    if any(request.after is not None or request.is_batch for request in requests):
         return None
     return max(r.offset_s + targets.ttft_s + r.output_tokens * targets.tpot_s for r in requests)
 

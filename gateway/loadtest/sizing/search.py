@@ -1,6 +1,9 @@
 """Finds a limit with few trials, since each trial is a whole run."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Mapping
+
+_LONGEST_STRIDE = 4
 
 
 def last_true(holds: Callable[[int], bool], most: int, first: int = 1) -> int:
@@ -18,3 +21,35 @@ def last_true_near(holds: Callable[[int], bool], most: int, guess: int) -> int:
     if holds(guess):
         return guess + last_true(lambda above: holds(guess + above), most - guess)
     return guess - 1 - last_true(lambda below: not holds(guess - below), guess - 1)
+
+
+def capacity(
+    shares: Mapping[float, float],
+    goal: float,
+    bounds: tuple[float, float],
+    measure: Callable[[float], float] | None = None,
+    stride: float = 1.25,
+    close: float = 1.13,
+) -> float:
+    """Return the highest rate whose share reaches the goal, or zero, from the shares at some rates.
+
+    With `measure` it tries more rates within the bounds: outward in strides that grow, then between
+    the two that hold the answer. Once those are `close`, the share is taken to fall in a line.
+    """
+    shares = dict(shares)
+    while True:
+        good = max((rate for rate, share in shares.items() if share >= goal), default=0.0)
+        bad = min((rate for rate in shares if rate > good), default=math.inf)
+        if not measure or bad <= good * close * 1.001 or good >= bounds[1] or bad <= bounds[0]:
+            break
+        if not good:
+            rate = max(bounds[0], bad / stride)
+        elif bad == math.inf:
+            rate = min(bounds[1], good * stride)
+        else:
+            rate = math.sqrt(good * bad)
+        shares[rate] = measure(rate)
+        stride = min(stride * stride, _LONGEST_STRIDE)
+    if not good or bad == math.inf:
+        return good
+    return good + (bad - good) * (shares[good] - goal) / (shares[good] - shares[bad])

@@ -1,11 +1,10 @@
 """What a sweep found, as a table, sentences and plots."""
 
+from gateway.loadtest import charts
 from gateway.loadtest.comparison import seconds
-from gateway.loadtest.plots import line_chart
 from gateway.loadtest.sizing.sweep import Cause, Point, Sweep, cause_of_misses
 from policies.replica import Facts
 
-_CHART_WIDTH, _CHART_HEIGHT = 560, 310
 _ROW = "{:>5} {:>10} {:>10} {:>12} {:>10} {:>8} {:>9} {:>7} {:>12}"
 HEADING = (
     "users  completed  on target  first token  per token  P99 gap  tokens/s  KV use  retractions"
@@ -88,28 +87,22 @@ def plot(sweep: Sweep) -> str:
     points = [sweep.points[users] for users in sorted(sweep.points)]
     targets, knee = points[0].run.targets, {"knee": sweep.knee} if sweep.knee else {}
 
-    def chart(title: str, name: str, unit_s: float) -> str:
+    def chart(title: str, name: str, unit: str, unit_s: float) -> charts.Chart:
         spreads = {point.load.users: getattr(point.steady, name) for point in points}
         series = {
             label: [(users, getattr(s, rank) / unit_s) for users, s in spreads.items() if s.count]
             for label, rank in (("median", "p50"), ("P90", "p90"))
         }
         target = {"target": getattr(targets, name) / unit_s}
-        return line_chart(title, series, "users", dots=True, x_marks=knee, y_marks=target)
+        return charts.lines(title, series, "users", unit, dots=True, x_marks=knee, y_marks=target)
 
     rates = {point.load.users: point.run.summary.output_tokens_per_s for point in points}
     output = {
         "all": list(rates.items()),
         "on target": [(n, rate * sweep.points[n].steady.good_share) for n, rate in rates.items()],
     }
-    charts = [
-        line_chart("Output, tokens a second", output, "users", dots=True, x_marks=knee),
-        chart("First token, seconds", "ttft_s", 1),
-        chart("Time per token, milliseconds", "tpot_s", 0.001),
-    ]
-    panels = "".join(
-        f'<svg y="{index * _CHART_HEIGHT}" height="{_CHART_HEIGHT}">{svg}</svg>'
-        for index, svg in enumerate(charts)
+    return charts.svg(
+        charts.lines("Output", output, "users", "tokens a second", dots=True, x_marks=knee),
+        chart("First token", "ttft_s", "seconds", 1),
+        chart("Time per token", "tpot_s", "milliseconds", 0.001),
     )
-    size = f'width="{_CHART_WIDTH}" height="{len(charts) * _CHART_HEIGHT}"'
-    return f'<svg xmlns="http://www.w3.org/2000/svg" {size}>{panels}</svg>'

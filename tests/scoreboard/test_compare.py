@@ -1,0 +1,20 @@
+import json
+
+from gateway.loadtest.commands import compare
+from gateway.loadtest.schedule import write_schedule
+from gateway.loadtest.workloads import Lengths, Traffic, generate, poisson
+
+
+def test_compare_races_tuned_rivals_on_a_users_schedule(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(compare, "report_page", lambda comparisons, _: comparisons[0].title)
+    requests = generate(poisson(6, 6), [Traffic(Lengths(900, 0.8), Lengths(20))])
+    write_schedule(requests, schedule := tmp_path / "own.jsonl")
+    assert compare.main(["--schedule", str(schedule), "--out", str(tmp_path)]) == 0
+    good = {
+        path.parent.name: json.loads(path.read_text())["good"]
+        for path in tmp_path.glob("rivals/*/summary.json")
+    }
+    assert len(good) == 9 and "kneegate-with-targets" in good
+    assert good["cap-and-cut-off"] >= good["cap"] > good["no-gateway"]
+    assert (tmp_path / "spread-1/fcfs").is_dir() and "ThunderAgent" in capsys.readouterr().out
+    assert (tmp_path / "report.html").read_text() == "Rivals"
