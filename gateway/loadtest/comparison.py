@@ -1,6 +1,6 @@
 """Runs of one schedule side by side: the tables, and the verdict in words."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import chain, islice, zip_longest
 
@@ -272,11 +272,3 @@ def _tables_text(comparison: Comparison) -> Iterator[str]:
             services = (GROUPINGS[kind](each)[group] for each in comparison.summaries.values())
             table.append([f"{group} ({planned:,})", *(f"{s.good_share:.0%}" for s in services)])
         yield table_text(table)
-
-
-def aligned(table: Sequence[Sequence[str]]) -> list[str]:
-    """Return a table's lines, with the first column to the left and the rest to the right."""
-    first, *widths = (max(map(len, column)) for column in zip(*table, strict=True))
-    return [
-        "   ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in table
-    ]
