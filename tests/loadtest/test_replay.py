@@ -1,5 +1,6 @@
 """The gate and simulated replicas, driven in virtual time."""
 
+import math
 from collections import Counter
 from dataclasses import replace
 
@@ -92,3 +93,10 @@ def test_a_replica_slows_down_on_time():
 def test_a_prompt_past_the_context_fails(front):
     [record] = replay([Request("a", 0, 20_000, 1)], [L4], front).records
     assert (record.outcome, record.reason) == ("failed", "http_400")
+
+
+def test_the_quick_form_leaves_out_only_gaps_and_samples():
+    full = replay(OVERLOAD, [L4], Gateways())
+    quick = replay(OVERLOAD, [L4], Gateways(), Terms(sample_every_s=math.inf), count_gaps=False)
+    assert quick.records == [replace(record, gaps_ms={}) for record in full.records]
+    assert quick.samples == full.samples[-1:]
