@@ -8,7 +8,7 @@ from gateway.errors import UsageError
 from gateway.loadtest.commands.scoreboard import main
 from gateway.loadtest.fronts import NoGateway
 from gateway.loadtest.records import Targets
-from gateway.loadtest.rivals.families import CAP, NAMES, NO_GATEWAY, families
+from gateway.loadtest.rivals.families import CAP, CUT_OFF, NAMES, NO_GATEWAY, families
 from gateway.loadtest.rivals.limits import Cap
 from gateway.loadtest.rivals.race import Case
 from gateway.loadtest.schedule import Request
@@ -41,7 +41,7 @@ def test_slice_below_the_knee_kneegate_costs_little():
 
 
 def test_slice_past_the_knee_kneegate_and_the_reference_beat_the_tuned_cap():
-    targets, harm, cap, alone = shares(4, 100, "targets", "harm", CAP, NO_GATEWAY)
+    targets, harm, cap, alone = shares(4, 80, "targets", "harm", CAP, NO_GATEWAY)
     assert min(targets, harm) > 1.4 * cap > 2 * alone
 
 
@@ -102,13 +102,12 @@ def test_rivals_are_kept_until_a_change_alters_their_results(tmp_path, monkeypat
     def kept():
         return board.hindsight_of("tiny", tmp_path, tmp_path / "runs/rivals")
 
-    assert not kept().forget_if_outdated()
-    with monkeypatch.context() as changed:
-        changed.setattr(Cap, "fullness", lambda cap, backend: backend.open_requests)
-        assert kept().forget_if_outdated()
+    assert not kept().forget_outdated()
+    monkeypatch.setattr(Cap, "fullness", lambda cap, backend: backend.open_requests)
+    assert kept().forget_outdated() == [CAP, CUT_OFF]
     l4 = PROFILES["l4-qwen3-8b"]
     monkeypatch.setitem(PROFILES, "l4-qwen3-8b", replace(l4, cost=replace(l4.cost, base_s=0.061)))
-    assert kept().forget_if_outdated()
+    assert kept().forget_outdated() == list(NAMES)
 
 
 def test_a_missing_trace_is_named_before_any_work(tmp_path):

@@ -118,11 +118,11 @@ def test_batch_work_may_wait():
 
 def test_a_long_schedule_is_counted_whole_though_a_sample_guides(plan, monkeypatch):
     monkeypatch.setattr(command, "LONG_REQUESTS", 30)
-    monkeypatch.setattr(planning, "SAMPLE_REQUESTS", 8)
+    monkeypatch.setattr(planning, "SAMPLE_REQUESTS", 10)
     rush = [Request(f"rush{n}", 40 + n / 3, 200, 30) for n in range(7)]
     requests = evenly(1, 33, 200, 30) + rush
     _, out = plan(requests, "--pool-tokens", "512", "--ttft", "500ms")
     unguided = Planner(requests, SMALL_L4, NoGateway(), Targets(0.5), 0.95)
     guide = replace(unguided, requests=planning.sample(requests))
     assert guide.replicas_needed() < unguided.replicas_needed()
-    assert f"Replicas needed: {unguided.replicas_needed()} " in out and "estimated from 8" in out
+    assert f"Replicas needed: {unguided.replicas_needed()} " in out and "estimated from 10" in out

@@ -26,6 +26,7 @@ from gateway.loadtest.traces import read_schedule
 from gateway.simulator.profile_file import add_profile_arguments, profile_from_arguments
 
 _POOL_MULTIPLES = (2, 4)
+_CLOSE_IF_LONG = 1.13
 _NO_RATE = "All requests start at once, so there is no rate to raise toward a cliff."
 
 
@@ -47,7 +48,9 @@ class _Pools:
     def most_load(self, planner: Planner, replicas: int, share: float) -> float:
         planners = (planner, self.planners[0], self.whole)
         own, base, whole = (each.most_load(replicas, share) for each in planners)
-        return own / base * whole if base else whole
+        load = own / base * whole if base else whole
+        is_enough = (self.replicas_needed(planner) or math.inf) <= replicas
+        return max(1, load) if is_enough and share <= planner.share else load
 
 
 def main(argv: list[str]) -> int:
@@ -80,7 +83,7 @@ def main(argv: list[str]) -> int:
         print(terminal.table_text(_pool_table(pools, replicas, has_rate)))
     if pools.sampled:
         print(
-            f"The larger pools are estimated from {len(pools.planners[0].requests):,} busy "
+            f"The larger pools are estimated from {len(pools.planners[0].requests):,} "
             "requests. --whole plays them all."
         )
     if arguments.plot:
@@ -92,6 +95,7 @@ def main(argv: list[str]) -> int:
 def _pools(whole: Planner, may_sample: bool) -> _Pools:
     planners = [whole]
     if len(whole.requests) > LONG_REQUESTS and (stretch := sample(whole.requests)):
+        whole.close = _CLOSE_IF_LONG
         whole.guide = replace(whole, requests=stretch)
         planners = [whole.guide if may_sample else whole]
     for multiple in _POOL_MULTIPLES:
@@ -166,7 +170,7 @@ def _load(multiple: float) -> str:
 def _plot(pools: _Pools, replicas: int) -> str:
     curves = {"the whole schedule": pools.whole.curve(replicas)} if pools.sampled else {}
     for each in pools.planners:
-        name = f"pool of {each.profile.pool_tokens:,}" + ", busy stretch" * pools.sampled
+        name = f"pool of {each.profile.pool_tokens:,}" + ", sample" * pools.sampled
         curves[name] = each.curve(replicas)
     chart = charts.lines(
         f"With {replicas} of these replicas, simulated",

@@ -93,8 +93,8 @@ def _play_row(data: Path, kept: Path, selection: Selection, name: str) -> RowRes
     gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
     with options.writing(kept):
         hindsight = board.hindsight_of(name, data, kept)
-        if selection.check_kept and hindsight.forget_if_outdated():
-            print(f"{name}: the kept results no longer hold", file=sys.stderr, flush=True)
+        if selection.check_kept and (outdated := hindsight.forget_outdated()):
+            print(f"{name}: outdated: {', '.join(outdated)}", file=sys.stderr, flush=True)
         if not hindsight.has_knee:
             print(f"{name}: tuning the rivals, which takes minutes", file=sys.stderr, flush=True)
         return board.play_row(name, hindsight, selection)

@@ -11,7 +11,9 @@ from gateway.loadtest.player import Clock, Send
 from gateway.loadtest.records import Outcome, Record
 from gateway.loadtest.rivals.prefixes import PrefixIndex
 from gateway.loadtest.schedule import Request
+from gateway.loadtest.simulated_answer import SimulatedAnswer
 from gateway.simulator.driver import Driver
+from gateway.simulator.job import Job
 
 # ThunderAgent's own constants.
 _BUFFER_TOKENS = 100
@@ -25,6 +27,7 @@ class _Session:
     turns_begun: int = 0
     open_turns: int = 0
     replica: str | None = None
+    job: Job | None = None
     resumed: asyncio.Event | None = None
     marked: bool = False
     """To be paused when its turn ends."""
@@ -111,9 +114,11 @@ class _Programs:
         session.open_turns += 1
         try:
             record.replica = await self._replica_for(session)
-            return await answer(self._replicas[record.replica], request, record, clock)
+            running = SimulatedAnswer(request)
+            session.job = running.job
+            return await running.run(self._replicas[record.replica], record, clock)
         finally:
-            session.tokens = request.prompt_tokens + request.output_tokens
+            session.job, session.tokens = None, request.prompt_tokens + record.output_tokens
             session.open_turns -= 1
             session.turns_left -= 1
             if not session.turns_left:
@@ -137,6 +142,10 @@ class _Programs:
         return session.replica
 
     def _tick(self) -> None:
+        for name, resident in self._resident.items():
+            if resident and self._replicas[name].engine:  # Reading it brings its jobs up to date.
+                for session in resident:
+                    session.tokens = session.job.known_tokens if session.job else session.tokens
         if self._paused:
             self._resume_smallest()
         for name in self._replicas:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from hashlib import sha256
 from pathlib import Path
@@ -119,25 +119,26 @@ class Hindsight:
             self._save()
         return cell.rivals[name]
 
-    def forget_if_outdated(self) -> bool:
-        """Replay each rival's winner in one cell, and forget all if any figure has changed.
+    def forget_outdated(self) -> list[str]:
+        """Replay each rival's winner in one cell, and forget the rivals whose figures differ.
 
         So a change to the simulator or to a rival is noticed, and a refactoring costs nothing.
         """
-        if self._kept.knee is None and not self._kept.cells:
-            return False
-        if self._kept.knee is not None:
+        outdated = list(families.NAMES) if self._kept.cells else []
+        if self.has_knee:
             case, cell = self._prepared(self.rate(_PROOF_LOAD), TUNING_SEEDS[0])
-            rivals = families.families(case.requests, self.row.targets)
-            if cell.rivals.keys() == rivals.keys() and all(
-                figures_of(case, case.play(rivals[name].front(**best.setting))) == best.figures
-                for name, best in cell.rivals.items()
-            ):
-                return False
-        self._outdated += self._kept.cells.values()
-        self._kept = _Kept()
-        self._prepared.cache_clear()
-        return True
+            for name, family in families.families(case.requests, self.row.targets).items():
+                if (best := cell.rivals.get(name)) and best.setting.keys() == family.knobs.keys():
+                    figures = figures_of(case, case.play(family.front(**best.setting)))
+                    outdated = [n for n in outdated if n != name or figures != best.figures]
+        for cell in self._kept.cells.values():
+            gone = {name: cell.rivals.pop(name) for name in outdated if name in cell.rivals}
+            self._outdated.append(replace(cell, rivals=gone))
+        if NO_GATEWAY in outdated:  # Then the replicas or the traffic have changed.
+            self._kept.knee = None
+        elif outdated:
+            self._proof()
+        return outdated
 
     def _proof(self) -> None:
         self.rivals(self.rate(_PROOF_LOAD), TUNING_SEEDS[0])
@@ -176,7 +177,10 @@ class Hindsight:
         return fmean(values)
 
     def _last_rate_on_target(self) -> float:
-        """Tune the rivals where an untuned one begins to fail, then see how far the leaders go."""
+        """Tune the rivals where an untuned one begins to fail, then see how far the leaders go.
+
+        The cut-off is left out, since it reaches the share by never answering long prompts.
+        """
         most = self._fluid_limit()
 
         def last_rate(settings: Mapping[str, Setting], goal: float, start: float) -> float:
@@ -187,7 +191,8 @@ class Hindsight:
 
         rate = last_rate({KV_THRESHOLD: {}}, _PILOT_SHARE, most / 2)
         rivals = self.rivals(rate, TUNING_SEEDS[0])
-        leaders = sorted(rivals, key=lambda name: -rivals[name].figures.good)[:3]
+        del rivals[CUT_OFF]
+        leaders = sorted(rivals, key=lambda name: -rivals[name].figures.good)[:2]
         return last_rate({name: rivals[name].setting for name in leaders}, KNEE_SHARE, rate)
 
     def _peak_of_output(self) -> float:

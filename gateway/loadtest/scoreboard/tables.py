@@ -79,8 +79,9 @@ def row_table(result: RowResult, every_rival: bool = False) -> Table:
 
 def overview(results: Sequence[RowResult]) -> Table:
     contenders = list(results[0].cells[0].ours)
-    heading = " / ".join([*contenders, "best rival"])
-    table: Table = [[f"% on target: {heading}", *(f"{load:g}×" for load in results[0].columns)]]
+    seeds = ", ".join(dict.fromkeys(str(cell.seed) for cell in results[0].cells))
+    heading = f"% on target: {' / '.join(contenders)} / best rival (seeds: {seeds})"
+    table: Table = [[heading, *(f"{load:g}×" for load in results[0].columns)]]
     for result in results:
         closed_loop = ROWS[result.name].closed_loop
         line: list[terminal.Cell] = [result.name + ", turns a second" * closed_loop]

@@ -20,7 +20,7 @@ MOST_LOAD = 32
 SAMPLE_REQUESTS = 1500
 LONG_REQUESTS = 3 * SAMPLE_REQUESTS
 
-_CLOSE_LOADS, _CLOSE_LOADS_IF_LONG = 1.03, 1.13
+_STRETCHES = 5
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +41,8 @@ class Planner:
     on_trial: Callable[["Planner", int, float, Trial], object] = lambda *_: None
     guide: "Planner | None" = None
     """A planner for a similar profile or schedule. Each search starts from its answer."""
+    close: float = 1.03
+    """Loads within this ratio are interpolated between, or for the cliff within its square."""
     trials: dict[tuple[int, float], Trial] = field(default_factory=dict, init=False)
     """By replicas and load."""
     _limits: dict[tuple[int, float], float] = field(default_factory=dict, init=False)
@@ -86,7 +88,7 @@ class Planner:
 
         if (replicas, share) not in self._limits:
             start = self._start(replicas, share)
-            close = _CLOSE_LOADS_IF_LONG if len(self.requests) > LONG_REQUESTS else _CLOSE_LOADS
+            close = self.close if share >= self.share else self.close**2
             stride = close if self.guide else 1.5
             bounds = (1 / MOST_LOAD, MOST_LOAD)
             load = capacity({start: measure(start)}, share, bounds, measure, stride, close)
@@ -104,7 +106,7 @@ class Planner:
         guide = self.guide
         if share >= self.share:
             guess = guide.most_load(replicas, share) if guide else 1
-            return guess if guess > _CLOSE_LOADS_IF_LONG**2 else 1
+            return guess if guess > self.close else 1
         start = self.most_load(replicas, self.share)
         if guide and (guides := guide.most_load(replicas, self.share)):
             start *= guide.most_load(replicas, share) / guides
@@ -112,18 +114,17 @@ class Planner:
 
 
 def sample(requests: Sequence[Request]) -> list[Request]:
-    """Return a busy stretch of a schedule: of all its stretches, the upper quartile by tokens/s."""
-    stretches = []
-    for start in range(0, len(requests) - SAMPLE_REQUESTS + 1, SAMPLE_REQUESTS):
-        kept: dict[str, Request] = {}
-        for request in requests[start : start + SAMPLE_REQUESTS]:
+    """Return evenly spaced stretches of a schedule, joined end to end."""
+    kept: dict[str, Request] = {}
+    length, joined_s = SAMPLE_REQUESTS // _STRETCHES, 0.0
+    for number in range(_STRETCHES):
+        start = (2 * number + 1) * len(requests) // (2 * _STRETCHES) - length // 2
+        shift_s = joined_s - requests[start].offset_s
+        for request in requests[start : start + length]:
             if all(earlier in kept for earlier in request.awaited):
-                offset_s = request.offset_s - requests[start].offset_s
-                kept[request.id] = replace(request, offset_s=offset_s)
-        if (stretch := list(kept.values())) and stretch[-1].offset_s:
-            stretches.append(stretch)
-    stretches.sort(key=lambda s: sum(r.prompt_tokens + r.output_tokens for r in s) / s[-1].offset_s)
-    return stretches[3 * len(stretches) // 4] if stretches else []
+                kept[request.id] = replace(request, offset_s=request.offset_s + shift_s)
+        joined_s = requests[start + length].offset_s + shift_s
+    return list(kept.values()) if joined_s else []
 
 
 def last_chance_s(requests: Sequence[Request], targets: Targets) -> float | None:
