@@ -1,17 +1,17 @@
-"""serQ's synthetic cliff: conversations that grow until the cache no longer holds them."""
+"""serQ's synthetic cliff. It has a million requests, so it steps the engine with no event loop."""
 
-import asyncio
+import heapq
 import math
+from bisect import bisect_left
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import accumulate, count
 from random import Random
 from statistics import fmean
 
 from benchmarks.simulator.table import Row
-from gateway import virtual_time
 from gateway.loadtest.workloads import poisson
-from gateway.simulator.driver import Driver
-from gateway.simulator.engine import Stats
+from gateway.simulator.engine import Engine, Stats
 from gateway.simulator.job import Job
 from gateway.simulator.profile import PROFILES
 
@@ -39,38 +39,54 @@ class Sessions:
     """Conversations that start at random, and after each turn go on with probability 0.8."""
 
     def __init__(self, rate: float, blocks: int, duration_s: float, seed: int = 1) -> None:
-        self._profile = replace(PROFILES["synthetic-cliff"], pool_tokens=blocks * 16)
+        self._engine = Engine(replace(PROFILES["synthetic-cliff"], pool_tokens=blocks * 16))
         self._random = Random(seed)
         self._duration_s = duration_s
-        self._starts_s = poisson(rate, duration_s, seed)
+        self._now = 0.0
         self._ttfts_s: list[float] = []
+        names = count()
+        self._due = [
+            (start_s, next(names), self._random.randint(1001, 3000))
+            for start_s in poisson(rate, duration_s, seed)
+        ]
 
     def run(self) -> Result:
-        return virtual_time.run(self._play())
+        engine = self._engine
+        while self._now < self._duration_s and (self._due or not engine.idle):
+            while self._due and self._due[0][0] <= self._now:
+                self._send(*heapq.heappop(self._due))
+            next_s = self._due[0][0] if self._due else self._duration_s
+            if engine.idle:
+                self._now = next_s
+                continue
+            first_end = self._now + engine.start_step()
+            ends = list(accumulate(engine.plan_repeats(), initial=first_end))
+            if repeats := bisect_left(ends, next_s, hi=len(ends) - 1):
+                engine.repeat_step(ends[:repeats])
+            self._now = ends[repeats]
+            engine.finish_step(self._now)
+        stats = engine.stats()
+        return Result(fmean(self._ttfts_s), stats.busy_s / self._now, stats)
 
-    async def _play(self) -> Result:
-        self._loop, self._driver = asyncio.get_running_loop(), Driver(self._profile)
-        for session, start_s in enumerate(self._starts_s):
-            self._loop.call_at(start_s, self._send, session, self._random.randint(1001, 3000))
-        await asyncio.sleep(self._duration_s)
-        stats = self._driver.stats()
-        return Result(fmean(self._ttfts_s), stats.busy_s / self._duration_s, stats)
-
-    def _send(self, session: int, prompt_tokens: int) -> None:
+    def _send(self, sent_s: float, session: int, prompt_tokens: int) -> None:
         output_tokens = int(self._random.expovariate(1 / 200)) + 1
         job = Job(prompt_tokens, output_tokens, prefix=[(session, prompt_tokens + output_tokens)])
+        job.on_token = partial(self._first_token, job, sent_s)
         job.on_finish = partial(self._answered, job, session)
-        self._driver.submit(job)
+        self._engine.submit(job, sent_s)
+
+    def _first_token(self, job: Job, sent_s: float) -> None:
+        job.on_token = None
+        if sent_s > self._duration_s / 10:
+            self._ttfts_s.append(self._now - sent_s)
 
     def _answered(self, job: Job, session: int) -> None:
-        if job.queued_at > self._duration_s / 10:
-            self._ttfts_s.append(job.time_of(1) - job.queued_at)
         prompt_tokens = job.known_tokens + math.ceil(self._random.expovariate(1 / 500))
-        if self._random.random() < 0.8 and prompt_tokens < self._profile.longest_tokens:
-            think_s = self._random.expovariate(1 / 3)
-            self._loop.call_later(think_s, self._send, session, prompt_tokens)
+        if self._random.random() < 0.8 and prompt_tokens < self._engine.profile.longest_tokens:
+            sent_s = self._now + self._random.expovariate(1 / 3)
+            heapq.heappush(self._due, (sent_s, session, prompt_tokens))
         else:
-            self._driver.engine.batch.pool.forget(job.path)
+            self._engine.batch.pool.forget(job.path)
 
 
 def loads() -> list[Row]:
