@@ -92,18 +92,19 @@ class _Search:
 
     def climb(self, polish_from: float) -> None:
         """Move one limit at a time, then polish with every other move, until nothing gains."""
-        count = len(self._sizes)
-        singles = [_move(count, {knob: step}) for knob in range(count) for step in (-1, 1)]
-        main = [move for move in singles if any(move[knob] for knob in self._limits or [0])]
-        # Scores are noisy, and two limits trade against each other.
-        wider = [tuple(2 * step for step in move) for move in main]
-        if len(self._limits) == 2:
-            first, second = self._limits
-            wider += [_move(count, {first: step, second: -step}) for step in (-1, 1)]
+        count, limits = len(self._sizes), self._limits or [0]
+        main = [_move(count, {knob: step}) for knob in limits for step in (-1, 1)]
+        # Scores are noisy, so look past a dip, and at every value of the other knobs.
+        wider = [_move(count, {knob: step}) for knob in limits for step in (-2, 2)]
+        for knob, size in enumerate(self._sizes):
+            if knob not in limits:
+                wider += [_move(count, {knob: step}) for step in range(1 - size, size) if step]
+        if len(limits) == 2:  # They trade against each other.
+            wider += [_move(count, {limits[0]: step, limits[1]: -step}) for step in (-1, 1)]
         for knob in self._limits:
             self._tighten(knob)
         while sum(map(self._follow, main)) or (
-            self.visit(self.best) >= polish_from and any(map(self._follow, singles + wider))
+            self.visit(self.best) >= polish_from and sum(map(self._follow, wider))
         ):
             pass
 

@@ -38,7 +38,7 @@ _PROOF_LOAD = 1.5  # High enough for every rival's limits to bind.
 _PILOT_SHARE = 0.91
 _USER_STRIDE = 1.1
 _SAME_RATE, _NEAR_RATE = 1.13, 1.7
-_IN_REACH, _NECK_AND_NECK, _ALL_BUT_PERFECT = 0.96, 0.99, 0.995
+_IN_REACH, _NECK_AND_NECK, _ALL_BUT_PERFECT = 0.95, 0.98, 0.995
 
 
 @dataclass(frozen=True, slots=True)
