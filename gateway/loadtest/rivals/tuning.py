@@ -15,12 +15,13 @@ _SCAN_POINTS = 8
 
 @dataclass(frozen=True, slots=True)
 class Effort:
-    """How far a search goes. Each stage is taken only if the best score has reached its own."""
+    """How far a search goes."""
 
     scan: bool = True
     """First try the first knob over its whole range."""
-    climb_from: float = 0.0
+    climb: bool = True
     polish_from: float = 0.0
+    """The score from which a climb also tries wider moves."""
     stop_at: float = math.inf
 
 
@@ -40,7 +41,7 @@ def tune(
         search.visit(search.nearest(hint))
     if effort.scan and knobs:
         search.scan()
-    if knobs and search.visit(search.best) >= effort.climb_from:
+    if knobs and effort.climb:
         search.climb(effort.polish_from)
     return search.setting(search.best)
 

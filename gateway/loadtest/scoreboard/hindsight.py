@@ -1,7 +1,7 @@
 """The rivals' best results on one row. They take long to find, so they are kept in a file."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
@@ -99,7 +99,8 @@ class Hindsight:
 
     def rivals(self, rate: float, seed: int) -> dict[str, Best]:
         """Those that did best nearby are tuned first, since they set the bar for the others."""
-        nearest = self._nearest(NO_GATEWAY, self._prepared(self._rounded(rate), seed)[1])
+        _, cell = self._prepared(self._rounded(rate), seed)
+        nearest = _nearest(NO_GATEWAY, cell, self._kept.cells.values())
         shown = {name: best.figures.good for c in nearest[:1] for name, best in c.rivals.items()}
         for name in sorted(families.NAMES, key=lambda name: -shown.get(name, 0)):
             self.best(name, rate, seed)
@@ -109,8 +110,9 @@ class Hindsight:
         case, cell = self._prepared(self._rounded(rate), seed)
         if name not in cell.rivals:
             family = families.families(case.requests, self.row.targets)[name]
-            nearest = self._nearest(name, cell)[:2]
-            hints = [other.rivals[name].setting for other in nearest]
+            nearest = _nearest(name, cell, self._kept.cells.values())[:2]
+            outdated = _nearest(name, cell, self._outdated)[:1]
+            hints = [other.rivals[name].setting for other in nearest + outdated]
             if name in (CUT_OFF, QUEUED_TOKENS):  # Each is a cap, and something more.
                 hints.append(self.best(CAP, rate, seed).setting)
             stretch = min((_stretch(cell, other) for other in nearest), default=math.inf)
@@ -156,11 +158,6 @@ class Hindsight:
         if key in self._kept.cells and self._kept.cells[key].digest != digest:
             self._outdated.append(self._kept.cells.pop(key))
         return case, self._kept.cells.setdefault(key, _Cell(rate, seed, digest))
-
-    def _nearest(self, name: str, cell: _Cell) -> list[_Cell]:
-        known = (*reversed(self._kept.cells.values()), *self._outdated)
-        tuned = (other for other in known if name in other.rivals and other is not cell)
-        return sorted(tuned, key=lambda other: _stretch(cell, other))
 
     def _fluid_limit(self) -> float:
         requests = self.row.case(self._data, 4, TUNING_SEEDS[0]).requests
@@ -212,6 +209,12 @@ class Hindsight:
         Path(file.name).replace(self._path)
 
 
+def _nearest(name: str, cell: _Cell, cells: Iterable[_Cell]) -> list[_Cell]:
+    """Return the other cells in which a rival is tuned: by rate, and of equals the latest first."""
+    tuned = [other for other in cells if name in other.rivals and other is not cell]
+    return sorted(reversed(tuned), key=lambda other: _stretch(cell, other))
+
+
 def _stretch(cell: _Cell, other: _Cell) -> float:
     return max(cell.rate / other.rate, other.rate / cell.rate)
 
@@ -223,10 +226,9 @@ def _effort(name: str, cell: _Cell, stretch: float) -> Effort:
     """
     others = [best.figures for each, best in cell.rivals.items() if each != CUT_OFF]
     if any(figures.share >= _ALL_BUT_PERFECT for figures in others):
-        return Effort(scan=False, climb_from=math.inf)
+        return Effort(scan=False, climb=False)
     if stretch > _NEAR_RATE:
         return Effort(scan=stretch == math.inf)
     bar = 0 if name == CAP else max((figures.good for figures in others), default=0)
-    if stretch > _SAME_RATE:
-        return Effort(scan=False, polish_from=_IN_REACH * bar)
-    return Effort(scan=False, climb_from=_IN_REACH * bar, polish_from=_NECK_AND_NECK * bar)
+    reach = _IN_REACH if stretch > _SAME_RATE else _NECK_AND_NECK
+    return Effort(scan=False, polish_from=reach * bar)
