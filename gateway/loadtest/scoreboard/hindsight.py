@@ -212,7 +212,8 @@ class Hindsight:
 def _nearest(name: str, cell: _Cell, cells: Iterable[_Cell]) -> list[_Cell]:
     """Return the other cells in which a rival is tuned: by rate, and of equals the latest first."""
     tuned = [other for other in cells if name in other.rivals and other is not cell]
-    return sorted(reversed(tuned), key=lambda other: _stretch(cell, other))
+    tuned.reverse()
+    return sorted(tuned, key=lambda other: _stretch(cell, other))
 
 
 def _stretch(cell: _Cell, other: _Cell) -> float:
