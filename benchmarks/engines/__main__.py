@@ -102,7 +102,7 @@ def main() -> None:
     add("--load", type=float, default=1, help="a multiple of the load, which suits an L4")
     add("--duration", type=duration, default=240, help="of each run (default: 4m)")
     add("--seed", type=int, default=1)
-    add("--at-once", type=int, default=5, help="engines side by side, 2 GB each (default: 5)")
+    add("--at-once", type=int, default=5, help="engines side by side, about 2 GB each (default: 5)")
     add("--url", nargs="+", help="start no engine, and use these, which must have the profile")
     add("--out", type=Path, default=Path("runs/engines"), help="default: %(default)s")
     options, profile = parse_with_profile(parser)

@@ -1,15 +1,35 @@
 """What stands before the engine, both in virtual time and as a running program."""
 
+import shutil
+import socket
+import subprocess
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
+from tempfile import NamedTemporaryFile
 from urllib.parse import urlsplit
 
 from benchmarks.commands import running
-from benchmarks.proxy import processes
 from gateway.loadtest.fronts import Front
 from gateway.loadtest.rivals.families import CAP, families
 from gateway.loadtest.rivals.race import Case, with_targets
+
+_HAPROXY = """\
+global
+  nbthread 1
+  maxconn 2000
+listen engine
+  bind fd@{fd}
+  mode http
+  option http-no-delay  # Without it, tokens are held for up to 200 ms.
+  option http-server-close  # A kept connection may be closing as it is reused.
+  timeout connect 5s
+  timeout client 10m
+  timeout server 10m
+  timeout queue {age_ms}ms
+  server engine {engine} maxconn {cap}
+"""
 
 
 @dataclass(frozen=True)
@@ -34,16 +54,21 @@ def haproxy(case: Case) -> Contender:
     family = replace(family, knobs={name: family.knobs[name] for name in ("cap", "max_age_s")})
     setting, _ = case.best_setting(family)
     cap, age_s = setting["cap"], setting["max_age_s"]
+    return Contender(
+        f"HAProxy ({cap}, {age_s:g} s)", family.front(**setting), partial(_capped, cap, age_s)
+    )
 
-    @contextmanager
-    def before(url: str) -> Iterator[str]:
-        lines = (
-            f"  default-server maxconn {cap}\n"
-            f"  timeout queue {max(1, round(1000 * age_s))}ms\n"
-            "  option http-no-delay\n"  # Without it, tokens are held for up to 200 ms.
-            "  option http-server-close\n"  # A kept connection may be closing as it is reused.
-        )
-        with processes.haproxy([urlsplit(url).port], lines) as server:
-            yield f"http://127.0.0.1:{server.port}"
 
-    return Contender(f"HAProxy ({cap}, {age_s:g} s)", family.front(**setting), before)
+@contextmanager
+def _capped(cap: float, age_s: float, engine_url: str) -> Iterator[str]:
+    """HAProxy inherits a socket that already listens, so there is no start to wait for."""
+    with socket.create_server(("127.0.0.1", 0)) as listener, NamedTemporaryFile("w") as file:
+        engine, age_ms = urlsplit(engine_url).netloc, max(1, round(1000 * age_s))
+        file.write(_HAPROXY.format(fd=listener.fileno(), engine=engine, cap=cap, age_ms=age_ms))
+        file.flush()
+        command = [shutil.which("haproxy") or "/usr/sbin/haproxy", "-f", file.name]
+        with subprocess.Popen(command, pass_fds=[listener.fileno()]) as process:
+            try:
+                yield f"http://127.0.0.1:{listener.getsockname()[1]}"
+            finally:
+                process.terminate()

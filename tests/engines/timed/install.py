@@ -33,7 +33,7 @@ def install():
     print(f"Installing vLLM and SGLang into {HOME}", file=sys.stderr)
     run(sys.executable, "-m", "venv", HOME)
     for path, flags in lists.items():
-        pip = (PYTHON, "-m", "pip", "install", "--quiet", "--no-compile")
+        pip = (PYTHON, "-m", "pip", "install", "--quiet", "--no-compile", "--no-warn-conflicts")
         run(*pip, "--only-binary", ":all:", *flags, "--requirement", path)
     files = ("tokenizer.json", "tokenizer_config.json")
     run(HOME / "bin/hf", "download", "--quiet", TOKENIZER, *files, "--local-dir", MODEL)
