@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Collection, Coroutine
 
 from gateway.ledger import Ledger
+from gateway.ledger.memory import MemoryLedger
 from policies.admission import Admission
 from policies.budgets import arrival_leases
 from policies.refusal import Refused
@@ -18,7 +19,7 @@ from policies.ticket import Outcome, Ticket, Usage
 
 class Gate:
     def __init__(self, rules: Rules, ledger: Ledger) -> None:
-        self.admission = Admission(rules, ledger)
+        self.admission = Admission(rules, ledger, is_shared=type(ledger) is not MemoryLedger)
         self.fleet = self.admission.fleet
         self.ledger = ledger
         self.before_deciding: Callable[[], None] = lambda: None
@@ -48,9 +49,6 @@ class Gate:
             self.before_deciding()
             self.admission.first_token(ticket, now)
             self._decide()
-        pace = ticket.replica and ticket.replica.pace
-        if pace and pace.meter.witness in (ticket, None):
-            pace.token(ticket, now)
 
     def finish(self, ticket: Ticket, outcome: Outcome, usage: Usage | None = None) -> None:
         """Free the seat and settle the budget. It never waits, and only the first call counts."""

@@ -15,13 +15,16 @@ from policies.refusal import Reason, Refused
 from policies.replica import Reading
 from policies.rules import Rules
 from policies.seating import seat, unseat
+from policies.slo.expected_harm import ExpectedHarm
 from policies.ticket import Outcome, Ticket, Usage
 
 _SHUTTING_DOWN = "This gateway is shutting down."
 
 
 class Admission:
-    def __init__(self, rules: Rules, counters: Counters) -> None:
+    def __init__(self, rules: Rules, counters: Counters, is_shared: bool = False) -> None:
+        self.is_learning = False  # From the first request that has a target.
+        self._is_shared = is_shared
         self.rules = rules
         self.fleet = Fleet(rules, counters)
         self.lobby = Lobby(rules, self.fleet, counters)
@@ -44,16 +47,20 @@ class Admission:
         if model is not self.fleet.unknown_model:
             model.size(ticket)
             self._charge(ticket, now)
-            model.arrive(ticket, now)
-        if self.lobby.size or not seat(ticket, model, self._counters, now):
+            if not self.is_learning and (model.by_goodput or any(ticket.targets)):
+                self.is_learning, self.lobby.slo = (
+                    True,
+                    ExpectedHarm(self._counters, self._is_shared),
+                )
+            self.lobby.slo.arrive(ticket, model, now)
+            ticket.tier, ticket.cost = self.lobby.slo.standing(ticket, model, now)
+        if self.lobby.size or not seat(ticket, model, self.lobby.slo, self._counters, now):
             self._queue(ticket, now)
 
     def requeue(self, ticket: Ticket, now: float, elsewhere: bool) -> None:
         """Give a seated ticket its old place back: another gateway or a failure took the seat."""
-        if ticket.replica:
-            ticket.replica.shadow.take_back(ticket)
-            if elsewhere:
-                ticket.tried += (ticket.replica,)
+        if ticket.replica and elsewhere:
+            ticket.tried += (ticket.replica,)
         self._unseat(ticket, None, now)
         ticket.admitted_at = None
         serving = self.fleet.models[ticket.model].serving
@@ -76,7 +83,8 @@ class Admission:
     def first_token(self, ticket: Ticket, now: float) -> None:
         ticket.first_token_at = now
         if ticket.replica:
-            ticket.replica.first_token(ticket, now, awaited=self.lobby.size > 0)
+            self.lobby.slo.first_token(ticket, ticket.replica, now)
+            ticket.replica.first_token(now)
 
     def finish(self, ticket: Ticket, outcome: Outcome, usage: Usage | None, now: float) -> None:
         """Free whatever the ticket holds, and charge what it used. Only the first call counts."""
@@ -92,6 +100,7 @@ class Admission:
             if outcome is Outcome.COMPLETED:
                 output_tokens = used.output_tokens
         self._unseat(ticket, output_tokens, now)
+        self.lobby.slo.finish(ticket)
         if ticket.principal.has_budget:
             lease = budgets.budget_lease(ticket)
             self._counters.resize(
@@ -102,16 +111,16 @@ class Admission:
     def observe(self, name: str, reading: Reading, now: float) -> None:
         replica = self.fleet.replicas[name]
         replica.observe(reading, now)
-        for model_name in replica.facts.models:
-            model = self.fleet.models[model_name]
-            if model.triage:
-                model.triage.weigh(now)
+        self.lobby.slo.observe(
+            replica, map(self.fleet.models.__getitem__, replica.facts.models), now
+        )
 
     def counters_changed(self, counters: Collection[str] | None, now: float) -> None:
         by_counter = self.fleet.by_counter
         changed = by_counter if counters is None else filter(by_counter.__contains__, counters)
         for replica in dict.fromkeys(by_counter[counter] for counter in changed):
             replica.counters_changed(now)
+        self.lobby.slo.counters_changed(counters, now)
         for counter in [None] if counters is None else counters:
             self.lobby.resume(counter)
 
@@ -138,7 +147,7 @@ class Admission:
         lobby.keep_bounds(ticket, now)
 
     def _unseat(self, ticket: Ticket, output_tokens: int | None, now: float) -> None:
-        unseat(ticket, output_tokens, self._counters, now)
+        unseat(ticket, output_tokens, self.lobby.slo, self._counters, now)
         if self.lobby.size:
             for counter in budgets.running_counters(ticket.principal):
                 self.lobby.resume(counter)

@@ -16,7 +16,7 @@ class Fleet:
     def __init__(self, rules: Rules, counters: Counters) -> None:
         self.replicas: dict[str, Replica] = {}
         self.models: dict[str, Model] = {}
-        self.unknown_model = Model("", rules, counters)  # One that a loading replica may serve.
+        self.unknown_model = Model("", rules)  # One that a loading replica may serve.
         self.by_counter: dict[str, Replica] = {}
         self._rules = rules
         self._counters = counters
@@ -24,9 +24,7 @@ class Fleet:
     def update(self, name: str, facts: Facts, now: float, ease_in: bool) -> None:
         replica = self.replicas.get(name)
         if replica is None:
-            replica = self.replicas[name] = Replica(
-                name, self._rules, self._counters, now if ease_in else None
-            )
+            replica = self.replicas[name] = Replica(name, self._counters, now if ease_in else None)
             self.by_counter |= dict.fromkeys(replica.counter_names, replica)
         before = replica.facts
         replica.update(facts, now)
@@ -66,6 +64,6 @@ class Fleet:
         # A model outlives its replicas: its callers get 503 through a redeployment, not 404.
         for name in sorted(names):
             if name not in self.models:
-                self.models[name] = Model(name, self._rules, self._counters)
+                self.models[name] = Model(name, self._rules)
             replicas = [each for each in self.replicas.values() if name in each.facts.models]
             self.models[name].set_replicas(replicas)

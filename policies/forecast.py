@@ -1,10 +1,9 @@
 """The most KV tokens that a batch will hold at once."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from operator import itemgetter
 from typing import NamedTuple
 
-from policies.lengths import AnswerLengths
 from policies.prefix import known_tokens
 from policies.ticket import Ticket
 
@@ -32,14 +31,14 @@ def peak_kv_tokens(batch: Iterable[Footprint]) -> int:
 
 
 def forecast_kv_tokens(
-    running: Mapping[Ticket, AnswerLengths], quantile: float, block_tokens: int, sharing: bool
+    running: Iterable[Ticket], quantile: float, block_tokens: int, sharing: bool
 ) -> int:
     """Return the future peak of running requests. With `sharing`, a common prefix counts once."""
     unseen_tokens = 0
     growing = []
-    for ticket, lengths in running.items():
+    for ticket in running:
         sequences, generated = ticket.sequences, int(ticket.generated_tokens)
-        length = lengths.expect(ticket, quantile, generated // sequences)
+        length = ticket.lengths.expect(quantile, generated // sequences)
         held = ticket.prompt_tokens * ticket.demand.choices + sequences * (block_tokens - 1)
         if generated:
             growing.append((max(0, length - generated // sequences), held + generated, ticket))
@@ -47,6 +46,19 @@ def forecast_kv_tokens(
             # Progress counts only where it is seen. This one may be at any point.
             unseen_tokens += held + sequences * length
     return unseen_tokens + peak_kv_tokens(_footprints(growing, sharing))
+
+
+def held_kv_tokens(running: Iterable[Ticket], block_tokens: int) -> tuple[float, float]:
+    """Return the least and the most that running requests hold now, as far as can be seen."""
+    least = most = 0.0
+    for ticket in running:
+        generated = ticket.generated_tokens
+        if generated:  # A prefix that was cached may be shared.
+            least += ticket.prompt_tokens - ticket.cached_tokens + ticket.events
+        unseen = 0 if generated else ticket.sequences * ticket.output_tokens
+        most += ticket.prompt_tokens * ticket.demand.choices + generated + unseen
+        most += ticket.sequences * (block_tokens - 1)
+    return least, most
 
 
 def _footprints(growing: list[tuple[int, int, Ticket]], sharing: bool) -> Iterator[Footprint]:

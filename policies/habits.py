@@ -6,7 +6,7 @@ newcomers are like, and one principal is a single voice in it.
 
 from collections import OrderedDict
 
-from policies.recent import Recent
+from policies.recent import GUESSES, Recent
 
 _MOST_PRINCIPALS = 4096
 
@@ -18,9 +18,11 @@ class Habits(dict[object, Recent]):
         self._crowd = crowd
 
     def of(self, subject: object, guess: float) -> Recent:
-        if (recent := self.get(subject)) is None:
-            recent = self[subject] = self._crowd.setdefault(subject, Recent(guess)).for_newcomer()
-        return recent
+        return self.get(subject) or self.start(subject, [guess] * GUESSES)
+
+    def start(self, subject: object, guesses: list[float]) -> Recent:
+        self[subject] = self._crowd.setdefault(subject, Recent(guesses)).for_newcomer()
+        return self[subject]
 
 
 class HabitsByPrincipal:

@@ -1,57 +1,84 @@
-"""How long answers turn out, as a share of the limit that their callers set."""
+"""How long a request's answers may turn out, going by its principal's latest."""
 
 import math
 from bisect import bisect_right
-from statistics import fmean
 
 from policies.habits import Habits
-from policies.ticket import Ticket
+from policies.recent import GUESSES, Recent
 
-_COMMON_ANSWER_TOKENS = 128
+_COMMON_TOKENS = (16, 32, 64, 128, 128, 256, 512, 1024)
+_WHOLE_LIMIT = Recent([1.0])
+
+
+def size_class(tokens: float) -> int:
+    """Return a number that sizes within about 40% of each other share."""
+    return int(2 * math.log2(tokens + 1))
 
 
 class AnswerLengths:
-    """The lengths that one request's answers may have, going by its principal's latest.
+    """Lengths are kept as shares of the limit, and apart by the size of that limit.
 
-    Those are kept apart by the size of their limit: asking for 4,096 tokens and using 200 says
-    nothing of a request for 128. They start as answers that ran to their limit, so the first to
-    finish, which are the shortest, cannot mislead.
+    So asking for 4,096 tokens and using 200 says nothing of a request for 128. Where a few
+    prompts of a like size have been answered, only those count.
     """
 
-    __slots__ = ("_shares",)
+    __slots__ = ("_alike", "_all", "_most", "limit")
 
-    def __init__(self, ticket: Ticket, habits: Habits) -> None:
-        self._shares = habits.of(ticket.limit_tokens.bit_length(), 1.0)
+    def __init__(
+        self, habits: Habits, prompt_tokens: int, limit: int, most: int | None, hopeful: bool
+    ) -> None:
+        """`limit` is clipped, and `most` is not. Until answers end, they are taken to run to
+        their limit, or if `hopeful` to have common lengths.
+        """
+        self.limit, self._most = limit, most
+        subject = limit.bit_length(), hopeful
+        if (shares := habits.get(subject)) is None:
+            common = [min(1.0, tokens / max(1, limit)) for tokens in _COMMON_TOKENS]
+            shares = habits.start(subject, common if hopeful else [1.0] * GUESSES)
+        if (alike := habits.get(key := (subject, size_class(prompt_tokens)))) is None:
+            alike = habits[key] = Recent()
+        self._all, self._alike = shares, alike
 
-    def expect(self, ticket: Ticket, quantile: float, generated: int = 0) -> int:
-        """Return a quantile of one sequence's whole length, given what it has generated."""
-        limit = ticket.limit_tokens
-        if not limit:
+    @property
+    def shares(self) -> Recent:
+        return self._alike if self._alike.seen >= GUESSES else self._all
+
+    @property
+    def moments(self) -> tuple[float, float]:
+        """Return the mean and the mean square of the length."""
+        mean, mean_square = self.shares.moments
+        return mean * self.limit, mean_square * self.limit**2
+
+    def expect(self, quantile: float, generated: int = 0) -> int:
+        """Return a quantile of the whole length, given what has been generated."""
+        if not (limit := self.limit):
             return 0
-        if generated >= limit:
-            return _past_every_precedent(ticket, generated, quantile)
-        if ticket.demand.forced:
-            return limit
-        ranked = self._shares.ranked
+        ranked = self.shares.ranked
         outlived = bisect_right(ranked, generated / limit) if generated else 0
         if outlived == len(ranked):
-            return _past_every_precedent(ticket, generated, quantile)
-        return math.ceil(limit * ranked[outlived + int(quantile * (len(ranked) - outlived))])
+            length = math.ceil(generated * (1 + quantile / 2))
+        else:
+            share = ranked[outlived + int(quantile * (len(ranked) - outlived))]
+            length = math.ceil(limit * (share if generated else min(1.0, share)))
+        return max(generated, min(length, self._most or length))
 
-    def mean(self, ticket: Ticket) -> float:
-        """Return one sequence's mean length. Unlike a forecast, it has no caution in it."""
-        limit, shares = ticket.limit_tokens, self._shares
-        if ticket.demand.forced:
-            return limit
-        if not shares.seen:
-            return min(limit, _COMMON_ANSWER_TOKENS)
-        return limit * fmean(shares.ranked[: shares.seen])
-
-    def learn(self, ticket: Ticket, output_tokens: int) -> None:
-        if ticket.limit_tokens and not ticket.demand.forced:
-            self._shares.add(min(1.0, output_tokens / (ticket.sequences * ticket.limit_tokens)))
+    def learn(self, tokens: float) -> None:
+        if self.limit:
+            self._all.add(tokens / self.limit)
+            self._alike.add(tokens / self.limit)
 
 
-def _past_every_precedent(ticket: Ticket, generated: int, quantile: float) -> int:
-    length = math.ceil(generated * (1 + quantile / 2))
-    return max(generated, min(length, ticket.demand.max_new_tokens or length))
+class ForcedLength(AnswerLengths):
+    """Of an answer that runs to its limit, as with `ignore_eos`."""
+
+    __slots__ = ()
+
+    def __init__(self, limit: int, most: int | None) -> None:
+        self.limit, self._most = limit, most
+        self._all = self._alike = _WHOLE_LIMIT
+
+    def learn(self, tokens: float) -> None:
+        pass
+
+
+NO_ANSWER = ForcedLength(0, 0)

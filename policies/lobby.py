@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Collection
 from contextlib import suppress
 from operator import attrgetter
 
@@ -11,13 +12,17 @@ from policies.fleet import Fleet
 from policies.limit import Limit
 from policies.model import Model
 from policies.placement import eligible
+from policies.principal import ServiceClass
 from policies.queue import Lane
 from policies.refusal import Reason, Refused
 from policies.replica import Replica
 from policies.rules import Rules
 from policies.seating import rank, seat
+from policies.slo import Slo
 from policies.ticket import Ticket, Tier
 
+_MOST_PASSED = 3  # Lanes whose head SLO admission holds back, before the rest are taken to be too.
+_SLO_LIMITS = {Limit.TIME_PER_TOKEN, Limit.FIRST_TOKEN, Limit.PACING, Limit.FAIR_SHARE}
 _TIMEOUT = Reason.QUEUE_TIMEOUT, "No replica had room in time."
 _EXPIRIES = {
     Limit.PRINCIPAL: (Reason.CONCURRENCY_BUDGET, "Your other requests are still running."),
@@ -31,6 +36,7 @@ class Lobby:
         self.body_bytes = 0
         self.decided: list[Ticket] = []  # Seated or refused, and not yet told.
         self.wake_at = math.inf  # When time alone may have made room.
+        self.slo = Slo()
         self._rules = rules
         self._fleet = fleet
         self._counters = counters
@@ -69,18 +75,24 @@ class Lobby:
             self.refuse(leaver, Reason.QUEUE_FULL, "The queue is full.", now)
 
     def review(self, ticket: Ticket, now: float) -> None:
-        """Refuse a request whose time is up, or that will clearly not get in."""
+        """Look at a waiting request for its own sake, whoever is ahead of it."""
         model = self._fleet.model_of(ticket)
+        self._reorder(ticket, model, now)
         if self._own_limit(ticket, now):
             ticket.held_by = Limit.PRINCIPAL
+        elif self._may_overtake(ticket, model) and self._seat(ticket, model, now):
+            return
         else:
             ticket.held_by = model.held_by if model.serving else Limit.NO_REPLICA
+        if ticket.service_class is ServiceClass.BATCH:  # A backlog that moves is being served.
+            moved_at = model.queue.lane_of(ticket).moved_at
+            ticket.deadline = max(ticket.deadline, moved_at + self._rules.batch_max_age_s)
         if now >= ticket.deadline:
             self.refuse(ticket, *_EXPIRIES.get(ticket.held_by, _TIMEOUT), now)
-            return
-        model.reorder(ticket, now)
-        if model.triage and model.triage.is_hopeless(ticket):
+        elif model.serving and self.slo.is_hopeless(ticket, now):
             self.refuse(ticket, Reason.OVERLOADED, "The replicas are overloaded.", now)
+        else:
+            ticket.review_at = min(ticket.deadline, self.slo.review_at(ticket, now))
 
     def recall_unplaced(self) -> None:
         """Hand back the requests for an unknown model that a replica's word now settles."""
@@ -113,21 +125,22 @@ class Lobby:
         heads = self._heads(models, now)
         while heads:
             ticket, model = heads.pop()
-            if seat(ticket, model, self._counters, now, kept):
-                model.queue.count_admission(ticket)
-                self.leave(ticket)
-                self.decided.append(ticket)
+            if self._seat(ticket, model, now, kept):
                 heads = self._heads(models, now)
                 continue
             ticket.held_by = model.held_by = _limit_on(ticket, model)
-            if ticket.is_confined and (lane := model.queue.next_lane()):
-                model.queue.hold(lane)  # Those behind it may use the other replicas.
+            self.wake_at = min(self.wake_at, now + self.slo.retry_in_s(ticket))
+            may_be_passed = ticket.tier is not Tier.FIRST and len(passed) < _MOST_PASSED
+            if ticket.is_confined or (may_be_passed and ticket.held_by in _SLO_LIMITS):
+                model.queue.hold(lane := model.queue.lane_of(ticket))
                 passed.append((model, lane))
-                self._wake_soon(now)
                 heads = self._heads(models, now)
             else:
                 models.remove(model)
-                self._wait_at_head(ticket, model, now)
+                # Other gateways stand back only for a request that nothing may overtake.
+                is_first = ticket.tier is Tier.FIRST and model.serving
+                turn = rank(ticket, self._counters) if is_first else math.inf
+                self._counters.post(model.turn_counter, turn)
             if heads and ticket.tier is Tier.FIRST:
                 kept.update(eligible(ticket, model.serving))
         for model, lane in passed:
@@ -146,7 +159,7 @@ class Lobby:
         while lane := model.queue.next_lane():
             ticket = lane.tickets[0]
             model.forecast(ticket)
-            if model.reorder(ticket, now):
+            if self._reorder(ticket, model, now):
                 continue
             if (hold := self._own_limit(ticket, now)) is None:
                 return ticket
@@ -160,15 +173,27 @@ class Lobby:
             self._held_lanes.setdefault(hold.counter, {})[lane] = model
         return None
 
-    def _wait_at_head(self, ticket: Ticket, model: Model, now: float) -> None:
-        # Other gateways stand back only for a request that nothing may overtake.
-        first = ticket.tier is Tier.FIRST and model.serving
-        self._counters.post(model.turn_counter, rank(ticket, self._counters) if first else None)
-        self._wake_soon(now)
+    def _seat(
+        self, ticket: Ticket, model: Model, now: float, kept: Collection[Replica] = ()
+    ) -> bool:
+        if is_seated := seat(ticket, model, self.slo, self._counters, now, kept):
+            model.queue.count_admission(ticket, now)
+            self.leave(ticket)
+            self.decided.append(ticket)
+        return is_seated
 
-    def _wake_soon(self, now: float) -> None:
-        if self._rules.learning:  # Streams bank slack with every step.
-            self.wake_at = now + self._rules.time_scale_s / 40
+    def _reorder(self, ticket: Ticket, model: Model, now: float) -> bool:
+        """Move a waiting ticket to where it now belongs, and say whether it moved."""
+        standing = self.slo.standing(ticket, model, now)
+        if moved := standing != (ticket.tier, ticket.cost):
+            model.queue.move(ticket, *standing)
+        return moved
+
+    def _may_overtake(self, ticket: Ticket, model: Model) -> bool:
+        if ticket.tier is Tier.FIRST or ticket.tier is Tier.BATCH:
+            return False
+        lane = model.queue.next_lane()
+        return lane is None or lane.tickets[0].tier is not Tier.FIRST
 
     def _own_limit(self, ticket: Ticket, now: float) -> Hold | None:
         for hold in budgets.running_holds(ticket, self._counters, now):

@@ -2,9 +2,8 @@
 
 import math
 
-from policies.claims import Counters
 from policies.habits import HabitsByPrincipal
-from policies.lengths import AnswerLengths
+from policies.lengths import AnswerLengths, ForcedLength
 from policies.limit import Limit
 from policies.placement import Placement
 from policies.prompts import estimate_prompt, learn_prompt
@@ -13,8 +12,8 @@ from policies.refusal import Reason, Refused
 from policies.replica import Replica
 from policies.retry import Departures
 from policies.rules import Order, Rules
+from policies.targets import NO_TARGETS
 from policies.ticket import Outcome, Ticket, Usage
-from policies.triage import Triage
 
 NO_REPLICA_RETRY_S = 2.0
 
@@ -24,12 +23,14 @@ _PER_SECOND = "tokens per second", 50.0
 
 
 class Model:
-    def __init__(self, name: str, rules: Rules, counters: Counters) -> None:
+    def __init__(self, name: str, rules: Rules) -> None:
         self.name = name
         self.queue = Queue(fair=rules.order is not Order.FCFS)
         self.held_by = Limit.NONE  # What last kept its next request waiting.
         self.placement = Placement()
-        self.triage = Triage(name, rules, counters, self.placement) if rules.learning else None
+        self.targets = rules.targets
+        self.by_goodput = rules.order is Order.GOODPUT
+        self.replicas_needed: float | None = None  # For the demand of late, where that is known.
         self.turn_counter = f"queue:{name}"
         self.replicas: list[Replica] = []
         self.serving: list[Replica] = []
@@ -38,11 +39,6 @@ class Model:
         self._habits = HabitsByPrincipal()
         self._mean_run_s = 0.0
         self._departures: Departures | None = None
-
-    @property
-    def replicas_needed(self) -> float:
-        """Return how many replicas the demand of late would keep busy."""
-        return self.triage.replicas_needed if self.triage else float(len(self.serving))
 
     def set_replicas(self, replicas: list[Replica]) -> None:
         for replica in self.replicas:
@@ -53,9 +49,6 @@ class Model:
         self.serving = self.placement.serving = [each for each in replicas if each.serving]
         longest = [replica.longest_tokens for replica in replicas] or [math.inf]
         self._longest_tokens, self._longest_tokens_for_all = max(longest), min(longest)
-
-    def lengths(self, ticket: Ticket) -> AnswerLengths:
-        return AnswerLengths(ticket, self._habits[ticket.principal.name])
 
     def size(self, ticket: Ticket) -> None:
         """Fill in the ticket's forecast, or refuse a prompt that no replica could ever hold."""
@@ -71,13 +64,24 @@ class Model:
         most_tokens = demand.prompts * self._longest_tokens
         habits = self._habits[ticket.principal.name]
         ticket.prompt_tokens = int(min(estimate_prompt(demand, habits), most_tokens))
-        ticket.tokens_per_event = habits.of(*_PER_EVENT).quantile(0.5)
+        ticket.tokens_per_event = habits.of(*_PER_EVENT).quantile(0.25)
         limit = self._rules.max_new_tokens_clip
         if demand.max_new_tokens is not None and demand.max_new_tokens < limit:
             limit = demand.max_new_tokens
         if limit > (context_left := self._longest_tokens - ticket.prompt_tokens // demand.prompts):
             limit = min(limit, max(1, int(context_left)))
         ticket.limit_tokens = limit
+        own = ticket.principal.targets
+        ticket.targets = self.targets if own is NO_TARGETS else own.over(self.targets)
+        if ticket.targets.ttft_s and not self._rules.order_is_fixed:
+            self.by_goodput = self.queue.fair = True
+        if demand.forced:
+            ticket.lengths = ForcedLength(limit, demand.max_new_tokens)
+        else:
+            hopeful = ticket.targets.ttft_s is not None  # Waiting would be a certain miss.
+            ticket.lengths = AnswerLengths(
+                habits, ticket.prompt_tokens, limit, demand.max_new_tokens, hopeful
+            )
         tokens: float = ticket.prompt_tokens // demand.prompts + (demand.max_new_tokens or 0)
         if tokens > self._longest_tokens_for_all and not ticket.only_replica:
             tokens = min(tokens, max(each.longest_tokens for each in self.serving or self.replicas))
@@ -85,25 +89,10 @@ class Model:
         self.forecast(ticket)
 
     def forecast(self, ticket: Ticket) -> None:
-        ticket.output_tokens = self.lengths(ticket).expect(ticket, 0.5)
+        ticket.output_tokens = ticket.lengths.expect(0.5)
         ticket.kv_tokens = (
             ticket.prompt_tokens * ticket.demand.choices + ticket.output_tokens * ticket.sequences
         )
-
-    def arrive(self, ticket: Ticket, now: float) -> None:
-        if self.triage:
-            self.triage.arrive(ticket, self.lengths(ticket).mean(ticket) * ticket.sequences, now)
-            if self._rules.order is Order.GOODPUT:
-                ticket.tier, ticket.cost = self.triage.standing(ticket, now)
-
-    def reorder(self, ticket: Ticket, now: float) -> bool:
-        """Move a waiting ticket to where it now belongs, and say whether it moved."""
-        if self.triage is None or self._rules.order is not Order.GOODPUT:
-            return False
-        standing = self.triage.standing(ticket, now)
-        if moved := standing != (ticket.tier, ticket.cost):
-            self.queue.move(ticket, *standing)
-        return moved
 
     def account(self, ticket: Ticket, reported: Usage | None, run_s: float) -> Usage:
         """Return what a request that ran has used, and learn from it."""
@@ -129,23 +118,23 @@ class Model:
         usual_s = self._mean_run_s or 1.0
         if ticket.held_by is Limit.PRINCIPAL:
             name = ticket.principal.name
-            running = {
-                each: lengths
+            running = [
+                each
                 for replica in self.replicas
-                for each, lengths in replica.running.items()
+                for each in replica.running
                 if each.principal.name == name
-            }
+            ]
             ahead = self.queue.waiting_by_principal[name]
             return Departures(running, usual_s, now).retry_after_s(ticket, ahead, now)
         if self._departures is None or now - self._departures.at > 0.25:  # Refusals may be many.
-            running = {k: v for replica in self.serving for k, v in replica.running.items()}
+            running = [each for replica in self.serving for each in replica.running]
             self._departures = Departures(running, usual_s, now)
         own_share = max(1, own) / max(1, in_flight)
         return self._departures.retry_after_s(ticket, len(self.queue) * own_share, now)
 
     def _learn(self, ticket: Ticket, used: Usage, is_reported: bool, run_s: float) -> None:
         habits = self._habits[ticket.principal.name]
-        self.lengths(ticket).learn(ticket, used.output_tokens)
+        ticket.lengths.learn(used.output_tokens / ticket.sequences)
         self._mean_run_s += (0.1 if self._mean_run_s else 1.0) * (run_s - self._mean_run_s)
         if not is_reported:
             return
@@ -153,7 +142,7 @@ class Model:
         if run_s and not ticket.demand.streamed:
             habits.of(*_PER_SECOND).add(used.output_tokens / ticket.sequences / run_s)
         # With speculation, or an engine that sends in batches, an event has several tokens.
-        if (events := ticket.generated_tokens / ticket.tokens_per_event) >= _FEWEST_EVENTS:
+        if (events := ticket.events) >= _FEWEST_EVENTS:
             per_event = (used.output_tokens - ticket.sequences) / events
             habits.of(*_PER_EVENT).add(max(1.0, round(per_event, 1)))
 

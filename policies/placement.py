@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from itertools import islice
 from operator import itemgetter
+from typing import NamedTuple
 
 from policies.replica import Replica
 from policies.ticket import Ticket
@@ -12,6 +13,12 @@ _SAMPLED = 3
 _MOST_BLOCKS = 2**18
 _CACHED_TOKEN_COST = 1 / 8  # Above zero, so that one popular prompt spreads to other replicas.
 _score = itemgetter(0)
+
+
+class Offer(NamedTuple):
+    score: float
+    replica: Replica
+    cached_tokens: int
 
 
 def eligible(ticket: Ticket, replicas: list[Replica]) -> list[Replica]:
@@ -37,7 +44,7 @@ class Placement:
         self._last_sent: dict[int, Replica] = {}
         self._turn = 0
 
-    def offers(self, ticket: Ticket) -> list[tuple[float, Replica, int]]:
+    def offers(self, ticket: Ticket) -> list[Offer]:
         """Return replicas with room, each with its score and cached tokens, the best first.
 
         The score is the prompt tokens to read, times the streams that reading them stalls.
@@ -51,7 +58,7 @@ class Placement:
             if replica.room_tokens >= tokens:
                 cached = replica.shadow.cached_tokens(ticket)
                 cost = ticket.prompt_tokens - cached * (1 - _CACHED_TOKEN_COST)
-                offers.append((cost * replica.crowding, replica, cached))
+                offers.append(Offer(cost * replica.crowding, replica, cached))
         offers.sort(key=_score)
         return offers
 

@@ -7,47 +7,53 @@ peak, which is mostly lower, and higher when answers outlive their forecasts.
 import math
 
 from policies.claims import Counters, Hold, hold_alone
-from policies.forecast import forecast_kv_tokens
-from policies.lengths import AnswerLengths
+from policies.pool_scale import PoolScale
+from policies.forecast import forecast_kv_tokens, held_kv_tokens
 from policies.ticket import Ticket
 
 _CAUTION_HALF_LIFE_S = 60.0
+_NEARLY_FULL = 0.9
 
 
 class Pool:
-    def __init__(self, name: str, counters: Counters, running: dict[Ticket, AnswerLengths]) -> None:
+    def __init__(self, name: str, counters: Counters) -> None:
         self.counter = f"kv:{name}"
-        self.tokens: int | None = None
+        self.reported_tokens: int | None = None
+        self.is_capped = False  # The operator gave the size, so it is never taken as larger.
         self.block_tokens = 1
         self.shares_prefixes = False
+        self._scale = PoolScale()
         self._counters = counters
-        self._running = running
         self._claimed: dict[Ticket, int] = {}
         self._claimed_tokens = self._correction_tokens = 0
         self._caution = self._caution_at = 0.0
 
     @property
-    def own_tokens(self) -> int:
-        return self._claimed_tokens + self._correction_tokens
+    def tokens(self) -> int | None:
+        scale = min(1.0, self._scale.scale) if self.is_capped else self._scale.scale
+        return self.reported_tokens and math.ceil(self.reported_tokens * scale)
 
     @property
     def room_tokens(self) -> float:
         """Return the largest forecast that fits. One larger than the pool runs alone."""
-        if self.tokens and (room := self._counters.room(self.counter, self.tokens)) < self.tokens:
+        if (tokens := self.tokens) and (room := self._counters.room(self.counter, tokens)) < tokens:
             return room
         return math.inf
 
     def claim(self, ticket: Ticket) -> Hold:
-        tokens = ticket.kv_tokens + ticket.sequences * (self.block_tokens - 1)
-        return Hold(self.counter, min(tokens, self.tokens or tokens), self.tokens)
+        tokens, most = ticket.kv_tokens + ticket.sequences * (self.block_tokens - 1), self.tokens
+        return Hold(self.counter, min(tokens, most or tokens), most)
 
     def add(self, ticket: Ticket) -> None:
         tokens = self._claimed[ticket] = self.claim(ticket).amount
         self._claimed_tokens += tokens
 
-    def remove(self, ticket: Ticket, now: float) -> None:
-        self._claimed_tokens -= self._claimed.pop(ticket)
-        self.reforecast(now)
+    def remove(self, ticket: Ticket, now: float, awaited: bool) -> None:
+        tokens = self._claimed.pop(ticket)
+        self._claimed_tokens -= tokens
+        if self._correction_tokens < 0:  # The peak may have fallen by less than its claim.
+            self._correct(min(0, self._correction_tokens + tokens), now)
+        self.reforecast(now, always=awaited or not self._claimed)
 
     def note_retractions(self, retractions: int, now: float) -> None:
         """Plan for longer answers after a retraction, and relax as time passes without one."""
@@ -56,17 +62,22 @@ class Pool:
         if retractions:
             self._caution += (1 - self._caution) / 2
 
+    def note_use(self, used_share: float, own_share: float) -> None:
+        """Take the engine's reading, of which so much is put down to this gateway's requests."""
+        if pool := self.reported_tokens:
+            least, most = held_kv_tokens(self._claimed, self.block_tokens)
+            self._scale.observe(used_share * own_share, least / pool, most / pool)
+
     def reforecast(self, now: float, always: bool = False) -> None:
-        """The peak takes a sort, so between readings it is skipped while half the pool is free."""
-        uncorrected = self._counters.held(self.counter) - min(0, self._correction_tokens)
-        if self.tokens and (always or 2 * uncorrected > self.tokens):
-            quantile = 0.5 + 0.49 * self._caution
+        """The peak takes a sort, so between readings it is skipped while there is room to spare."""
+        tokens = self.tokens
+        if tokens and (always or self._counters.held(self.counter) > _NEARLY_FULL * tokens):
+            from policies.slo import tuning
+            quantile = tuning.KVQ + (0.99 - tuning.KVQ) * self._caution
             peak = forecast_kv_tokens(
-                self._running, quantile, self.block_tokens, self.shares_prefixes
+                self._claimed, quantile, self.block_tokens, self.shares_prefixes
             )
-            self._correct(min(self.tokens, peak) - self._claimed_tokens, now)
-        elif self._correction_tokens < 0 or not self._running:
-            self._correct(0, now)
+            self._correct(min(tokens, peak) - self._claimed_tokens, now)
 
     def _correct(self, tokens: int, now: float) -> None:
         if tokens != self._correction_tokens:

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from enum import StrEnum
 
+from policies.targets import NO_TARGETS, Targets
+
 
 class ServiceClass(StrEnum):
     INTERACTIVE = "interactive"
@@ -22,6 +24,7 @@ class Principal:
     max_kv_tokens: int | None = None
     max_queued: int | None = None
     models: frozenset[str] | None = None
+    targets: Targets = NO_TARGETS  # They overrule the model's.
 
     @property
     def has_budget(self) -> bool:

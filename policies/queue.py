@@ -5,12 +5,14 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from heapq import heapify, heappop, heappush
+from itertools import product
 from operator import attrgetter
 
 from policies.principal import ServiceClass
 from policies.ticket import Ticket, Tier
 
 _OUTPUT_TOKEN_COST = 2  # As in VTC: generating a token costs twice what reading one does.
+_KINDS = list(product(ServiceClass, Tier))
 _standing = attrgetter("tier", "cost", "number")
 
 Rank = tuple[int, bool, float, int, int]
@@ -20,6 +22,7 @@ Rank = tuple[int, bool, float, int, int]
 class Lane:
     tickets: list[Ticket] = field(default_factory=list)  # By tier, cost and arrival.
     rank: Rank | None = None  # None while it is empty, or held by its principal's own limit.
+    moved_at: float = 0.0  # When one of it last went to a replica.
 
 
 class Queue:
@@ -28,7 +31,7 @@ class Queue:
     def __init__(self, fair: bool) -> None:
         self.lanes: dict[tuple[str, ServiceClass, object], Lane] = {}
         self.waiting_by_principal = Counter[str]()
-        self._fair = fair
+        self.fair = fair
         self._size = 0
         self._turns: list[tuple[Rank, int, Lane]] = []  # A heap; stale entries are skipped.
         self._served: dict[str, float] = {}
@@ -66,11 +69,10 @@ class Queue:
             self._served.clear()
 
     def move(self, ticket: Ticket, tier: Tier, cost: int) -> None:
-        lane = self.lanes[_lane_key(ticket)]
-        del lane.tickets[bisect_left(lane.tickets, _standing(ticket), key=_standing)]
-        ticket.tier, ticket.cost = tier, cost
-        insort(lane.tickets, ticket, key=_standing)
-        self._rank(lane)
+        served = self._served.copy() if self._size == 1 else self._served
+        self.remove(ticket)
+        ticket.tier, ticket.cost, self._served = tier, cost, served
+        self.add(ticket)
 
     def next_lane(self) -> Lane | None:
         while self._turns:
@@ -95,9 +97,13 @@ class Queue:
         lasts = [lane.tickets[-1] for key, lane in self.lanes.items() if key[0] == name]
         return max(lasts, key=lambda last: (last.service_class is ServiceClass.BATCH, last.number))
 
-    def count_admission(self, ticket: Ticket) -> None:
+    def lane_of(self, ticket: Ticket) -> Lane:
+        return self.lanes[_lane_key(ticket)]
+
+    def count_admission(self, ticket: Ticket, now: float) -> None:
         """Count the forecast as served, before the ticket is removed."""
-        if self._fair:
+        self.lane_of(ticket).moved_at = now
+        if self.fair:
             name = ticket.principal.name
             self._served_floor = self._served[name] = self._served_by(name)
             self.count_service(
@@ -111,8 +117,8 @@ class Queue:
             return
         cost = prompt_tokens + _OUTPUT_TOKEN_COST * output_tokens
         self._served[name] += cost / ticket.principal.weight
-        for service_class in ServiceClass:
-            if (lane := self.lanes.get((name, service_class, None))) and lane.rank:
+        for service_class, tier in _KINDS:
+            if (lane := self.lanes.get((name, service_class, tier))) and lane.rank:
                 self._rank(lane)
 
     def _served_by(self, name: str) -> float:
@@ -121,7 +127,7 @@ class Queue:
 
     def _rank(self, lane: Lane) -> None:
         head = lane.tickets[0]
-        served = self._served_by(head.principal.name) if self._fair else 0.0
+        served = self._served_by(head.principal.name) if self.fair else 0.0
         lane.rank = (
             head.tier,
             head.service_class is ServiceClass.BATCH,
@@ -141,5 +147,6 @@ class Queue:
 
 
 def _lane_key(ticket: Ticket) -> tuple[str, ServiceClass, object]:
-    bounds = (ticket.only_replica, ticket.tried) if ticket.is_confined else None
-    return ticket.principal.name, ticket.service_class, bounds
+    tier = ticket.tier
+    kind = (tier, ticket.only_replica, ticket.tried) if ticket.is_confined else tier
+    return ticket.principal.name, ticket.service_class, kind

@@ -2,39 +2,49 @@
 
 from bisect import bisect_left, insort
 from collections import deque
-from typing import Self
+from collections.abc import Iterable
+
+GUESSES = 8
 
 _REMEMBERED = 128
-_GUESSES = 8
 
 
 class Recent:
-    """It starts as guesses, and every second sample pushes one of those out."""
+    """It starts as guesses, and every second sample pushes out the first that is left."""
 
-    __slots__ = ("_crowd", "_latest", "ranked", "seen")
+    __slots__ = ("_crowd", "_guesses", "_latest", "_sum", "_sum_of_squares", "ranked", "seen")
 
-    def __init__(self, guess: float) -> None:
-        self.ranked = [guess] * _GUESSES
+    def __init__(self, guesses: Iterable[float] = (), crowd: "Recent | None" = None) -> None:
+        self._latest = deque(guesses)
+        self.ranked = sorted(self._latest)
         self.seen = 0
-        self._latest = deque(self.ranked)
-        self._crowd: Recent | None = None
+        self._guesses = len(self.ranked)
+        self._sum, self._sum_of_squares = sum(self.ranked), sum(x * x for x in self.ranked)
+        self._crowd = crowd
 
-    def for_newcomer(self) -> Self:
+    @property
+    def moments(self) -> tuple[float, float]:
+        """Return the mean and the mean square."""
+        return self._sum / len(self.ranked), self._sum_of_squares / len(self.ranked)
+
+    def quantile(self, share: float) -> float:
+        return self.ranked[int(share * len(self.ranked))]
+
+    def for_newcomer(self) -> "Recent":
         """Return one that starts from this one's spread, and gives it a single sample back."""
-        own, size = type(self)(0.0), len(self.ranked)
-        own._latest = deque(self.ranked[-1 - rank * size // _GUESSES] for rank in range(_GUESSES))
-        own.ranked, own._crowd = sorted(own._latest), self
-        return own
+        size = len(self.ranked)
+        return Recent([self.ranked[-1 - rank * size // GUESSES] for rank in range(GUESSES)], self)
 
     def add(self, sample: float) -> None:
         if self._crowd and not self.seen:
             self._crowd.add(sample)
         self.seen += 1
-        displaces_guess = self.seen <= 2 * _GUESSES and self.seen % 2 == 0
-        if displaces_guess or len(self._latest) == _REMEMBERED:
-            del self.ranked[bisect_left(self.ranked, self._latest.popleft())]
+        oldest = 0.0
+        if (self.seen <= 2 * self._guesses and self.seen % 2 == 0) or len(
+            self._latest
+        ) == _REMEMBERED:
+            del self.ranked[bisect_left(self.ranked, oldest := self._latest.popleft())]
         self._latest.append(sample)
         insort(self.ranked, sample)
-
-    def quantile(self, share: float) -> float:
-        return self.ranked[int(share * len(self.ranked))]
+        self._sum += sample - oldest
+        self._sum_of_squares += sample * sample - oldest * oldest

@@ -5,13 +5,10 @@ from dataclasses import dataclass
 from operator import attrgetter
 
 from policies.claims import Claim, Counters, Hold
-from policies.lengths import AnswerLengths
 from policies.limit import Limit
 from policies.other_traffic import OtherTraffic
-from policies.pace import Pace
 from policies.pool import Pool
 from policies.queue import Queue
-from policies.rules import Rules
 from policies.shadow import Shadow
 from policies.slots import Slots
 from policies.ticket import Ticket
@@ -29,6 +26,7 @@ class Facts:
     draining: bool = False
     knee: int | None = None  # The configured knee, else the engine's own slot count.
     kv_tokens: int | None = None
+    kv_tokens_is_set: bool = False  # By the operator.
     block_tokens: int = 1
     context_tokens: int | None = None
     kv_spare_share: float = 0.0  # Left unplanned, where a full pool fails requests outright.
@@ -50,18 +48,15 @@ class Reading:
 
 
 class Replica:
-    def __init__(
-        self, name: str, rules: Rules, counters: Counters, eased_from: float | None = None
-    ) -> None:
+    def __init__(self, name: str, counters: Counters, eased_from: float | None = None) -> None:
         self.name = name
         self.facts = Facts()
         self.reading = Reading()
         self.retractions = 0  # Since this gateway first read it.
-        self.running: dict[Ticket, AnswerLengths] = {}
-        self.pool = Pool(name, counters, self.running)
+        self.running: dict[Ticket, None] = {}  # In order of admission.
+        self.pool = Pool(name, counters)
         self.shadow = Shadow()
-        self.pace = Pace(name, rules, counters, self.running) if rules.learning else None
-        self.obstacle = Limit.NONE  # What its pace last had against a request.
+        self.obstacle = Limit.NONE  # What SLO admission last had against a request.
         self.queues: dict[str, Queue] = {}  # Those of the models that it serves.
         self.learned_knee: float | None = None  # For requests of the present mix.
         self.slot_counter = f"slots:{name}"
@@ -83,7 +78,7 @@ class Replica:
 
     @property
     def counter_names(self) -> list[str]:
-        return [self.slot_counter, self.pool.counter, *([self.pace.counter] if self.pace else [])]
+        return [self.slot_counter, self.pool.counter]
 
     @property
     def slots(self) -> int | None:
@@ -108,12 +103,6 @@ class Replica:
         heads = [lane.tickets[0] for queue in self.queues.values() if (lane := queue.next_lane())]
         return self.limit_on(max(heads, key=attrgetter("kv_tokens"))) if heads else Limit.NONE
 
-    @property
-    def fullness(self) -> float:
-        kv_share = self.forecast_tokens / (self.pool.tokens or math.inf)
-        knee = math.inf if self.learned_knee is None else max(1, self.learned_knee)
-        return max(kv_share, self.in_flight / knee)
-
     def limit_on(self, ticket: Ticket) -> Limit:
         if not self._has_slot:
             full = self._knee and self._counters.room(self.slot_counter, self._knee) <= 0
@@ -123,10 +112,9 @@ class Replica:
     def update(self, facts: Facts, now: float) -> None:
         self.facts = facts
         plannable = 1 - facts.kv_spare_share
-        self.pool.tokens = facts.kv_tokens and math.ceil(facts.kv_tokens * plannable)
+        self.pool.is_capped = facts.kv_tokens_is_set
+        self.pool.reported_tokens = facts.kv_tokens and math.ceil(facts.kv_tokens * plannable)
         self.pool.block_tokens = facts.block_tokens
-        if self.pace:
-            self.pace.has_knee = facts.knee is not None
         if self._eased_from is not None and not facts.healthy:
             self._eased_from = now
         self._set_knee(now)
@@ -146,12 +134,14 @@ class Replica:
         if (hit_tokens := self._increase("hits", reading.prefix_hit_tokens_total)) is not None:
             self.shadow.check(hit_tokens)
             self.pool.shares_prefixes = self.shadow.believed and self._totals["hits"] > 0
-        if self.pace:
-            if not reading.waiting:
-                self.pace.overlook_silent(now)
-            self.pace.tick(now)
-            has_kv_room = (reading.kv_used_share or 0) < _FULL_POOL_SHARE
-            self._slots.observe(reading.running, reading.waiting if has_kv_room else 0, now)
+        if reading.kv_used_share and reading.running:
+            own = sum(ticket.sequences for ticket in self.running)
+            everybody = self._known_sequences + self._other_traffic.sequences
+            # Requests that wait inside the engine hold nothing.
+            counted = reading.running + (reading.waiting or 0)
+            self.pool.note_use(reading.kv_used_share, own / max(1, everybody) * counted / reading.running)
+        has_kv_room = (reading.kv_used_share or 0) < _FULL_POOL_SHARE
+        self._slots.observe(reading.running, reading.waiting if has_kv_room else 0, now)
         self._set_knee(now)
         self.pool.reforecast(now, always=True)
         self._take_stock()
@@ -162,35 +152,33 @@ class Replica:
             claims.append(Hold(self._choices_counter, ticket.sequences - 1))
         return claims
 
-    def seat(self, ticket: Ticket, lengths: AnswerLengths, now: float) -> None:
-        self.running[ticket] = lengths
+    def seat(self, ticket: Ticket, now: float) -> None:
+        self.running[ticket] = None
         self.pool.add(ticket)
         self.shadow.send(ticket, self.facts.kv_tokens)
-        if self.pace:
-            self.pace.start(ticket, now)
         self._take_stock()
 
-    def first_token(self, ticket: Ticket, now: float, awaited: bool) -> None:
-        if self.pace:
-            self.pace.first_token(ticket, now)
-        if awaited:  # Its progress counts from here on, which may make room.
-            self.pool.reforecast(now)
+    def first_token(self, now: float) -> None:
+        if self._is_awaited:  # Its progress counts from here on, which may make room.
+            self.pool.reforecast(now, always=True)
             self._take_stock()
 
     def unseat(self, ticket: Ticket, output_tokens: int | None, now: float) -> None:
         del self.running[ticket]
-        self.pool.remove(ticket, now)
-        if self.pace:
-            self.pace.end(ticket, output_tokens, now)
+        self.pool.remove(ticket, now, self._is_awaited)
         if output_tokens is not None:
             self.shadow.release(ticket, self.facts.kv_tokens)
+        elif ticket.first_token_at is None:
+            self.shadow.take_back(ticket)
         self._take_stock()
 
     def counters_changed(self, now: float) -> None:
         self._take_stock()
-        if self.pace:
-            held_tokens = self.forecast_tokens - self.pool.own_tokens
-            self.pace.note_others(self.in_flight - len(self.running), held_tokens, now)
+
+    @property
+    def _is_awaited(self) -> bool:
+        """Whether a waiting request lacks room in its pool."""
+        return any(self.queues.values()) and self.limit is Limit.KV_POOL
 
     @property
     def _known_sequences(self) -> int:

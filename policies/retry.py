@@ -1,9 +1,8 @@
 """When a refused caller would find room, going by what is running now."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable
 from statistics import fmean
 
-from policies.lengths import AnswerLengths
 from policies.ticket import Ticket
 
 _LONGEST_S = 60.0  # The official clients ignore a longer hint, or give up.
@@ -14,9 +13,9 @@ _GOLDEN_RATIO = 0.6180339887
 class Departures:
     """When running requests will end. Each that takes a freed slot is taken to be like them."""
 
-    def __init__(self, running: Mapping[Ticket, AnswerLengths], usual_s: float, now: float) -> None:
+    def __init__(self, running: Iterable[Ticket], usual_s: float, now: float) -> None:
         self.at = now
-        stays = [_stay(ticket, lengths, usual_s, now) for ticket, lengths in running.items()]
+        stays = [_stay(ticket, usual_s, now) for ticket in running]
         self._ends = sorted(end for _, end in stays) or [now + usual_s]
         self._run_s = fmean([end - start for start, end in stays] or [usual_s])
 
@@ -31,13 +30,11 @@ class Departures:
         return min(wait_s, _LONGEST_S / (1 + _SPREAD)) * spread
 
 
-def _stay(
-    ticket: Ticket, lengths: AnswerLengths, usual_s: float, now: float
-) -> tuple[float, float]:
+def _stay(ticket: Ticket, usual_s: float, now: float) -> tuple[float, float]:
     start = now if ticket.admitted_at is None else ticket.admitted_at
     generated = int(ticket.generated_tokens) // ticket.sequences
     if ticket.first_token_at is not None and generated > 1:
         token_s = (ticket.last_token_at - ticket.first_token_at) / (generated - 1)
-        return start, now + token_s * (lengths.expect(ticket, 0.5, generated) - generated)
+        return start, now + token_s * (ticket.lengths.expect(0.5, generated) - generated)
     # Nothing shows its progress. Once it outlasts the usual, it may take as long again.
     return start, start + usual_s if now < start + usual_s else now + (now - start)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from policies.principal import ServiceClass
+from policies.targets import Targets
 
 
 class Order(StrEnum):
@@ -20,6 +21,7 @@ class Rules:
     queue_max_age_s: float = 30.0
     batch_max_age_s: float = 300.0
     order: Order = Order.FCFS
+    order_is_fixed: bool = False  # Otherwise a first-token target brings the `goodput` order.
     target_ttft_s: float | None = None
     target_tpot_s: float | None = None
     target_itl_s: float | None = None
@@ -30,9 +32,8 @@ class Rules:
         return any(targets) or self.order is Order.GOODPUT
 
     @property
-    def time_scale_s(self) -> float:
-        """Return the first-token target, or a stand-in. Every learning period is a multiple."""
-        return self.target_ttft_s or 20 * (self.target_tpot_s or 0.1)
+    def targets(self) -> Targets:
+        return Targets(self.target_ttft_s, self.target_tpot_s, self.target_itl_s)
 
     def max_age_s(self, service_class: ServiceClass) -> float:
         batch = service_class is ServiceClass.BATCH

@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from enum import IntEnum, StrEnum
 from typing import TYPE_CHECKING
 
+from policies.lengths import NO_ANSWER, AnswerLengths
 from policies.limit import Limit
 from policies.principal import Principal, ServiceClass
 from policies.refusal import Refused
+from policies.targets import NO_TARGETS, Targets
 
 if TYPE_CHECKING:
     from policies.replica import Replica
@@ -54,10 +56,10 @@ class Tier(IntEnum):
     """Where a request stands in the `goodput` order. The other orders have only the first."""
 
     FIRST = 0  # It has waited long, and nothing may overtake it.
-    TIMELY = 1  # It can still meet its first-token target.
-    LATE = 2
-    EXCESS = 3  # Timely, but under overload and past its principal's share.
-    SPARE = 4  # Late and past that share, or batch: it gets the room that is left.
+    OWED = 1  # Prompts of its size have had too few answers.
+    TIMELY = 2  # It can still meet its first-token target.
+    LATE = 3
+    BATCH = 4
 
 
 @dataclass(slots=True, eq=False)
@@ -70,6 +72,8 @@ class Ticket:
 
     # Admission fills in the rest.
     model: str = ""
+    targets: Targets = NO_TARGETS
+    lengths: AnswerLengths = NO_ANSWER
     number: int = 0
     sequences: int = 1
     prompt_tokens: int = 0
@@ -83,8 +87,6 @@ class Ticket:
     review_at: float = 0.0  # When to look at it again, if it still waits.
     tier: Tier = Tier.FIRST
     cost: int = 0  # Orders it within its tier.
-    decode_cost: int = 0  # Its answer, in prompt tokens that would take as long.
-    has_pass: bool = False  # Picked to go first, whatever it costs.
     waiting: bool = False
     held_by: Limit = Limit.NONE  # What last kept it waiting.
     refusal: Refused | None = None
@@ -109,12 +111,12 @@ class Ticket:
     def shown_tokens(self) -> int:
         """Return the output that its events stand for, and no more than it could have had."""
         tokens, limit = round(self.generated_tokens), self.demand.max_new_tokens
-        events = round(self.generated_tokens / self.tokens_per_event)
+        events = round(self.events)
         return min(tokens, max(events, limit * self.sequences)) if limit else tokens
 
     @property
-    def is_timely(self) -> bool:
-        return self.tier is Tier.TIMELY or self.tier is Tier.EXCESS
+    def events(self) -> float:
+        return self.generated_tokens / self.tokens_per_event
 
     def is_aged(self, now: float) -> bool:
         """Whether it has used up half of the time that it may wait."""

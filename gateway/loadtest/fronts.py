@@ -104,6 +104,7 @@ class Gateways:
             healthy=True,
             knee=knee,
             kv_tokens=None if self.plain_cap else kv_tokens or replica.profile.pool_tokens,
+            kv_tokens_is_set=kv_tokens is not None,
             block_tokens=replica.profile.block_tokens,
             context_tokens=replica.profile.longest_tokens,
         )
@@ -135,14 +136,7 @@ def _follow(setup: Gateways, gate: Gate, replicas: Mapping[str, Driver]) -> dict
             each.catch_up()
 
     gate.before_deciding = catch_up
-    if setup.rules.learning:
-        _repeat(catch_up, setup.progress_every_s)
     return progress
-
-
-def _repeat(callback: Callable[[], None], every_s: float) -> None:
-    callback()
-    asyncio.get_running_loop().call_later(every_s, _repeat, callback, every_s)
 
 
 class _Relay:

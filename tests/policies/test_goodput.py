@@ -11,7 +11,7 @@ from gateway.loadtest.records import Targets
 from gateway.loadtest.replay import SpeedChange, replay
 from gateway.loadtest.workloads import Lengths, Traffic, closed_loop, generate, poisson
 from gateway.simulator.profile import PROFILES
-from policies.costs import Costs, Work
+from policies.slo.costs import Costs, Work
 from policies.principal import Principal, ServiceClass
 from policies.replica import Reading
 from policies.rules import Order, Rules

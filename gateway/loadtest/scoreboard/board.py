@@ -108,7 +108,7 @@ def _cell(hindsight: Hindsight, load: float, seed: int, contenders: Sequence[str
 
     def read_gauge(gate: Gate) -> None:
         def read() -> None:
-            needed.extend(model.replicas_needed for model in gate.fleet.models.values())
+            needed.extend(model.replicas_needed or 0 for model in gate.fleet.models.values())
 
         for percent in range(50, 100):
             asyncio.get_running_loop().call_at(case.window_s * percent / 100, read)

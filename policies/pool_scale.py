@@ -1,0 +1,28 @@
+"""How many tokens a pool really holds, going by the engine's own reading of its use.
+
+What an engine says of its pool can be wrong either way: with sliding windows, a token of a short
+request takes several times the room of a token of a long one.
+"""
+
+from collections import deque
+from statistics import median
+
+_READINGS = 5
+_TELLING_SHARE = 0.15  # Below this, rounding and requests in passing say more than the pool does.
+_TOLERANCE = 1.15  # Prompts' sizes are estimates.
+
+
+class PoolScale:
+    def __init__(self) -> None:
+        self.scale = 1.0  # The true pool, as a multiple of the reported one.
+        self._scales: deque[float] = deque(maxlen=_READINGS)
+
+    def observe(self, used_share: float, least_share: float, most_share: float) -> None:
+        """Take the engine's figure, and bounds on ours as shares of the reported pool."""
+        if max(used_share, least_share) < _TELLING_SHARE or not used_share or not most_share:
+            return
+        least, most = least_share / used_share, most_share / used_share
+        agrees = least < _TOLERANCE and most > 1 / _TOLERANCE
+        self._scales.append(1.0 if agrees else min(most, max(least, self.scale)))
+        if len(self._scales) > 1:
+            self.scale = median(self._scales)

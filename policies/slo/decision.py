@@ -1,0 +1,42 @@
+"""How much harm a request may do, where harm is the running streams that it would make miss.
+
+A request goes at once where its harm is negligible. Otherwise it waits, and at its last moment it
+goes if the harm is less than its worth: one request on target, less the price of the room it takes.
+"""
+
+import math
+from typing import NamedTuple
+
+from policies.slo import tuning
+
+FORBIDDEN = -1.0
+
+
+class Plea(NamedTuple):
+    """Where a waiting request stands, whichever replica is asked."""
+
+    load: float = 0.0  # The model's demand, as a share of its capacity.
+    price: float = 0.0  # The requests that it would keep out of a full replica.
+    yields_to: float = 0.0  # The load of those who go before it.
+    waited: float = 0.0  # As a share of its maximum age.
+    is_owed: bool = False
+    is_late: bool = False
+    is_batch: bool = False
+
+    def displaced(self, fullness: float) -> float:
+        """Return the requests yet to come that it would keep out. Room is free until it is scarce."""
+        if self.is_owed:
+            return 0.0
+        return (min(1.0, self.load) ** 2 if self.is_late else self.price) * fullness**2
+
+    def most_harm(self, fullness: float, is_last_moment: bool) -> float:
+        if self.yields_to and fullness > 1 - tuning.KEPT_ROOM * math.sqrt(min(1.0, self.yields_to)):
+            return FORBIDDEN
+        if self.is_batch:
+            return tuning.FREE_HARM if fullness <= 1 else FORBIDDEN
+        if self.load < tuning.CALM_LOAD:  # Nobody is given up for another's sake.
+            return math.inf if self.is_late or is_last_moment else tuning.FREE_HARM
+        if self.is_late:
+            return (tuning.LATE_HARM - self.displaced(fullness)) / max(1e-9, 1 - self.waited)
+        worth = tuning.OWED_WORTH if self.is_owed else 1 - self.displaced(fullness)
+        return worth if is_last_moment else min(worth, tuning.FREE_HARM)

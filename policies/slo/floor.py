@@ -1,0 +1,31 @@
+"""Nobody starves: prompts of every size are answered at some part of the mean rate."""
+
+from collections import defaultdict
+
+from policies.lengths import size_class
+from policies.slo import tuning
+
+_REMEMBERED = 100
+_MOST_BANKED = 4.0
+
+
+class Floor:
+    """Deficit round robin. Each arrival earns its size a part of an answer, and each answer
+    spends one. An arrival that finds enough earned is owed its answer, whatever it costs.
+    """
+
+    def __init__(self) -> None:
+        self.answered_share = 1.0
+        self._earned: defaultdict[int, float] = defaultdict(float)
+
+    def is_owed(self, prompt_tokens: int) -> bool:
+        size = size_class(prompt_tokens)
+        earned = self._earned[size] + tuning.FLOOR * self.answered_share
+        self._earned[size] = earned - (earned >= 0.5)
+        return earned >= 0.5
+
+    def count(self, prompt_tokens: int, was_owed: bool, answered: bool) -> None:
+        self.answered_share += (answered - self.answered_share) / _REMEMBERED
+        size = size_class(prompt_tokens)
+        earned = self._earned[size] + was_owed - answered
+        self._earned[size] = max(-_MOST_BANKED, min(_MOST_BANKED, earned))

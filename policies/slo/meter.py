@@ -1,0 +1,177 @@
+"""Follows a replica from outside: counts its steps, and takes samples of what they cost.
+
+A sample runs between two events of one stream, the reference, with no prompt half read. Where no
+stream shows anything, a sample is the whole life of a request, and the costs count the steps.
+Events are not tokens, so the usage at an answer's end says how many tokens a step stands for.
+"""
+
+from collections import deque
+from collections.abc import Iterable
+from statistics import median_low
+from typing import NamedTuple
+
+from policies.recent import Recent
+from policies.slo import tuning
+from policies.slo.costs import Costs, Work
+from policies.slo.prefills import Prefill, Prefills
+from policies.ticket import Ticket
+
+_MOST_PROMPTS_IN_A_SAMPLE = 16
+
+
+class Mark(NamedTuple):
+    """The meter's totals at one moment. They only grow."""
+
+    at: float
+    steps: float
+    sequence_s: float
+    held_token_s: float
+    prompts: int
+    prefill_tokens: float
+    attention_pairs: float
+    samples: int
+    stream_samples: int
+
+
+class Meter:
+    def __init__(self) -> None:
+        self.costs = Costs()
+        self.prefills = Prefills()
+        self.sequences = self.held_tokens = 0.0  # Of all gateways' requests.
+        self.steps = 0.0
+        self.tokens_per_step = 1.0
+        self.token_costs = Work()  # The costs, for a step of one token.
+        self.delay_s = 0.0  # What a first token takes beyond the work for it, as on the network.
+        self.margin_s = 0.0  # What it seldom takes beyond that.
+        self._delays_s = Recent([0.0] * 4)
+        self._life_sampled_at = 0.0
+        self._tokens_per_step = deque([1.0], maxlen=5)
+        self._at = self._sequence_s = self._held_token_s = 0.0
+        self._prompts = self._stream_samples = 0
+        self._prefill_tokens = self._attention_pairs = 0.0
+        self._opened = self.mark()
+        self._references: dict[Ticket, tuple[float, float]] = {}  # Their events, and the time.
+
+    def mark(self) -> Mark:
+        return Mark(
+            self._at,
+            self.steps,
+            self._sequence_s,
+            self._held_token_s,
+            self._prompts,
+            self._prefill_tokens,
+            self._attention_pairs,
+            self.costs.samples,
+            self._stream_samples,
+        )
+
+    def advance(self, now: float) -> None:
+        if (elapsed_s := now - self._at) <= 0:
+            return
+        self._sequence_s += self.sequences * elapsed_s
+        self._held_token_s += self.held_tokens * elapsed_s
+        step_s = self.costs.step_s(self.sequences, self.held_tokens)
+        if self.prefills.unread:
+            elapsed_s -= self.prefills.busy_s(self._at, now)
+            self._count(self.prefills.read_unseen(self._grace_s(step_s), now))
+        if step_s:
+            self.steps += elapsed_s / step_s
+        self._at = now
+
+    def first_token(self, ticket: Ticket, now: float) -> None:
+        self.advance(now)
+        self._count(self.prefills.read_through(ticket, now))
+
+    def note_delay(self, late_s: float) -> None:
+        self._delays_s.add(self.delay_s + late_s)
+        self.delay_s = self._delays_s.quantile(0.5)
+        self.margin_s = self._delays_s.quantile(tuning.DELAY_QUANTILE) - self.delay_s
+
+    def sample(self, running: Iterable[Ticket]) -> None:
+        """Close the open sample if a stream has shown enough of it, and open the next."""
+        prompts = self._prompts - self._opened.prompts
+        if self.prefills.unread and prompts < _MOST_PROMPTS_IN_A_SAMPLE:
+            return
+        # A stream that fell silent, or has yet to show the step of the last prompt, is no use.
+        step_s = self.costs.step_s(self.sequences, self.held_tokens)
+        since = max(self.prefills.read_at - step_s / 4, self._opened.at - 2 * step_s)
+        showing = {
+            each: (each.events / each.sequences, each.last_token_at)
+            for each in running
+            if each.last_token_at > since
+        }
+        steps, took_s = max(
+            [
+                (events - before[0], at - before[1])
+                for each, (events, at) in showing.items()
+                if (before := self._references.get(each))
+            ],
+            default=(0.0, 0.0),
+        )
+        if steps >= tuning.SAMPLE_STEPS / 2:
+            self._learn(self._opened, steps, took_s, round_trips=0)
+            # The count of steps so far was the costs' guess.
+            unshown_s = self._at - self._opened.at - took_s
+            step_s = self.costs.step_s(self.sequences, self.held_tokens)
+            self.steps = self._opened.steps + steps + unshown_s / step_s
+            self._stream_samples += 1
+        elif self._references and not any(
+            events > tuning.SAMPLE_STEPS and each not in self._references
+            for each, (events, _) in showing.items()
+        ):
+            return
+        self._references, self._opened = showing, self.mark()
+
+    def end(self, ticket: Ticket, start: Mark, first_step: float, tokens: float | None) -> None:
+        """Let a request go. `tokens` is the length of its answer, if that is whole."""
+        self._references.pop(ticket, None)
+        if tokens is None:
+            if self.prefills.cancel(ticket):
+                self._references = {}  # Nobody knows how much of the prompt was read.
+            return
+        self._count(self.prefills.read_through(ticket, self._at))
+        if start.stream_samples == self._stream_samples:
+            if (
+                self._at > self._life_sampled_at + tuning.SHORTEST_SURVEY_S
+                or self.costs.samples < 100
+            ):
+                self._life_sampled_at = self._at
+                self._learn(
+                    start, tokens / self.tokens_per_step, self._at - start.at, round_trips=1
+                )
+        elif start.stream_samples and (steps := self.steps - first_step) >= tuning.SAMPLE_STEPS:
+            self._tokens_per_step.append((tokens - 1) / steps)
+            seen = median_low(self._tokens_per_step)
+            self.tokens_per_step = seen if seen > 1.25 else 1.0
+            self._set_token_costs()
+
+    def _grace_s(self, step_s: float) -> float:
+        if not self.costs.samples:
+            return 1.0
+        return max(0.0, self.delay_s) + 3 * step_s
+
+    def _count(self, read: list[Prefill]) -> None:
+        for _, tokens, cached_tokens, _, _ in read:
+            self._prompts += 1
+            self._prefill_tokens += tokens
+            self._attention_pairs += tokens * (cached_tokens + tokens / 2)
+
+    def _learn(self, since: Mark, steps: float, took_s: float, round_trips: int) -> None:
+        if (span_s := self._at - since.at) > 0:
+            work = Work(
+                steps,
+                steps * (self._sequence_s - since.sequence_s) / span_s,
+                steps * (self._held_token_s - since.held_token_s) / span_s,
+                self._prompts - since.prompts,
+                self._prefill_tokens - since.prefill_tokens,
+                self._attention_pairs - since.attention_pairs,
+                round_trips,
+            )
+            self.costs.learn(work, took_s)
+            self._set_token_costs()
+
+    def _set_token_costs(self) -> None:
+        each_s, tokens = self.costs.each_s, self.tokens_per_step
+        self.token_costs = Work(
+            each_s[0] / tokens, each_s[1] / tokens, each_s[2] / tokens, *each_s[3:]
+        )
