@@ -16,7 +16,7 @@ from gateway.replicas.probe import Discovery, Probe
 from gateway.replicas.probing import Probing
 from gateway.settings import Settings, load_settings
 from gateway.tracing import tracer_from
-from policies.replica import Facts, Reading
+from policies.engine import EngineStats, ReplicaInfo
 
 
 @dataclass(slots=True)
@@ -50,14 +50,14 @@ def main(argv: list[str]) -> int:
 
 
 def _admission(settings: Settings) -> Finding:
-    rules = settings.rules
+    config = settings.config
     targets = {
-        "first token": rules.target_ttft_s,
-        "time per token": rules.target_tpot_s,
-        "P99 gap": rules.target_itl_s,
+        "first token": config.target_ttft_s,
+        "time per token": config.target_tpot_s,
+        "P99 gap": config.target_itl_s,
     }
     aims = ", ".join(f"{name} {seconds:g} s" for name, seconds in targets.items() if seconds)
-    queue = f"{rules.order} queue of {rules.queue_size} for up to {rules.queue_max_age_s:g} s"
+    queue = f"{config.order} queue of {config.queue_size} for up to {config.queue_max_age_s:g} s"
     return Finding("settings", f"{queue}; targets: {aims or 'none'}")
 
 
@@ -124,20 +124,20 @@ async def _replica(address: Address, probing: Probing, settings: Settings) -> Fi
             found = await probe.discover()
         except ProbeError as error:
             return Finding(str(address), str(error), passed=False)
-    facts = probe.facts(healthy=True)
+    info = probe.info(healthy=True)
     knee_is_set = bool(address.knee or settings.knee)
     pool_is_set = bool(address.kv_tokens or settings.kv_tokens)
     limits = (
-        f"knee {_figure(facts.knee, knee_is_set)}, KV pool {_figure(facts.kv_tokens, pool_is_set)}"
-        f", context {facts.context_tokens or 'unknown'}"
+        f"knee {_figure(info.knee, knee_is_set)}, KV pool {_figure(info.kv_tokens, pool_is_set)}"
+        f", context {info.context_tokens or 'unknown'}"
     )
     learns = bool(settings.target_ttft or settings.target_tpot)
-    advice = _advice(found, facts, pool_is_set, learns)
+    advice = _advice(found, info, pool_is_set, learns)
     return Finding(
         str(address),
-        f"{found.engine.name} serving {', '.join(facts.models)}",
+        f"{found.engine.name} serving {', '.join(info.models)}",
         details=[limits, _load(found.reading), *(f"note: {line}" for line in advice)],
-        models=facts.models,
+        models=info.models,
     )
 
 
@@ -145,7 +145,7 @@ def _figure(value: int | None, is_set: bool) -> str:
     return "unknown" if value is None else f"{value} ({'set' if is_set else 'discovered'})"
 
 
-def _load(reading: Reading) -> str:
+def _load(reading: EngineStats) -> str:
     share = reading.kv_used_share
     figures = {
         "running": reading.running,
@@ -157,16 +157,16 @@ def _load(reading: Reading) -> str:
     return ", ".join(known) or "load unknown"
 
 
-def _advice(found: Discovery, facts: Facts, pool_is_set: bool, learns: bool) -> list[str]:
+def _advice(found: Discovery, info: ReplicaInfo, pool_is_set: bool, learns: bool) -> list[str]:
     size, advice = found.size, []
-    if not (facts.knee or facts.kv_tokens or learns):
+    if not (info.knee or info.kv_tokens or learns):
         advice.append("Nothing limits it. Add ?knee=N to its URL; `kneegate knee` finds N.")
-    if facts.knee and size.slots and facts.knee > size.slots:
+    if info.knee and size.slots and info.knee > size.slots:
         advice.append(f"It runs {size.slots} at once, so the rest of its knee waits inside it.")
     if size.pool_advice:
         if not pool_is_set:
             advice.append(size.pool_advice)
-    elif facts.kv_tokens and size.kv_tokens and facts.kv_tokens > size.kv_tokens:
+    elif info.kv_tokens and size.kv_tokens and info.kv_tokens > size.kv_tokens:
         advice.append(f"It reports a usable pool of only {size.kv_tokens} tokens.")
     if not found.has_metrics and found.engine.metrics_flag:
         advice.append(f"Start it with {found.engine.metrics_flag} to see its load.")

@@ -8,18 +8,19 @@ import math
 from collections.abc import Callable, Collection, Coroutine
 
 from gateway.ledger import Ledger
-from gateway.ledger.memory import MemoryLedger
 from policies.admission import Admission
 from policies.budgets import arrival_leases
+from policies.config import Config
+from policies.engine import EngineStats, ReplicaInfo
+from policies.lifecycle import Outcome, State
 from policies.refusal import Refused
-from policies.replica import Facts, Reading, Replica
-from policies.rules import Rules
-from policies.ticket import Outcome, Ticket, Usage
+from policies.replica import Replica
+from policies.ticket import Ticket, Usage
 
 
 class Gate:
-    def __init__(self, rules: Rules, ledger: Ledger) -> None:
-        self.admission = Admission(rules, ledger, is_shared=type(ledger) is not MemoryLedger)
+    def __init__(self, config: Config, ledger: Ledger) -> None:
+        self.admission = Admission(config, ledger)
         self.fleet = self.admission.fleet
         self.ledger = ledger
         self.before_deciding: Callable[[], None] = lambda: None
@@ -30,45 +31,44 @@ class Gate:
         self._waiters: dict[Ticket, asyncio.Future[None]] = {}
 
     def admit(self, ticket: Ticket) -> Coroutine[None, None, Replica]:
-        """Wait for a seat, which the caller must then give back with `finish`.
+        """Wait for a replica, which the caller must then give back with `finish`.
 
         If this raises `Refused` or is cancelled, the ticket is already finished.
         """
-        return self._wait_for_seat(ticket, first_try=True)
+        return self._wait_for_replica(ticket, first_try=True)
 
     def readmit(self, ticket: Ticket) -> Coroutine[None, None, Replica]:
         """As `admit`, for a request whose replica failed before it began. It is charged once."""
-        return self._wait_for_seat(ticket, first_try=False)
+        return self._wait_for_replica(ticket, first_try=False)
 
     def progress(self, ticket: Ticket, events: int, now: float) -> None:
         """Count a stream's events that carry output. `now` is the loop's time."""
-        ticket.generated_tokens += events * ticket.tokens_per_event
-        ticket.last_token_at = now
-        if ticket.first_token_at is None:
-            ticket.first_token_at = now
-            self.before_deciding()
-            self.admission.first_token(ticket, now)
-            self._decide()
-
-    def finish(self, ticket: Ticket, outcome: Outcome, usage: Usage | None = None) -> None:
-        """Free the seat and settle the budget. It never waits, and only the first call counts."""
-        self.admission.finish(ticket, outcome, usage, self._now())
+        if ticket.first_token_at is not None:
+            self.admission.progress(ticket, events, now)
+            return
+        self.before_deciding()
+        self.admission.progress(ticket, events, now)
         self._decide()
 
-    def update(self, name: str, facts: Facts, ease_in: bool = False) -> None:
+    def finish(
+        self, ticket: Ticket, outcome: Outcome, usage: Usage | None = None, body_bytes: int = 0
+    ) -> None:
+        """Free its slot and settle the budget. It never waits, and only the first call counts."""
+        self.admission.finish(ticket, outcome, usage, self._now(), body_bytes)
+        self._decide()
+
+    def update(self, name: str, info: ReplicaInfo, ease_in: bool = False) -> None:
         """Add a replica, or say what has changed about it."""
-        self.fleet.update(name, facts, self._now(), ease_in)
-        self.admission.lobby.recall_unplaced()
+        self.admission.update(name, info, self._now(), ease_in)
         self._decide()
 
-    def observe(self, name: str, reading: Reading) -> None:
+    def observe(self, name: str, reading: EngineStats) -> None:
         """Call this about once a second for every replica, with an empty reading if need be."""
         self.admission.observe(name, reading, self._now())
         self._decide()
 
     def remove(self, name: str) -> None:
-        self.fleet.remove(name, self._now())
-        self.admission.lobby.recall_unplaced()
+        self.admission.remove(name, self._now())
         self._decide()
 
     def drain(self) -> None:
@@ -79,33 +79,31 @@ class Gate:
         self.admission.refuse_all(self._now())
         self._decide()
 
-    async def _wait_for_seat(self, ticket: Ticket, first_try: bool) -> Replica:
+    async def _wait_for_replica(self, ticket: Ticket, first_try: bool) -> Replica:
         try:
             if first_try:
                 await self._arrive(ticket)
             else:
-                self.admission.requeue(ticket, self._now(), elsewhere=True)
+                self.admission.requeue(ticket, self._now())
                 self._decide()
             while True:
                 while ticket.waiting:
                     await self._wait(ticket)
                 if ticket.refusal:
                     raise ticket.refusal
-                if not ticket.model:
+                if ticket.state is State.ARRIVING:
                     await self._arrive(ticket)
-                elif await self.ledger.confirm(ticket.id) is None:
+                elif await self.ledger.confirm(ticket.request.id) is None:
                     break
                 else:
-                    self.admission.requeue(ticket, self._now(), elsewhere=False)
+                    self.admission.requeue(ticket, self._now())
                     self._decide()
         except BaseException as error:
             self.finish(
                 ticket, Outcome.REFUSED if isinstance(error, Refused) else Outcome.CANCELLED
             )
             raise
-        assert ticket.replica is not None
-        ticket.admitted_at = self._loop.time()
-        return ticket.replica
+        return self.admission.run(ticket, self._loop.time())
 
     async def _arrive(self, ticket: Ticket) -> None:
         self.admission.arrive(ticket, self._now())
@@ -125,7 +123,7 @@ class Gate:
 
     def _review(self, ticket: Ticket, due: float) -> None:
         if ticket.waiting:
-            self.admission.lobby.review(ticket, max(due, self._now()))
+            self.admission.scheduler.review(ticket, max(due, self._now()))
         self._tell(ticket)
         self._decide()
 
@@ -134,13 +132,13 @@ class Gate:
         self._decide()
 
     def _decide(self) -> None:
-        lobby = self.admission.lobby
-        if not (lobby.waiting_models or lobby.decided):
+        scheduler = self.admission.scheduler
+        if not (scheduler.waiting_models or scheduler.decided):
             return
-        for ticket in lobby.decide(self._loop.time()):
+        for ticket in scheduler.decide(self._loop.time()):
             self._tell(ticket)
-        if self._alarm is None and lobby.wake_at < math.inf:
-            self._alarm = self._loop.call_at(lobby.wake_at, self._wake)
+        if self._alarm is None and scheduler.wake_at < math.inf:
+            self._alarm = self._loop.call_at(scheduler.wake_at, self._wake)
 
     def _wake(self) -> None:
         self._alarm = None

@@ -22,7 +22,7 @@ from gateway.proxy.port import listening
 from gateway.proxy.request_log import RequestLog
 from gateway.replicas.probing import Probing
 from gateway.replicas.watcher import Watcher
-from gateway.setting_types import Endpoint
+from gateway.setting_types import ListenAddress
 from gateway.settings import Settings, load_settings
 
 log = logging.getLogger(__name__)
@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True, slots=True)
 class Gateway:
     settings: Settings
-    endpoint: Endpoint
+    endpoint: ListenAddress
     gate: Gate
     front: Front
     admin: AdminPort
@@ -63,7 +63,7 @@ async def running(
     async with AsyncExitStack() as stack:
         enter = stack.enter_async_context
         ledger = await enter(ledger_for(settings, principals))
-        gate = Gate(settings.rules, ledger)
+        gate = Gate(settings.config, ledger)
         watcher = await enter(Watcher(gate, settings.replicas, Probing.from_settings(settings)))
         recorder = Recorder(gate, fault_reasons=REJECTIONS)
         request_log = RequestLog(descriptor=1) if settings.request_log else None

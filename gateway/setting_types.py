@@ -20,7 +20,7 @@ _COUNT = re.compile(r"\d{1,3}([,_]\d{3})+|\d+")
 _MOST = 10**12
 
 
-class Endpoint(NamedTuple):
+class ListenAddress(NamedTuple):
     host: str
     port: int
 
@@ -31,7 +31,7 @@ class Endpoint(NamedTuple):
     def url(self) -> str:
         """Return where a client on this machine reaches it."""
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
-        return f"http://{Endpoint(host, self.port)}"
+        return f"http://{ListenAddress(host, self.port)}"
 
 
 def parsed_by(parse: Callable[[str], Value]) -> BeforeValidator:
@@ -39,7 +39,7 @@ def parsed_by(parse: Callable[[str], Value]) -> BeforeValidator:
     return BeforeValidator(lambda value: parse(value) if isinstance(value, str) else value)
 
 
-def _endpoint(text: str) -> Endpoint:
+def _endpoint(text: str) -> ListenAddress:
     fix = "give HOST:PORT, such as 127.0.0.1:8080, or 0.0.0.0:8080 for every interface"
     try:
         parts = urlsplit("//" + (f":{text}" if text.isdecimal() else text.removeprefix("http://")))
@@ -48,7 +48,7 @@ def _endpoint(text: str) -> Endpoint:
         raise ValueError(fix) from None
     if port is None or parts.path.strip("/") or parts.query or parts.username is not None:
         raise ValueError(fix)
-    return Endpoint(parts.hostname or "127.0.0.1", port)
+    return ListenAddress(parts.hostname or "127.0.0.1", port)
 
 
 def _count(text: str) -> int:
@@ -121,7 +121,7 @@ def matching(pattern: str, fix: str) -> AfterValidator:
 
 _POSITIVE = at_least(1e-9, "give a value above zero, or leave it unset")
 
-Listen = Annotated[Endpoint, parsed_by(_endpoint)]
+Listen = Annotated[ListenAddress, parsed_by(_endpoint)]
 Count = Annotated[int, parsed_by(_count)]
 PositiveCount = Annotated[Count, _POSITIVE]
 Seconds = Annotated[float, parsed_by(partial(duration, bare_below_s=10_000))]

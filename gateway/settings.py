@@ -37,7 +37,7 @@ from gateway.setting_types import (
     parsed_by,
 )
 from gateway.spelling import meant
-from policies.rules import Order, Rules
+from policies.config import Config, Order
 
 PREFIX = "KNEEGATE_"
 
@@ -118,14 +118,15 @@ class Settings(BaseSettings):
         return (named["init_settings"],)
 
     @property
-    def rules(self) -> Rules:
-        return Rules(
+    def config(self) -> Config:
+        return Config(
             max_new_tokens_clip=self.max_new_tokens_clip,
             queue_size=self.queue_size,
             queue_max_bytes=self.queue_max_bytes,
             queue_max_age_s=self.queue_max_age,
             batch_max_age_s=self.batch_max_age,
             order=self.queue_order or (Order.GOODPUT if self.target_ttft else Order.FCFS),
+            order_is_fixed=self.queue_order is not None,
             target_ttft_s=self.target_ttft,
             target_tpot_s=self.target_tpot,
             target_itl_s=self.target_itl,

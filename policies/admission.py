@@ -1,6 +1,6 @@
-"""A request's way through the gateway: charged, queued, seated on a replica, settled.
+"""The only way in: a request is charged, queued, dispatched to a replica and settled.
 
-Events come in as method calls. After each, `lobby.decide` says whose wait is over.
+Events come in as method calls. After each, `scheduler.decide` says whose wait is over.
 """
 
 from collections.abc import Collection
@@ -8,146 +8,176 @@ from itertools import count
 
 from policies import budgets
 from policies.claims import Counters, Denial, Spend
-from policies.fleet import NO_REPLICA_RETRY_S, Fleet
-from policies.lobby import Lobby
+from policies.config import Config
+from policies.dispatch import Dispatcher
+from policies.engine import EngineStats, ReplicaInfo
+from policies.fleet import Fleet
+from policies.lifecycle import Outcome, State
+from policies.model import NO_REPLICA_RETRY_S
 from policies.placement import eligible
 from policies.refusal import Reason, Refused
-from policies.replica import Reading
-from policies.rules import Rules
-from policies.seating import seat, unseat
+from policies.replica import Replica
+from policies.scheduler import Scheduler
 from policies.slo.expected_harm import ExpectedHarm
-from policies.ticket import Outcome, Ticket, Usage
+from policies.ticket import Ticket, Usage
 
 _SHUTTING_DOWN = "This gateway is shutting down."
 
 
 class Admission:
-    def __init__(self, rules: Rules, counters: Counters, is_shared: bool = False) -> None:
-        self.is_learning = False  # From the first request that has a target.
-        self._is_shared = is_shared
-        self.rules = rules
-        self.fleet = Fleet(rules, counters)
-        self.lobby = Lobby(rules, self.fleet, counters)
+    def __init__(self, config: Config, counters: Counters) -> None:
+        self.config = config
+        self.fleet = Fleet(config, counters)
+        self.dispatcher = Dispatcher(counters)
+        self.scheduler = Scheduler(config, self.fleet, self.dispatcher, counters)
         self.draining = False
+        self.is_learning = False  # From the first request that has a target.
         self._counters = counters
         self._numbers = count()
 
+    # A request's events.
+
     def arrive(self, ticket: Ticket, now: float) -> None:
-        """Charge a new request and seat it or queue it. Raises `Refused`.
+        """Charge a new request, and dispatch or queue it. Raises `Refused`.
 
         One for a model that a loading replica may yet list waits uncharged, and arrives again.
         """
+        request = ticket.request
         if not ticket.deadline:
-            ticket.number = next(self._numbers)
-            ticket.arrived_at = now
-            ticket.review_at = ticket.deadline = now + self.rules.max_age_s(ticket.service_class)
+            ticket.number, ticket.arrived_at = next(self._numbers), now
+            ticket.review_at = ticket.deadline = now + self.config.max_age_s(request.service_class)
         if self.draining:
             raise Refused(Reason.DRAINING, _SHUTTING_DOWN, 1.0)
-        model = self.fleet.model_for(ticket.demand.model, ticket.principal)
+        model = self.fleet.model_for(request.demand.model, request.principal)
         if model is not self.fleet.unknown_model:
-            model.size(ticket)
+            model.take(ticket)
             self._charge(ticket, now)
             if not self.is_learning and (model.by_goodput or any(ticket.targets)):
-                self.is_learning, self.lobby.slo = (
-                    True,
-                    ExpectedHarm(self._counters, self._is_shared),
-                )
-            self.lobby.slo.arrive(ticket, model, now)
-            ticket.tier, ticket.cost = self.lobby.slo.standing(ticket, model, now)
-        if self.lobby.size or not seat(ticket, model, self.lobby.slo, self._counters, now):
+                self.is_learning, self.dispatcher.slo = True, ExpectedHarm(self._counters)
+            self.dispatcher.slo.arrive(ticket, model, now)
+            ticket.tier, ticket.cost = self.dispatcher.slo.standing(ticket, model, now)
+        if not self.scheduler.size and self.dispatcher.dispatch(ticket, model, now):
+            ticket.move(State.DISPATCHED)
+        else:
             self._queue(ticket, now)
 
-    def requeue(self, ticket: Ticket, now: float, elsewhere: bool) -> None:
-        """Give a seated ticket its old place back: another gateway or a failure took the seat."""
-        if ticket.replica and elsewhere:
-            ticket.tried += (ticket.replica,)
-        self._unseat(ticket, None, now)
+    def run(self, ticket: Ticket, now: float) -> Replica:
+        """Take a dispatched request whose lease all gateways agree on."""
+        ticket.move(State.RUNNING)
+        ticket.admitted_at = now
+        return self.dispatcher.replicas[ticket]
+
+    def requeue(self, ticket: Ticket, now: float) -> None:
+        """Give a request its old place back. Raises `Refused`.
+
+        Another gateway took its lease or, if it was running, its replica never began it.
+        """
+        if has_failed := ticket.state is State.RUNNING and ticket.replica:
+            ticket.tried += (has_failed,)
+        self._release(ticket, None, now)
         ticket.admitted_at = None
         serving = self.fleet.models[ticket.model].serving
         if not serving:
             ticket.tried = ()  # It waits for whichever comes back.
-        elif elsewhere and not eligible(ticket, serving):
+        elif has_failed and not eligible(ticket, serving):
             raise Refused(Reason.NO_REPLICA, "No replica could be reached.", NO_REPLICA_RETRY_S)
-        self.lobby.enter(ticket)
+        self.scheduler.enter(ticket)
 
-    def refuse_all(self, now: float) -> None:
-        for model in self.lobby.waiting_models:
-            for ticket in list(model.queue)[::-1]:
-                self.lobby.refuse(ticket, Reason.DRAINING, _SHUTTING_DOWN, now)
+    def progress(self, ticket: Ticket, events: int, now: float) -> None:
+        """Count a stream's events that carry output."""
+        ticket.events += events
+        ticket.last_token_at = now
+        if ticket.first_token_at is None:
+            ticket.first_token_at = now
+            self.dispatcher.first_token(ticket, now)
+
+    def finish(
+        self, ticket: Ticket, outcome: Outcome, usage: Usage | None, now: float, body_bytes: int = 0
+    ) -> None:
+        """Free whatever the request holds, and charge what it used. Only the first call counts.
+
+        `body_bytes` is the size of an unstreamed answer, in case it reported no usage.
+        """
+        if ticket.outcome is not None:
+            return
+        ticket.outcome = outcome
+        if ticket.waiting:
+            self.scheduler.leave(ticket, State.ENDED)
+        else:
+            ticket.move(State.ENDED)
+        output_tokens = None
+        if ticket.admitted_at is not None:
+            model = self.fleet.models[ticket.model]
+            ticket.charged = model.settle(ticket, usage, body_bytes, now - ticket.admitted_at)
+            if outcome is Outcome.COMPLETED:
+                output_tokens = ticket.charged.output_tokens
+        self._release(ticket, output_tokens, now)
+        self.dispatcher.slo.finish(ticket)
+        if (principal := ticket.request.principal).has_budget:
+            lease, used = budgets.budget_lease(ticket), ticket.charged
+            self._counters.resize(lease, budgets.charge(principal, used) if used else [], now)
+            self._counters.release(lease)
 
     def budget_refusal(self, ticket: Ticket, denial: Denial, now: float) -> Refused:
         is_spend = isinstance(denial.claim, Spend)
         drain_s = 0 if is_spend else self.fleet.model_of(ticket).retry_after_s(ticket, now)
         return budgets.refusal(denial, drain_s)
 
-    def first_token(self, ticket: Ticket, now: float) -> None:
-        ticket.first_token_at = now
-        if ticket.replica:
-            self.lobby.slo.first_token(ticket, ticket.replica, now)
-            ticket.replica.first_token(now)
+    # The fleet's events.
 
-    def finish(self, ticket: Ticket, outcome: Outcome, usage: Usage | None, now: float) -> None:
-        """Free whatever the ticket holds, and charge what it used. Only the first call counts."""
-        if ticket.outcome is not None:
-            return
-        ticket.outcome = outcome
-        if ticket.waiting:
-            self.lobby.leave(ticket)
-        used = output_tokens = None
-        if ticket.admitted_at is not None:
-            model = self.fleet.models[ticket.model]
-            used = ticket.charged = model.account(ticket, usage, now - ticket.admitted_at)
-            if outcome is Outcome.COMPLETED:
-                output_tokens = used.output_tokens
-        self._unseat(ticket, output_tokens, now)
-        self.lobby.slo.finish(ticket)
-        if ticket.principal.has_budget:
-            lease = budgets.budget_lease(ticket)
-            self._counters.resize(
-                lease, budgets.charge(ticket.principal, used) if used else [], now
-            )
-            self._counters.release(lease)
+    def update(self, name: str, info: ReplicaInfo, now: float, ease_in: bool = False) -> None:
+        self.fleet.update(name, info, now, ease_in)
+        self.scheduler.recall_unplaced()
 
-    def observe(self, name: str, reading: Reading, now: float) -> None:
+    def remove(self, name: str, now: float) -> None:
+        if replica := self.fleet.remove(name, now):
+            self.dispatcher.slo.remove(replica)
+            self.scheduler.recall_unplaced()
+
+    def observe(self, name: str, stats: EngineStats, now: float) -> None:
         replica = self.fleet.replicas[name]
-        replica.observe(reading, now)
-        self.lobby.slo.observe(
-            replica, map(self.fleet.models.__getitem__, replica.facts.models), now
-        )
+        replica.observe(stats, now)
+        models = map(self.fleet.models.__getitem__, replica.info.models)
+        self.dispatcher.slo.observe(replica, models, now)
 
     def counters_changed(self, counters: Collection[str] | None, now: float) -> None:
         by_counter = self.fleet.by_counter
         changed = by_counter if counters is None else filter(by_counter.__contains__, counters)
         for replica in dict.fromkeys(by_counter[counter] for counter in changed):
-            replica.counters_changed(now)
-        self.lobby.slo.counters_changed(counters, now)
+            replica.take_stock()
+        self.dispatcher.slo.counters_changed(counters, now)
         for counter in [None] if counters is None else counters:
-            self.lobby.resume(counter)
+            self.scheduler.resume(counter)
+
+    def refuse_all(self, now: float) -> None:
+        for model in self.scheduler.waiting_models:
+            for ticket in list(model.queue)[::-1]:
+                self.scheduler.refuse(ticket, Reason.DRAINING, _SHUTTING_DOWN, now)
 
     def _charge(self, ticket: Ticket, now: float) -> None:
         budgets.refuse_if_never_within(ticket)
-        if ticket.principal.has_budget:
+        if ticket.request.principal.has_budget:
             ticket.reserved_tokens = budgets.tokens_to_reserve(ticket)
             lease, spends = budgets.budget_lease(ticket), budgets.reservation(ticket)
             if denial := self._counters.take(lease, spends, now):
                 raise self.budget_refusal(ticket, denial, now)
 
     def _queue(self, ticket: Ticket, now: float) -> None:
-        lobby = self.lobby
-        lobby.enter(ticket)
-        lobby.fill(now)
+        scheduler = self.scheduler
+        scheduler.enter(ticket)
+        scheduler.fill(now)
         if ticket.waiting:
-            lobby.review(ticket, now)
+            scheduler.review(ticket, now)
         if (
             ticket.waiting
-            and (holds := budgets.waiting_holds(ticket.principal))
+            and (holds := budgets.waiting_holds(ticket.request.principal))
             and (denial := self._counters.take(budgets.place_lease(ticket), holds, now))
         ):
             raise self.budget_refusal(ticket, denial, now)
-        lobby.keep_bounds(ticket, now)
+        scheduler.keep_bounds(ticket, now)
 
-    def _unseat(self, ticket: Ticket, output_tokens: int | None, now: float) -> None:
-        unseat(ticket, output_tokens, self.lobby.slo, self._counters, now)
-        if self.lobby.size:
-            for counter in budgets.running_counters(ticket.principal):
-                self.lobby.resume(counter)
+    def _release(self, ticket: Ticket, output_tokens: int | None, now: float) -> None:
+        self.dispatcher.release(ticket, output_tokens, now)
+        if self.scheduler.size:
+            for counter in budgets.running_counters(ticket.request.principal):
+                self.scheduler.resume(counter)

@@ -14,17 +14,17 @@ _DAY_S = 86400.0
 
 
 def budget_lease(ticket: Ticket) -> str:
-    return ticket.id + "/budget"
+    return ticket.request.id + "/budget"
 
 
 def place_lease(ticket: Ticket) -> str:
-    return ticket.id + "/place"
+    return ticket.request.id + "/place"
 
 
 def arrival_leases(ticket: Ticket) -> list[str]:
     """Return the leases that a request may hold before it has a seat."""
-    leases = [budget_lease(ticket)] if ticket.principal.has_budget else []
-    if ticket.principal.max_queued is not None:
+    leases = [budget_lease(ticket)] if ticket.request.principal.has_budget else []
+    if ticket.request.principal.max_queued is not None:
         leases.append(place_lease(ticket))
     return leases
 
@@ -53,26 +53,26 @@ def charge(principal: Principal, used: Usage) -> list[Spend]:
 
 def tokens_to_reserve(ticket: Ticket) -> int:
     """Return the forecast, where the caller's limit says anything and a budget could hold it."""
-    if (budget := ticket.principal.token_budget) is None:
+    if (budget := ticket.request.principal.token_budget) is None:
         return 0
-    tokens = ticket.prompt_tokens + ticket.sequences * ticket.output_tokens
-    if tokens > budget or ticket.demand.max_new_tokens != ticket.limit_tokens:
-        tokens = ticket.prompt_tokens
+    tokens = ticket.size.prompt_tokens + ticket.size.sequences * ticket.size.output_tokens
+    if tokens > budget or ticket.request.demand.max_new_tokens != ticket.size.limit_tokens:
+        tokens = ticket.size.prompt_tokens
     return min(tokens, budget)
 
 
 def reservation(ticket: Ticket) -> list[Spend]:
-    return charge(ticket.principal, Usage(ticket.reserved_tokens, 0))
+    return charge(ticket.request.principal, Usage(ticket.reserved_tokens, 0))
 
 
 def running_holds(ticket: Ticket, counters: Counters, now: float) -> list[Hold]:
     """Return what a request holds of its principal's limits while it runs."""
-    principal = ticket.principal
+    principal = ticket.request.principal
     holds = []
     if limit := principal.max_concurrent:
         holds.append(Hold(f"running:{principal.name}", 1, limit))
     if limit := principal.max_kv_tokens:
-        holds.append(Hold(f"running-kv:{principal.name}", min(ticket.kv_tokens, limit), limit))
+        holds.append(Hold(f"running-kv:{principal.name}", min(ticket.size.kv_tokens, limit), limit))
     if tokens := _tokens_to_commit(ticket):
         room = min(each.capacity + counters.left(each, now) for each in token_spends(principal))
         holds.append(Hold(_committed(principal), tokens, max(0, int(room))))
@@ -86,10 +86,10 @@ def running_counters(principal: Principal) -> list[str]:
 def overdraft(ticket: Ticket, counters: Counters, now: float) -> Refused | None:
     """Refuse a request that its budget cannot cover, with no other left to settle."""
     tokens = _tokens_to_commit(ticket)
-    if not tokens or counters.held(_committed(ticket.principal)):
+    if not tokens or counters.held(_committed(ticket.request.principal)):
         return None
     denials = []
-    for spend in token_spends(ticket.principal):
+    for spend in token_spends(ticket.request.principal):
         left = counters.left(spend, now)
         if tokens > int(spend.capacity + left):
             lacking = max(tokens - spend.capacity, 0) - left
@@ -119,7 +119,7 @@ def refusal(denial: Denial, drain_s: float) -> Refused:
 
 def refuse_if_never_within(ticket: Ticket) -> None:
     """Refuse a request that alone would pass a limit, since no wait would help."""
-    principal, demand = ticket.principal, ticket.demand
+    principal, demand = ticket.request.principal, ticket.request.demand
     exact_tokens = 0 if demand.hidden_context else demand.counted_tokens
     if budget := principal.token_budget:
         if exact_tokens > budget:
@@ -128,7 +128,7 @@ def refuse_if_never_within(ticket: Ticket) -> None:
         if (tokens := _most_spent(ticket, budget)) > 2 * budget:
             raise _too_large(f"could spend {tokens} tokens, over twice your budget of {budget}")
     if limit := principal.max_kv_tokens:
-        tokens = ticket.prompt_tokens * demand.choices + _most_output(ticket, open_tokens=0)
+        tokens = ticket.size.prompt_tokens * demand.choices + _most_output(ticket, open_tokens=0)
         if tokens > limit:
             raise _too_large(f"could hold {tokens} KV tokens, and your max_kv_tokens is {limit}")
 
@@ -144,12 +144,12 @@ def _committed(principal: Principal) -> str:
 
 def _tokens_to_commit(ticket: Ticket) -> int:
     """It is at least one, so that even a request that has reserved it all waits for room."""
-    budget = ticket.principal.token_budget
+    budget = ticket.request.principal.token_budget
     return max(1, _most_spent(ticket, budget) - ticket.reserved_tokens) if budget else 0
 
 
 def _most_spent(ticket: Ticket, budget: int) -> int:
-    return ticket.prompt_tokens + _most_output(ticket, open_tokens=budget)
+    return ticket.size.prompt_tokens + _most_output(ticket, open_tokens=budget)
 
 
 def _most_output(ticket: Ticket, open_tokens: int) -> int:
@@ -157,6 +157,6 @@ def _most_output(ticket: Ticket, open_tokens: int) -> int:
 
     Most clients set no limit or a huge one, and must still be served under a small budget.
     """
-    limit = ticket.limit_tokens
-    last = limit if ticket.demand.forced else min(limit, open_tokens)
-    return (ticket.sequences - 1) * limit + last
+    limit = ticket.size.limit_tokens
+    last = limit if ticket.request.demand.forced else min(limit, open_tokens)
+    return (ticket.size.sequences - 1) * limit + last

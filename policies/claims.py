@@ -49,6 +49,9 @@ class Denial:
 class Counters(Protocol):
     """The fleet's counters as this gateway last knew them. No method waits or does I/O."""
 
+    is_shared: bool
+    """Whether there may be other gateways."""
+
     epoch_s: float
     """Add this to `now` for a time that means the same on every gateway."""
 

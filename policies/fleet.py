@@ -3,41 +3,42 @@
 from dataclasses import replace
 
 from policies.claims import Counters
-from policies.model import NO_REPLICA_RETRY_S as NO_REPLICA_RETRY_S
+from policies.config import Config
+from policies.engine import ReplicaInfo
 from policies.model import Model
 from policies.principal import Principal
 from policies.refusal import Reason, Refused
-from policies.replica import Facts, Replica
-from policies.rules import Rules
+from policies.replica import Replica
 from policies.ticket import Ticket
 
 
 class Fleet:
-    def __init__(self, rules: Rules, counters: Counters) -> None:
+    def __init__(self, config: Config, counters: Counters) -> None:
         self.replicas: dict[str, Replica] = {}
         self.models: dict[str, Model] = {}
-        self.unknown_model = Model("", rules)  # One that a loading replica may serve.
+        self.unknown_model = Model("", config)  # One that a loading replica may serve.
         self.by_counter: dict[str, Replica] = {}
-        self._rules = rules
+        self._config = config
         self._counters = counters
 
-    def update(self, name: str, facts: Facts, now: float, ease_in: bool) -> None:
+    def update(self, name: str, info: ReplicaInfo, now: float, ease_in: bool) -> None:
         replica = self.replicas.get(name)
         if replica is None:
             replica = self.replicas[name] = Replica(name, self._counters, now if ease_in else None)
             self.by_counter |= dict.fromkeys(replica.counter_names, replica)
-        before = replica.facts
-        replica.update(facts, now)
-        if facts != before:
-            self._regroup({*before.models, *facts.models})
+        before = replica.info
+        replica.update(info, now)
+        if info != before:
+            self._regroup({*before.models, *info.models})
 
-    def remove(self, name: str, now: float) -> None:
+    def remove(self, name: str, now: float) -> Replica | None:
         """Forget a replica. What still runs on it ends as usual."""
         if replica := self.replicas.pop(name, None):
             for counter in replica.counter_names:
                 del self.by_counter[counter]
-            self._regroup(set(replica.facts.models))
-            replica.update(replace(replica.facts, draining=True), now)
+            self._regroup(set(replica.info.models))
+            replica.update(replace(replica.info, draining=True), now)
+        return replica
 
     def model_of(self, ticket: Ticket) -> Model:
         return self.models[ticket.model] if ticket.model else self.unknown_model
@@ -50,13 +51,13 @@ class Fleet:
         if not name or principal.models is None or name in principal.models:
             if model:
                 return model
-            if not self.models or not all(each.facts.models for each in self.replicas.values()):
+            if not self.models or not all(each.info.models for each in self.replicas.values()):
                 return self.unknown_model
         raise Refused(Reason.UNKNOWN_MODEL, "No such model is served to you: see /v1/models.")
 
     def _only_model(self) -> Model | None:
         """An engine lists its base model first, and takes that where a request names none."""
-        names = {each.facts.models[0] for each in self.replicas.values() if each.facts.models}
+        names = {each.info.models[0] for each in self.replicas.values() if each.info.models}
         names = names or set(self.models)
         return self.models[names.pop()] if len(names) == 1 else None
 
@@ -64,6 +65,6 @@ class Fleet:
         # A model outlives its replicas: its callers get 503 through a redeployment, not 404.
         for name in sorted(names):
             if name not in self.models:
-                self.models[name] = Model(name, self._rules)
-            replicas = [each for each in self.replicas.values() if name in each.facts.models]
+                self.models[name] = Model(name, self._config)
+            replicas = [each for each in self.replicas.values() if name in each.info.models]
             self.models[name].set_replicas(replicas)

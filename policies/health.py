@@ -16,9 +16,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 
+from policies.engine import EngineStats
 from policies.fleet import Fleet
 from policies.placement import eligible
-from policies.replica import Reading, Replica
+from policies.replica import Replica
 from policies.ticket import Ticket
 
 QUIET_S = 4.0
@@ -65,13 +66,13 @@ class Load:
 
 def has_stand_in(replica: Replica, fleet: Fleet) -> bool:
     """Whether each of its models has another replica that serves it now."""
-    serving = (fleet.models[name].serving for name in replica.facts.models)
+    serving = (fleet.models[name].serving for name in replica.info.models)
     return all(any(each is not replica for each in replicas) for replicas in serving)
 
 
 def can_move(ticket: Ticket, fleet: Fleet) -> bool:
     others = eligible(ticket, fleet.models[ticket.model].serving)
-    return any(replica is not ticket.replica for replica in others)
+    return any(replica.name != ticket.replica for replica in others)
 
 
 class Health:
@@ -91,7 +92,7 @@ class Health:
         self._first_failed_at = math.inf
         self._fell_at = self._next_canary_at = self._counted_at = -math.inf
         self._takes_canaries = True
-        self._reading = Reading()
+        self._reading = EngineStats()
 
     @property
     def usable(self) -> bool:
@@ -123,8 +124,8 @@ class Health:
         if self.on_probation:
             self._fall(Ailment.FAILING, now)
 
-    def observe(self, reading: Reading, slots: int | None, now: float) -> None:
-        if reading == Reading():
+    def observe(self, reading: EngineStats, slots: int | None, now: float) -> None:
+        if reading == EngineStats():
             return
         before, self._reading = self._reading, reading
         if reading.steps_total is not None:
@@ -209,12 +210,13 @@ class Health:
             return False
         if counts_steps or self._goes_by_heartbeat:
             return True
-        unstreamed = sum(not ticket.demand.streamed for ticket in load.tickets)
+        unstreamed = sum(not ticket.request.demand.streamed for ticket in load.tickets)
         may_be_full = unstreamed + load.other_requests >= load.slots
         excused = [
             ticket
             for ticket, seconds in silent_s.items()
-            if not ticket.demand.streamed and seconds < self._quiet_s + _answer_s(ticket, load)
+            if not ticket.request.demand.streamed
+            and seconds < self._quiet_s + _answer_s(ticket, load)
         ]
         if excused and may_be_full:
             return False
@@ -244,7 +246,7 @@ def _steady_output_at(tickets: Sequence[Ticket]) -> float:
     return max(times, default=-math.inf)
 
 
-def _has_moved(before: Reading, after: Reading) -> bool:
+def _has_moved(before: EngineStats, after: EngineStats) -> bool:
     totals: list[tuple[float | None, float | None]] = [
         (before.steps_total, after.steps_total),
         (before.prompt_tokens_total, after.prompt_tokens_total),
@@ -255,7 +257,7 @@ def _has_moved(before: Reading, after: Reading) -> bool:
     return any(old is not None and new is not None and new > old for old, new in totals)
 
 
-def _decodes_with_room(before: Reading, after: Reading, slots: int | None) -> bool:
+def _decodes_with_room(before: EngineStats, after: EngineStats, slots: int | None) -> bool:
     if after.steps_total is None or after.running is None or after.waiting != 0:
         return False
     decodes = after.generated_tokens_total != before.generated_tokens_total
@@ -263,10 +265,10 @@ def _decodes_with_room(before: Reading, after: Reading, slots: int | None) -> bo
 
 
 def _prefill_s(ticket: Ticket, load: Load) -> float:
-    return ticket.prompt_tokens / load.slowest_prefill_tokens_per_s
+    return ticket.size.prompt_tokens / load.slowest_prefill_tokens_per_s
 
 
 def _answer_s(ticket: Ticket, load: Load) -> float:
-    limit = ticket.demand.max_new_tokens
+    limit = ticket.request.demand.max_new_tokens
     decode_s = math.inf if limit is None else limit / SLOWEST_DECODE_TOKENS_PER_S
     return _prefill_s(ticket, load) + decode_s

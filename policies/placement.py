@@ -27,9 +27,9 @@ def eligible(ticket: Ticket, replicas: list[Replica]) -> list[Replica]:
         replicas = [
             replica
             for replica in replicas
-            if replica not in ticket.tried
-            and ticket.only_replica in (None, replica.name)
-            and replica.longest_tokens >= ticket.context_tokens
+            if replica.name not in ticket.tried
+            and ticket.request.only_replica in (None, replica.name)
+            and replica.longest_tokens >= ticket.size.context_tokens
         ]
     return replicas
 
@@ -49,42 +49,44 @@ class Placement:
 
         The score is the prompt tokens to read, times the streams that reading them stalls.
         """
-        tokens = ticket.kv_tokens
+        tokens = ticket.size.kv_tokens
         replicas = eligible(ticket, self.serving)
         if len(replicas) > _COMPARED:
             replicas = self._sample(ticket, replicas)
         offers = []
         for replica in replicas:
             if replica.room_tokens >= tokens:
-                cached = replica.shadow.cached_tokens(ticket)
-                cost = ticket.prompt_tokens - cached * (1 - _CACHED_TOKEN_COST)
+                cached = replica.prefix_index.cached_tokens(ticket)
+                cost = ticket.size.prompt_tokens - cached * (1 - _CACHED_TOKEN_COST)
                 offers.append(Offer(cost * replica.crowding, replica, cached))
         offers.sort(key=_score)
         return offers
 
     def best_cached_tokens(self, ticket: Ticket) -> int:
         holders = self.serving if len(self.serving) <= _COMPARED else self._holder(ticket)
-        return max([replica.shadow.cached_tokens(ticket) for replica in holders], default=0)
+        return max([replica.prefix_index.cached_tokens(ticket) for replica in holders], default=0)
 
     def note(self, ticket: Ticket, replica: Replica) -> None:
         if len(self.serving) > _COMPARED:
-            self._last_sent.update(dict.fromkeys(ticket.demand.prefix, replica))
+            self._last_sent.update(dict.fromkeys(ticket.request.demand.prefix, replica))
             if len(self._last_sent) > _MOST_BLOCKS:
                 self._last_sent = dict(islice(self._last_sent.items(), _MOST_BLOCKS // 2, None))
 
     def _sample(self, ticket: Ticket, replicas: list[Replica]) -> list[Replica]:
         self._turn += 1
         sample = _window(replicas, self._turn)
-        if all(replica.room_tokens < ticket.kv_tokens for replica in sample):
-            sample = [replica for replica in replicas if replica.room_tokens >= ticket.kv_tokens]
+        if all(replica.room_tokens < ticket.size.kv_tokens for replica in sample):
+            sample = [
+                replica for replica in replicas if replica.room_tokens >= ticket.size.kv_tokens
+            ]
             sample = _window(sample, self._turn) if len(sample) > _SAMPLED else sample
         return sample + eligible(ticket, self._holder(ticket))
 
     def _holder(self, ticket: Ticket) -> list[Replica]:
-        prefix, last_sent = ticket.demand.prefix, self._last_sent
+        prefix, last_sent = ticket.request.demand.prefix, self._last_sent
         known = bisect_left(prefix, True, key=lambda block: block not in last_sent)
         holder = last_sent[prefix[known - 1]] if known else None
-        return [holder] if holder and ticket.model in holder.facts.models else []
+        return [holder] if holder and ticket.model in holder.info.models else []
 
 
 def _window(replicas: list[Replica], turn: int) -> list[Replica]:

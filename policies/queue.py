@@ -47,7 +47,7 @@ class Queue:
         lane = self.lanes.setdefault(_lane_key(ticket), Lane())
         insort(lane.tickets, ticket, key=_standing)
         self._size += 1
-        self.waiting_by_principal[ticket.principal.name] += 1
+        self.waiting_by_principal[ticket.request.principal.name] += 1
         if lane.tickets[0] is ticket:
             self._rank(lane)
 
@@ -93,9 +93,11 @@ class Queue:
     def last_of_whoever_has_most(self, newcomer: Ticket) -> Ticket:
         """Return who leaves a full queue, so that one principal cannot fill it for all."""
         waiting = self.waiting_by_principal
-        name = max([newcomer.principal.name, *waiting], key=waiting.__getitem__)
+        name = max([newcomer.request.principal.name, *waiting], key=waiting.__getitem__)
         lasts = [lane.tickets[-1] for key, lane in self.lanes.items() if key[0] == name]
-        return max(lasts, key=lambda last: (last.service_class is ServiceClass.BATCH, last.number))
+        return max(
+            lasts, key=lambda last: (last.request.service_class is ServiceClass.BATCH, last.number)
+        )
 
     def lane_of(self, ticket: Ticket) -> Lane:
         return self.lanes[_lane_key(ticket)]
@@ -104,19 +106,19 @@ class Queue:
         """Count the forecast as served, before the ticket is removed."""
         self.lane_of(ticket).moved_at = now
         if self.fair:
-            name = ticket.principal.name
+            name = ticket.request.principal.name
             self._served_floor = self._served[name] = self._served_by(name)
             self.count_service(
-                ticket, ticket.prompt_tokens, ticket.output_tokens * ticket.sequences
+                ticket, ticket.size.prompt_tokens, ticket.size.output_tokens * ticket.size.sequences
             )
 
     def count_service(self, ticket: Ticket, prompt_tokens: int, output_tokens: int) -> None:
         """Add to what a principal was served, or with negative counts correct a forecast."""
-        name = ticket.principal.name
+        name = ticket.request.principal.name
         if name not in self._served:
             return
         cost = prompt_tokens + _OUTPUT_TOKEN_COST * output_tokens
-        self._served[name] += cost / ticket.principal.weight
+        self._served[name] += cost / ticket.request.principal.weight
         for service_class, tier in _KINDS:
             if (lane := self.lanes.get((name, service_class, tier))) and lane.rank:
                 self._rank(lane)
@@ -127,10 +129,10 @@ class Queue:
 
     def _rank(self, lane: Lane) -> None:
         head = lane.tickets[0]
-        served = self._served_by(head.principal.name) if self.fair else 0.0
+        served = self._served_by(head.request.principal.name) if self.fair else 0.0
         lane.rank = (
             head.tier,
-            head.service_class is ServiceClass.BATCH,
+            head.request.service_class is ServiceClass.BATCH,
             served,
             head.cost,
             head.number,
@@ -148,5 +150,5 @@ class Queue:
 
 def _lane_key(ticket: Ticket) -> tuple[str, ServiceClass, object]:
     tier = ticket.tier
-    kind = (tier, ticket.only_replica, ticket.tried) if ticket.is_confined else tier
-    return ticket.principal.name, ticket.service_class, kind
+    kind = (tier, ticket.request.only_replica, ticket.tried) if ticket.is_confined else tier
+    return ticket.request.principal.name, ticket.request.service_class, kind

@@ -1,15 +1,15 @@
 """One replica as admission sees it: its limits, what runs on it, and the room that is left."""
 
 import math
-from dataclasses import dataclass
 from operator import attrgetter
 
 from policies.claims import Claim, Counters, Hold
+from policies.engine import EngineStats, ReplicaInfo
+from policies.kv.pool import KvPool
+from policies.kv.prefix_index import PrefixIndex
 from policies.limit import Limit
 from policies.other_traffic import OtherTraffic
-from policies.pool import Pool
 from policies.queue import Queue
-from policies.shadow import Shadow
 from policies.slots import Slots
 from policies.ticket import Ticket
 
@@ -17,51 +17,21 @@ _EASE_IN_S = 10.0
 _FULL_POOL_SHARE = 0.8
 
 
-@dataclass(frozen=True, slots=True)
-class Facts:
-    """What configuration and discovery say of a replica. None is unknown."""
-
-    models: tuple[str, ...] = ()
-    healthy: bool = False
-    draining: bool = False
-    knee: int | None = None  # The configured knee, else the engine's own slot count.
-    kv_tokens: int | None = None
-    kv_tokens_is_set: bool = False  # By the operator.
-    block_tokens: int = 1
-    context_tokens: int | None = None
-    kv_spare_share: float = 0.0  # Left unplanned, where a full pool fails requests outright.
-
-
-@dataclass(frozen=True, slots=True)
-class Reading:
-    """What a replica reported of its load. None is unknown."""
-
-    running: int | None = None
-    waiting: int | None = None
-    kv_used_share: float | None = None
-    retractions_total: int | None = None
-    prefix_hit_tokens_total: int | None = None
-    prefix_query_tokens_total: int | None = None
-    steps_total: int | None = None  # This and the next two move whatever the streams show.
-    prompt_tokens_total: int | None = None
-    generated_tokens_total: int | None = None
-
-
 class Replica:
     def __init__(self, name: str, counters: Counters, eased_from: float | None = None) -> None:
         self.name = name
-        self.facts = Facts()
-        self.reading = Reading()
+        self.info = ReplicaInfo()
+        self.stats = EngineStats()
         self.retractions = 0  # Since this gateway first read it.
         self.running: dict[Ticket, None] = {}  # In order of admission.
-        self.pool = Pool(name, counters)
-        self.shadow = Shadow()
+        self.pool = KvPool(name, counters)
+        self.prefix_index = PrefixIndex()
         self.obstacle = Limit.NONE  # What SLO admission last had against a request.
         self.queues: dict[str, Queue] = {}  # Those of the models that it serves.
         self.learned_knee: float | None = None  # For requests of the present mix.
         self.slot_counter = f"slots:{name}"
 
-        # Placement reads these for every replica, so `_take_stock` keeps them ready.
+        # Placement reads these for every replica, so `take_stock` keeps them ready.
         self.in_flight = 0  # From all gateways.
         self.room_tokens = 0.0  # The largest forecast that it takes now.
         self.crowding = 0.0
@@ -82,11 +52,11 @@ class Replica:
 
     @property
     def slots(self) -> int | None:
-        return min(filter(None, (self.facts.knee, self._slots.count)), default=None)
+        return min(filter(None, (self.info.knee, self._slots.count)), default=None)
 
     @property
     def serving(self) -> bool:
-        return self.facts.healthy and not self.facts.draining
+        return self.info.healthy and not self.info.draining
 
     @property
     def forecast_tokens(self) -> int:
@@ -95,85 +65,82 @@ class Replica:
 
     @property
     def longest_tokens(self) -> float:
-        return min(self.facts.context_tokens or math.inf, self.facts.kv_tokens or math.inf)
+        return min(self.info.context_tokens or math.inf, self.info.kv_tokens or math.inf)
 
     @property
     def limit(self) -> Limit:
         """Return what keeps the next waiting request off this replica."""
         heads = [lane.tickets[0] for queue in self.queues.values() if (lane := queue.next_lane())]
-        return self.limit_on(max(heads, key=attrgetter("kv_tokens"))) if heads else Limit.NONE
+        return self.limit_on(max(heads, key=attrgetter("size.kv_tokens"))) if heads else Limit.NONE
 
     def limit_on(self, ticket: Ticket) -> Limit:
         if not self._has_slot:
             full = self._knee and self._counters.room(self.slot_counter, self._knee) <= 0
             return Limit.KNEE if full else Limit.OTHER_TRAFFIC
-        return Limit.KV_POOL if ticket.kv_tokens > self.pool.room_tokens else self.obstacle
+        return Limit.KV_POOL if ticket.size.kv_tokens > self.pool.room_tokens else self.obstacle
 
-    def update(self, facts: Facts, now: float) -> None:
-        self.facts = facts
-        plannable = 1 - facts.kv_spare_share
-        self.pool.is_capped = facts.kv_tokens_is_set
-        self.pool.reported_tokens = facts.kv_tokens and math.ceil(facts.kv_tokens * plannable)
-        self.pool.block_tokens = facts.block_tokens
-        if self._eased_from is not None and not facts.healthy:
+    def update(self, info: ReplicaInfo, now: float) -> None:
+        self.info = info
+        plannable = 1 - info.kv_spare_share
+        self.pool.is_capped = info.kv_tokens_is_set
+        self.pool.reported_tokens = info.kv_tokens and math.ceil(info.kv_tokens * plannable)
+        self.pool.block_tokens = info.block_tokens
+        if self._eased_from is not None and not info.healthy:
             self._eased_from = now
         self._set_knee(now)
-        self._take_stock()
+        self.take_stock()
 
-    def observe(self, reading: Reading, now: float) -> None:
-        self.reading = reading
-        gauges = reading.running, reading.waiting, reading.kv_used_share
+    def observe(self, stats: EngineStats, now: float) -> None:
+        self.stats = stats
+        gauges = stats.running, stats.waiting, stats.kv_used_share
         self._other_traffic.observe(gauges, self._known_sequences)
-        if reading.running is not None:
-            sequences = reading.running + (reading.waiting or 0)
+        if stats.running is not None:
+            sequences = stats.running + (stats.waiting or 0)
             requests = sequences - self._counters.held(self._choices_counter)
             self._counters.note_use(self.slot_counter, requests, now)
-        retractions = self._increase("retractions", reading.retractions_total) or 0
+        retractions = self._increase("retractions", stats.retractions_total) or 0
         self.retractions += retractions
         self.pool.note_retractions(retractions, now)
-        if (hit_tokens := self._increase("hits", reading.prefix_hit_tokens_total)) is not None:
-            self.shadow.check(hit_tokens)
-            self.pool.shares_prefixes = self.shadow.believed and self._totals["hits"] > 0
-        if reading.kv_used_share and reading.running:
-            own = sum(ticket.sequences for ticket in self.running)
+        if (hit_tokens := self._increase("hits", stats.prefix_hit_tokens_total)) is not None:
+            self.prefix_index.check(hit_tokens)
+            self.pool.shares_prefixes = self.prefix_index.believed and self._totals["hits"] > 0
+        if stats.kv_used_share and stats.running:
+            own = sum(ticket.size.sequences for ticket in self.running)
             everybody = self._known_sequences + self._other_traffic.sequences
             # Requests that wait inside the engine hold nothing.
-            counted = reading.running + (reading.waiting or 0)
-            self.pool.note_use(reading.kv_used_share, own / max(1, everybody) * counted / reading.running)
-        has_kv_room = (reading.kv_used_share or 0) < _FULL_POOL_SHARE
-        self._slots.observe(reading.running, reading.waiting if has_kv_room else 0, now)
+            counted = stats.running + (stats.waiting or 0)
+            self.pool.note_use(
+                stats.kv_used_share, own / max(1, everybody) * counted / stats.running
+            )
+        has_kv_room = (stats.kv_used_share or 0) < _FULL_POOL_SHARE
+        self._slots.observe(stats.running, stats.waiting if has_kv_room else 0, now)
         self._set_knee(now)
         self.pool.reforecast(now, always=True)
-        self._take_stock()
+        self.take_stock()
 
     def claims(self, ticket: Ticket) -> list[Claim]:
         claims: list[Claim] = [Hold(self.slot_counter, 1, self._knee), self.pool.claim(ticket)]
-        if ticket.sequences > 1:
-            claims.append(Hold(self._choices_counter, ticket.sequences - 1))
+        if ticket.size.sequences > 1:
+            claims.append(Hold(self._choices_counter, ticket.size.sequences - 1))
         return claims
 
-    def seat(self, ticket: Ticket, now: float) -> None:
+    def add(self, ticket: Ticket) -> None:
         self.running[ticket] = None
         self.pool.add(ticket)
-        self.shadow.send(ticket, self.facts.kv_tokens)
-        self._take_stock()
+        self.prefix_index.send(ticket, self.info.kv_tokens)
+        self.take_stock()
 
     def first_token(self, now: float) -> None:
         if self._is_awaited:  # Its progress counts from here on, which may make room.
             self.pool.reforecast(now, always=True)
-            self._take_stock()
+            self.take_stock()
 
-    def unseat(self, ticket: Ticket, output_tokens: int | None, now: float) -> None:
+    def remove(self, ticket: Ticket, output_tokens: int | None, now: float) -> None:
         del self.running[ticket]
         self.pool.remove(ticket, now, self._is_awaited)
-        if output_tokens is not None:
-            self.shadow.release(ticket, self.facts.kv_tokens)
-        elif ticket.first_token_at is None:
-            self.shadow.take_back(ticket)
-        self._take_stock()
-
-    def counters_changed(self, now: float) -> None:
-        self._take_stock()
+        was_read = output_tokens is not None or ticket.first_token_at is not None
+        self.prefix_index.release(ticket, self.info.kv_tokens, was_read)
+        self.take_stock()
 
     @property
     def _is_awaited(self) -> bool:
@@ -184,7 +151,7 @@ class Replica:
     def _known_sequences(self) -> int:
         return self.in_flight + self._counters.held(self._choices_counter)
 
-    def _take_stock(self) -> None:
+    def take_stock(self) -> None:
         self.in_flight = self._counters.held(self.slot_counter)
         self._other_traffic.note_known(self._known_sequences)
         knee, others = self._knee, self._other_traffic.sequences

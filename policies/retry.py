@@ -32,9 +32,9 @@ class Departures:
 
 def _stay(ticket: Ticket, usual_s: float, now: float) -> tuple[float, float]:
     start = now if ticket.admitted_at is None else ticket.admitted_at
-    generated = int(ticket.generated_tokens) // ticket.sequences
+    generated = int(ticket.generated_tokens) // ticket.size.sequences
     if ticket.first_token_at is not None and generated > 1:
         token_s = (ticket.last_token_at - ticket.first_token_at) / (generated - 1)
-        return start, now + token_s * (ticket.lengths.expect(0.5, generated) - generated)
+        return start, now + token_s * (ticket.size.lengths.expect(0.5, generated) - generated)
     # Nothing shows its progress. Once it outlasts the usual, it may take as long again.
     return start, start + usual_s if now < start + usual_s else now + (now - start)

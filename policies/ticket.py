@@ -1,39 +1,31 @@
-"""A request as admission sees it: what it asks for, and how far it has come."""
+"""A request on its way through admission. Only the policies write to it."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from enum import IntEnum, StrEnum
-from typing import TYPE_CHECKING
+from enum import IntEnum
+from typing import NamedTuple
 
-from policies.lengths import NO_ANSWER, AnswerLengths
+from policies.kv.lengths import NO_ANSWER, AnswerLengths
+from policies.lifecycle import MOVES, Outcome, State
 from policies.limit import Limit
-from policies.principal import Principal, ServiceClass
 from policies.refusal import Refused
+from policies.request import Request
 from policies.targets import NO_TARGETS, Targets
 
-if TYPE_CHECKING:
-    from policies.replica import Replica
+
+class Size(NamedTuple):
+    """A request in tokens, as its model forecasts it."""
+
+    sequences: int = 1
+    prompt_tokens: int = 0
+    limit_tokens: int = 0  # The most that one sequence is taken to generate.
+    output_tokens: int = 0  # For one sequence.
+    kv_tokens: int = 0  # For the whole request.
+    context_tokens: float = 0  # What its replica must hold, if some cannot.
+    tokens_per_event: float = 1.0
+    lengths: AnswerLengths = NO_ANSWER
 
 
-@dataclass(slots=True)
-class Demand:
-    """The size of a request. Prompt figures are totals over all of its prompts."""
-
-    model: str | None
-    max_new_tokens: int | None  # For each sequence. None: no limit given. 0: embeddings.
-    streamed: bool
-    counted_tokens: int = 0  # Token ids, or text that a tokenizer has counted.
-    text_bytes: int = 0  # Text that nobody has counted, in UTF-8.
-    messages: int = 0  # Each is wrapped in a chat template.
-    media_items: int = 0
-    hidden_context: bool = False  # The engine adds to the prompt or cuts it in ways unseen.
-    exact_longest_prompt: int = 0  # In tokens, where the engine cannot count fewer.
-    prompts: int = 1
-    choices: int = 1
-    forced: bool = False  # It will run to its limit, as with `ignore_eos`.
-    body_bytes: int = 0
-    prefix: Sequence[int] = ()  # `fingerprint` of the first prompt, in the order it is read.
-    prefix_bytes: int = 0  # The length of what was fingerprinted; a token id takes four bytes.
+_UNSIZED = Size()
 
 
 @dataclass(slots=True)
@@ -43,13 +35,6 @@ class Usage:
     prompt_tokens: int
     output_tokens: int
     cached_tokens: int | None = None
-
-
-class Outcome(StrEnum):
-    COMPLETED = "completed"
-    CANCELLED = "cancelled"  # The caller left.
-    FAILED = "failed"  # The replica broke off or answered with an error.
-    REFUSED = "refused"
 
 
 class Tier(IntEnum):
@@ -64,59 +49,59 @@ class Tier(IntEnum):
 
 @dataclass(slots=True, eq=False)
 class Ticket:
-    id: str  # Unique within this gateway.
-    principal: Principal
-    demand: Demand
-    service_class: ServiceClass = ServiceClass.INTERACTIVE
-    only_replica: str | None = None  # Set for a request that builds on one replica's state.
+    request: Request
+    state: State = State.ARRIVING
 
-    # Admission fills in the rest.
+    # From its arrival.
+    number: int = 0
+    arrived_at: float = 0.0
     model: str = ""
     targets: Targets = NO_TARGETS
-    lengths: AnswerLengths = NO_ANSWER
-    number: int = 0
-    sequences: int = 1
-    prompt_tokens: int = 0
-    limit_tokens: int = 0  # The most that one sequence is taken to generate.
-    output_tokens: int = 0  # The forecast for one sequence.
-    kv_tokens: int = 0  # The forecast for the whole request.
+    size: Size = _UNSIZED
     reserved_tokens: int = 0  # Of its principal's token budgets.
-    context_tokens: float = 0  # What its replica must hold, if some cannot.
-    arrived_at: float = 0.0
+
+    # While it waits.
     deadline: float = 0.0
-    review_at: float = 0.0  # When to look at it again, if it still waits.
+    review_at: float = 0.0  # When to look at it again.
     tier: Tier = Tier.FIRST
     cost: int = 0  # Orders it within its tier.
-    waiting: bool = False
     held_by: Limit = Limit.NONE  # What last kept it waiting.
-    refusal: Refused | None = None
-    replica: "Replica | None" = None
-    tried: tuple["Replica", ...] = ()
-    cached_tokens: int = 0  # Expected in the replica's cache.
-    shadow_mark: float = 0.0
+
+    # On a replica.
+    replica: str | None = None
+    tried: tuple[str, ...] = ()
+    expected_cached_tokens: int = 0
     admitted_at: float | None = None
     first_token_at: float | None = None
     last_token_at: float = 0.0
-    tokens_per_event: float = 1.0
-    generated_tokens: float = 0  # Seen so far, over all sequences.
-    charged: Usage | None = None  # What it cost in the end.
+    events: int = 0  # Those that carried output, over all sequences.
+
+    # At its end.
+    refusal: Refused | None = None
+    charged: Usage | None = None
     outcome: Outcome | None = None
+
+    def move(self, state: State) -> None:
+        assert state in MOVES[self.state], f"{self.state.name} cannot become {state.name}"
+        self.state = state
+
+    @property
+    def waiting(self) -> bool:
+        return self.state is State.WAITING
 
     @property
     def is_confined(self) -> bool:
         """Whether some of its model's replicas are of no use to it."""
-        return bool(self.tried or self.only_replica or self.context_tokens)
+        return bool(self.tried or self.request.only_replica or self.size.context_tokens)
 
     @property
-    def shown_tokens(self) -> int:
+    def generated_tokens(self) -> int:
         """Return the output that its events stand for, and no more than it could have had."""
-        tokens, limit = round(self.generated_tokens), self.demand.max_new_tokens
-        events = round(self.events)
-        return min(tokens, max(events, limit * self.sequences)) if limit else tokens
-
-    @property
-    def events(self) -> float:
-        return self.generated_tokens / self.tokens_per_event
+        tokens, limit = (
+            int(self.events * self.size.tokens_per_event),
+            self.request.demand.max_new_tokens,
+        )
+        return min(tokens, max(self.events, limit * self.size.sequences)) if limit else tokens
 
     def is_aged(self, now: float) -> bool:
         """Whether it has used up half of the time that it may wait."""

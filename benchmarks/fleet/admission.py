@@ -18,10 +18,12 @@ from aiohttp import web
 from benchmarks.commands.running import print_header, print_row
 from gateway.gate import Gate
 from gateway.ledger.opening import open_ledger
+from policies.config import Config
+from policies.engine import ReplicaInfo
+from policies.lifecycle import Outcome
 from policies.principal import Principal
-from policies.replica import Facts
-from policies.rules import Rules
-from policies.ticket import Demand, Outcome, Ticket, Usage
+from policies.request import Demand, Request
+from policies.ticket import Ticket, Usage
 from tests.support.fleets import bearer, fleet
 from tests.support.gateways import gateway_process
 from tests.support.redis import RedisServer
@@ -88,10 +90,10 @@ async def cost(server, gateways, together, admissions=3000):
 
     async def user(gate, name):
         for number in range(admissions // together):
-            ticket = Ticket(f"{name}/{number}", principal, Demand("m", 100, False, 500))
+            ticket = Ticket(Request(f"{name}/{number}", principal, Demand("m", 100, False, 500)))
             await gate.admit(ticket)
             gate.finish(ticket, Outcome.COMPLETED, Usage(500, 50))
-            while together == 1 and gate.ledger.untold:  # Let the settlement go by itself.
+            while together == 1 and gate.ledger.deltas:  # Let the settlement go by itself.
                 await asyncio.sleep(0.001)
 
     def cpu_s():
@@ -102,8 +104,8 @@ async def cost(server, gateways, together, admissions=3000):
         gates = []
         for _ in range(gateways):
             opening = open_ledger(server.url, f"cost{gateways}x{together}", 10)
-            gates.append(Gate(Rules(), await stack.enter_async_context(opening)))
-            gates[-1].update("r", Facts(("m",), healthy=True, knee=1000, kv_tokens=10**7))
+            gates.append(Gate(Config(), await stack.enter_async_context(opening)))
+            gates[-1].update("r", ReplicaInfo(("m",), healthy=True, knee=1000, kv_tokens=10**7))
         before = cpu_s()
         await asyncio.gather(*(user(gates[0], name) for name in range(together)))
         return [

@@ -18,14 +18,14 @@ from gateway.loadtest.runs import Run
 from gateway.loadtest.traces import read_schedule
 from gateway.loadtest.workloads import Lengths, Traffic, closed_loop, generate, poisson
 from gateway.simulator.profile import PROFILES
+from policies.config import Config
 from policies.principal import Principal
-from policies.rules import Rules
 from tests.support.redis import RedisServer
 
 L4, A100 = PROFILES["l4-qwen3-8b"], PROFILES["a100-qwen3-8b"]
 TARGETS = Targets(ttft_s=2, tpot_s=0.1)
 KNEEGATE = with_targets(TARGETS)
-RULES = KNEEGATE.rules
+CONFIG = KNEEGATE.config
 SEEDS = [1, 2, 3, 4, 5]  # Defaults were chosen on 101 to 104.
 
 
@@ -64,7 +64,7 @@ def light_load(data: Path, seed: int) -> Iterator[Figure]:
 
 def cliff(data: Path, seed: int) -> Iterator[Figure]:
     """The trace is fixed, so the seed only jitters the steps."""
-    front = Gateways(replace(RULES, queue_max_age_s=300))
+    front = Gateways(replace(CONFIG, queue_max_age_s=300))
     for spacing_s, at_most_s in ((2.5, 0.878), (2.0, 4)):
         requests = read_schedule(data / "serq_short_base.csv", spacing_s=spacing_s)
         records = replay(requests, [replace(A100, jitter=0.02)], front, seed=seed).records
@@ -78,7 +78,7 @@ def pacing(data: Path, seed: int) -> Iterator[Figure]:
     requests = closed_loop(generate([0] * 128, [UNIFORM], seed), users=32)
     paced, unpaced = (
         replay(requests, [replace(L4, jitter=0.02)], front, seed=seed).summary
-        for front in (Gateways(Rules(target_itl_s=0.25), knee=32), NoGateway())
+        for front in (Gateways(Config(target_itl_s=0.25), knee=32), NoGateway())
     )
     yield Figure("P99 gap, ms", 1000 * paced.total.gap_s.p99, at_most=250)
     yield Figure("output ÷ unpaced", paced.output_tokens_per_s / unpaced.output_tokens_per_s, 0.93)
@@ -88,7 +88,7 @@ def loose_limits(data: Path, seed: int) -> Iterator[Figure]:
     """Without targets, so that only the pool binds."""
     truthful = generate([0] * 1200, [Traffic(Lengths(800, 0.5), Lengths(177, 0.5))], seed)
     loose, exact = (
-        replay(closed_loop(requests, users=80), [L4] * 2, Gateways(Rules(queue_max_age_s=300)))
+        replay(closed_loop(requests, users=80), [L4] * 2, Gateways(Config(queue_max_age_s=300)))
         for requests in (undeclared(truthful), truthful)
     )
     ratio = loose.summary.output_tokens_per_s / exact.summary.output_tokens_per_s

@@ -30,24 +30,24 @@ Row = tuple[Sequence[str], float | None]
 
 _NOT_OF_A_REPLICA = (Limit.NONE, Limit.PRINCIPAL, Limit.NO_REPLICA)
 _OF_A_REPLICA: dict[str, tuple[str, Callable[[Replica], float | None]]] = {
-    "replica_up": ("1 if the replica answers.", lambda r: r.facts.healthy),
-    "replica_draining": ("1 if it takes no new requests.", lambda r: r.facts.draining),
+    "replica_up": ("1 if the replica answers.", lambda r: r.info.healthy),
+    "replica_draining": ("1 if it takes no new requests.", lambda r: r.info.draining),
     "replica_in_flight": ("Slots taken by all gateways.", lambda r: r.in_flight),
-    "replica_knee": ("Configured knee, else the engine's slots.", lambda r: r.facts.knee),
+    "replica_knee": ("Configured knee, else the engine's slots.", lambda r: r.info.knee),
     "replica_learned_knee": ("Requests it can run on target.", lambda r: r.learned_knee),
-    "replica_kv_pool_tokens": ("Size of the KV pool.", lambda r: r.facts.kv_tokens),
+    "replica_kv_pool_tokens": ("Size of the KV pool.", lambda r: r.info.kv_tokens),
     "replica_kv_forecast_tokens": ("Forecast peak of KV use.", lambda r: r.forecast_tokens),
     "replica_kv_used_tokens": ("KV use that the engine reports.", kv_used_tokens),
-    "replica_kv_used_ratio": ("Share of the pool in use.", lambda r: r.reading.kv_used_share),
-    "replica_engine_running": ("Requests the engine runs.", lambda r: r.reading.running),
-    "replica_engine_waiting": ("Requests in the engine's queue.", lambda r: r.reading.waiting),
+    "replica_kv_used_ratio": ("Share of the pool in use.", lambda r: r.stats.kv_used_share),
+    "replica_engine_running": ("Requests the engine runs.", lambda r: r.stats.running),
+    "replica_engine_waiting": ("Requests in the engine's queue.", lambda r: r.stats.waiting),
     "replica_prefix_hit_tokens_total": (
         "Prompt tokens found in the engine's prefix cache.",
-        lambda r: r.reading.prefix_hit_tokens_total,
+        lambda r: r.stats.prefix_hit_tokens_total,
     ),
     "replica_prefix_query_tokens_total": (
         "Prompt tokens looked up in the engine's prefix cache.",
-        lambda r: r.reading.prefix_query_tokens_total,
+        lambda r: r.stats.prefix_query_tokens_total,
     ),
 }
 
@@ -117,7 +117,10 @@ class FleetCollector:
             "Requests waiting in this gateway.",
             ["model", "class"],
             [
-                ([model.name, each], sum(t.service_class is each for t in waiting_for(model)))
+                (
+                    [model.name, each],
+                    sum(t.request.service_class is each for t in waiting_for(model)),
+                )
                 for model in models
                 for each in ServiceClass
             ],
@@ -189,7 +192,7 @@ class FleetCollector:
             "queue_bytes",
             "Bytes of the bodies that wait.",
             [],
-            [([], parts.gate.admission.lobby.body_bytes)],
+            [([], parts.gate.admission.scheduler.body_bytes)],
         )
 
 

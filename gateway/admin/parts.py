@@ -25,7 +25,7 @@ class Parts:
     @property
     def models(self) -> list[Model]:
         """Return base models and those in use. A fleet may list thousands of idle adapters."""
-        shown = {name for each in self.replicas for name in each.facts.models[:1]}
+        shown = {name for each in self.replicas for name in each.info.models[:1]}
         shown.update(self.recorder.models)
         return [
             each for each in self.gate.fleet.models.values() if each.name in shown or each.queue
@@ -37,7 +37,8 @@ class Parts:
 
     def replicas_needed(self, model: Model) -> float | None:
         """Without targets nothing says how much a replica can take."""
-        return model.replicas_needed if self.gate.admission.rules.learning else None
+        is_known = model.by_goodput or any(model.targets)
+        return model.replicas_needed or 0.0 if is_known else None
 
     def unserved_models(self) -> list[str]:
         """Say which models the principals file names in vain, once any model is known."""
@@ -60,10 +61,10 @@ def longest_wait_s(model: Model, now: float) -> float:
 
 
 def known_retractions(replica: Replica) -> int | None:
-    known = replica.retractions or replica.reading.retractions_total is not None
+    known = replica.retractions or replica.stats.retractions_total is not None
     return replica.retractions if known else None
 
 
 def kv_used_tokens(replica: Replica) -> int | None:
-    share, pool_tokens = replica.reading.kv_used_share, replica.facts.kv_tokens
+    share, pool_tokens = replica.stats.kv_used_share, replica.info.kv_tokens
     return None if share is None or pool_tokens is None else round(share * pool_tokens)

@@ -8,11 +8,11 @@ from gateway.admin.histogram import quantile
 from gateway.admin.parts import Parts, waiting_for
 from gateway.admin.recorder import GAP_BOUNDS_S, NO_MODEL, WAIT_BOUNDS_S, ModelRecord, Tally
 from policies.diagnosis.symptoms import Harm, Service
+from policies.lifecycle import Outcome
 from policies.limit import Limit
 from policies.model import Model
 from policies.principal import ServiceClass
 from policies.replica import Replica
-from policies.ticket import Outcome
 
 INTERVAL_S = 1.0
 _KEPT = 131  # Two minutes, and the seconds over which the first rate is taken.
@@ -134,10 +134,10 @@ class Recent:
             self._work[replica.name] = last if last and last[0] == work else (work, now)
 
     def _work_of(self, replica: Replica) -> Work | None:
-        reading, running = replica.reading, replica.running
+        reading, running = replica.stats, replica.running
         counters = reading.steps_total, reading.prompt_tokens_total, reading.generated_tokens_total
         counts_work = any(each is not None for each in counters)
-        if not any(counts_work or ticket.demand.streamed for ticket in running):
+        if not any(counts_work or ticket.request.demand.streamed for ticket in running):
             return None
         answers = self._parts.recorder.answers.get(replica.name)
         return *counters, answers, max(ticket.last_token_at for ticket in running)
@@ -153,9 +153,9 @@ def sample_model(model: Model, record: ModelRecord) -> ModelSample:
     held_by = Counter(each.held_by for each in waiting if each.held_by is not Limit.NONE)
     return ModelSample(
         len(waiting),
-        {ticket.service_class for ticket in waiting},
+        {ticket.request.service_class for ticket in waiting},
         limits or Counter(limit for limit, _ in held_by.most_common(1)),
-        sum(replica.reading.waiting or 0 for replica in model.serving),
+        sum(replica.stats.waiting or 0 for replica in model.serving),
         record.outcomes.copy(),
         record.good,
         record.output_tokens,

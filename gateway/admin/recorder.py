@@ -8,11 +8,12 @@ from gateway.admin.histogram import Histogram
 from gateway.gate import Gate
 from policies.diagnosis.causes import ENGINE_REFUSED, UNKNOWN_KEY
 from policies.diagnosis.symptoms import Fate, Harm
+from policies.lateness import delayed_by, ended_on_target, patience_s
+from policies.lifecycle import Outcome
 from policies.limit import Limit
 from policies.principal import Principal, ServiceClass
 from policies.refusal import Reason
-from policies.rules import Rules
-from policies.ticket import Outcome, Ticket, Usage
+from policies.ticket import Ticket
 
 UNLISTED = "(unlisted)"
 UNIDENTIFIED = "(unidentified)"
@@ -29,7 +30,6 @@ FORECAST_BOUNDS = (0.05, 0.1, 0.25, 0.5, 0.75, 0.9, 1, 1.1, 1.25, 1.5, 2, 4)
 
 _OTHERS = "(others)"
 _HARMS_KEPT = 50
-_PATIENCE_S = 2.0  # Without a target: a caller who leaves sooner has just changed its mind.
 _FOR_LACK_OF_ROOM = (Reason.QUEUE_FULL, Reason.QUEUE_TIMEOUT, Reason.OVERLOADED)
 _NOT_THE_CALLERS_DOING = (Reason.NO_REPLICA, Reason.DRAINING, "uploads_full")
 
@@ -83,7 +83,6 @@ class Recorder:
         self.callers: defaultdict[Caller, CallerRecord] = defaultdict(CallerRecord)
         self.answers = defaultdict[str, int](int)  # Completed, by replica.
         self.tally = Tally()
-        self._rules = gate.admission.rules
 
     def take_tally(self) -> Tally:
         """Return the tally so far, cut down to a size that is cheap to keep, and start anew."""
@@ -97,14 +96,14 @@ class Recorder:
     def admitted(self, ticket: Ticket) -> None:
         assert ticket.admitted_at is not None
         waited_s = ticket.admitted_at - ticket.arrived_at
-        self.models[ticket.model].queue_times[ticket.service_class].observe(waited_s)
+        self.models[ticket.model].queue_times[ticket.request.service_class].observe(waited_s)
         record = self.callers[caller_of(ticket)]
         record.admitted += 1
         record.queue_time_s += waited_s
 
     def first_token(self, ticket: Ticket) -> None:
         assert ticket.first_token_at is not None
-        histogram = self.models[ticket.model].first_tokens[ticket.service_class]
+        histogram = self.models[ticket.model].first_tokens[ticket.request.service_class]
         histogram.observe(ticket.first_token_at - ticket.arrived_at)
 
     def gaps(self, ticket: Ticket) -> Histogram:
@@ -135,8 +134,8 @@ class Recorder:
             self._failed(ticket, status, replica)
         elif ticket.outcome is Outcome.CANCELLED:
             unanswered_s = now - (ticket.last_token_at or ticket.arrived_at)
-            if unanswered_s > _patience_s(self._rules):
-                self._harm(Fate.ABANDONED, delayed_by(ticket, self._rules, now), ticket)
+            if unanswered_s > patience_s(ticket):
+                self._harm(Fate.ABANDONED, delayed_by(ticket, now), ticket)
         if (used := ticket.charged) is None:
             return
         caller = self.callers[caller_of(ticket)]
@@ -147,17 +146,17 @@ class Recorder:
             return
         if replica:
             self.answers[replica] += 1
-        if _on_target(ticket, used, self._rules, now):
+        if ended_on_target(ticket, used, now):
             model.good += 1
             caller.good += 1
             self.tally.served[ticket.model] += 1
         else:
-            self._harm(Fate.LATE, delayed_by(ticket, self._rules, now), ticket)
-        if ticket.kv_tokens:
-            held_tokens = used.prompt_tokens * ticket.demand.choices + used.output_tokens
-            model.forecast_errors.observe(held_tokens / ticket.kv_tokens)
-        if ticket.demand.max_new_tokens:
-            asked_tokens = ticket.limit_tokens * ticket.sequences
+            self._harm(Fate.LATE, delayed_by(ticket, now), ticket)
+        if ticket.size.kv_tokens:
+            held_tokens = used.prompt_tokens * ticket.request.demand.choices + used.output_tokens
+            model.forecast_errors.observe(held_tokens / ticket.size.kv_tokens)
+        if ticket.request.demand.max_new_tokens:
+            asked_tokens = ticket.size.limit_tokens * ticket.size.sequences
             caller.asked_tokens += asked_tokens
             caller.unused_tokens += max(0, asked_tokens - used.output_tokens)
 
@@ -175,37 +174,10 @@ class Recorder:
         self.tally.harms[model][Harm(fate, cause, principal)] += 1
 
 
-def delayed_by(ticket: Ticket, rules: Rules, now: float) -> Limit:
-    """Return what held a request that came late, if its wait was a large part of that."""
-    if ticket.service_class is ServiceClass.BATCH and ticket.admitted_at is not None:
-        return Limit.NONE
-    waited_s = (ticket.admitted_at or now) - ticket.arrived_at
-    return ticket.held_by if waited_s > _patience_s(rules) / 2 else Limit.NONE
-
-
-def _patience_s(rules: Rules) -> float:
-    return rules.target_ttft_s or _PATIENCE_S
-
-
 def caller_of(whose: Ticket | Principal) -> Caller:
     """Names that came in a header share one label, or callers could mint series at will."""
-    principal = whose.principal if isinstance(whose, Ticket) else whose
-    return principal.name if principal.listed else UNLISTED, whose.service_class
-
-
-def _on_target(ticket: Ticket, used: Usage, rules: Rules, now: float) -> bool:
-    # Batch work is meant to wait, so only its tokens are judged.
-    ttft_s = None if ticket.service_class is ServiceClass.BATCH else rules.target_ttft_s
-    tpot_s = rules.target_tpot_s
-    later_tokens = max(0, used.output_tokens / ticket.sequences - 1)
-    started_at = ticket.first_token_at or ticket.admitted_at or now
-    if ttft_s and started_at - ticket.arrived_at > ttft_s:
-        return False
-    if not tpot_s:
-        return True
-    if ticket.first_token_at is not None:
-        return not later_tokens or ticket.last_token_at - started_at <= tpot_s * later_tokens
-    # An unstreamed answer shows no first token, so it is held to the two targets together.
-    if ttft_s:
-        return now - ticket.arrived_at <= ttft_s + tpot_s * later_tokens
-    return not later_tokens or now - started_at <= tpot_s * (later_tokens + 1)
+    if isinstance(whose, Ticket):
+        principal, service_class = whose.request.principal, whose.request.service_class
+    else:
+        principal, service_class = whose, whose.service_class
+    return principal.name if principal.listed else UNLISTED, service_class

@@ -22,7 +22,7 @@ from gateway.errors import UsageError
 from gateway.gate import Gate
 from gateway.principals import Principals
 from gateway.replicas.watcher import Watcher
-from gateway.setting_types import Endpoint
+from gateway.setting_types import ListenAddress
 from gateway.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -44,7 +44,7 @@ _HEADERS = {
 class AdminPort:
     """Serves inside `async with`. Set `ready` to False to have load balancers look elsewhere."""
 
-    endpoint: Endpoint
+    endpoint: ListenAddress
 
     def __init__(
         self,

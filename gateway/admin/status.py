@@ -9,8 +9,8 @@ from gateway.admin.recent import Recent
 from gateway.admin.recorder import Caller, CallerRecord
 from gateway.admin.symptoms import findings
 from policies.diagnosis import Finding
+from policies.lifecycle import Outcome
 from policies.replica import Replica
-from policies.ticket import Outcome
 
 Document = dict[str, Any]
 
@@ -27,7 +27,7 @@ def status(parts: Parts, recent: Recent, now: float) -> Document:
         "finding": finding,
         "other_findings": other_findings,
         "problems": _problems(parts),
-        "order": settings.rules.order,
+        "order": settings.config.order,
         "targets": {
             "ttft_s": settings.target_ttft,
             "tpot_s": settings.target_tpot,
@@ -35,7 +35,7 @@ def status(parts: Parts, recent: Recent, now: float) -> Document:
         },
         "redis": redis if settings.redis_url else None,
         "running": sum(len(replica.running) for replica in parts.replicas),
-        "waiting": parts.gate.admission.lobby.size,
+        "waiting": parts.gate.admission.scheduler.size,
         "replicas": [_replica(each, parts, recent) for each in parts.replicas],
         "queues": [
             {
@@ -81,15 +81,15 @@ def _replica(replica: Replica, parts: Parts, recent: Recent) -> Document:
         "state": watched.state,
         "problem": watched.problem,
         "drained_by_hand": watched.drained_by_hand,
-        "models": replica.facts.models,
+        "models": replica.info.models,
         "in_flight": replica.in_flight,
-        "knee": replica.facts.knee,
+        "knee": replica.info.knee,
         "learned_knee": replica.learned_knee,
         "limit": replica.limit,
-        "kv_pool_tokens": replica.facts.kv_tokens,
+        "kv_pool_tokens": replica.info.kv_tokens,
         "kv_forecast_tokens": replica.forecast_tokens,
         "kv_used_tokens": kv_used_tokens(replica),
-        "engine_waiting": replica.reading.waiting,
+        "engine_waiting": replica.stats.waiting,
         "retractions_last_minute": recent.retractions(replica.name) if retractions_known else None,
     }
 

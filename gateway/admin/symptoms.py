@@ -1,6 +1,5 @@
 """Gathers what the diagnosis needs, from the recent samples and the gateway as it is now."""
 
-import math
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -10,15 +9,15 @@ from statistics import fmean
 
 from gateway.admin.parts import Parts, waiting_for
 from gateway.admin.recent import Recent, sample_model
-from gateway.admin.recorder import GAP_BOUNDS_S, NO_MODEL, caller_of, delayed_by
+from gateway.admin.recorder import GAP_BOUNDS_S, NO_MODEL, caller_of
 from gateway.replicas.watch import State
 from policies.diagnosis import Finding, diagnose
 from policies.diagnosis.symptoms import Fate, GatewaySymptoms, Harm, ModelSymptoms, Service
+from policies.lateness import delayed_by, is_overdue
 from policies.limit import Limit
 from policies.model import Model
 from policies.principal import ServiceClass
-from policies.rules import Rules
-from policies.ticket import Ticket
+from policies.targets import Targets
 
 _MOMENT = 5  # Samples. A limit comes and goes with each request, so this many are looked at.
 _SILENT_S = 5.0
@@ -28,7 +27,7 @@ def findings(parts: Parts, recent: Recent, now: float) -> list[Finding]:
     models = {}
     for model in parts.models:
         service = recent.latest(model.name)
-        service.harms.update(_overdue(model, parts.gate.admission.rules, now))
+        service.harms.update(_overdue(model, now))
         # A model that has lost all its replicas may have been retired, until someone asks for it.
         if model.replicas or model.queue or service.harms:
             models[model.name] = _of_model(model, service, parts, recent, now)
@@ -39,7 +38,7 @@ def _of_gateway(parts: Parts, recent: Recent) -> GatewaySymptoms:
     down = {
         name: watch.problem or "it has not answered yet"
         for name, watch in parts.watcher.replicas.items()
-        if watch.state in (State.DOWN, State.STARTING) and not watch.replica.facts.draining
+        if watch.state in (State.DOWN, State.STARTING) and not watch.replica.info.draining
     }
     return GatewaySymptoms(
         serving=sum(replica.serving for replica in parts.replicas),
@@ -59,19 +58,19 @@ def _of_model(
     limits = Counter(chain.from_iterable(each.limits.elements() for each in seen))
     classes = Counter(chain.from_iterable(each.waiting_classes for each in seen))
     gaps = list(map(sub, seen[-1].counts["token_gap"], seen[0].counts["token_gap"]))
-    shares = [each.reading.kv_used_share for each in model.serving]
+    shares = [each.stats.kv_used_share for each in model.serving]
     known_shares = [share for share in shares if share is not None]
     # One that has never answered lists no model, and may be this model's.
-    replicas = [*model.replicas, *(each for each in parts.replicas if not each.facts.models)]
+    replicas = [*model.replicas, *(each for each in parts.replicas if not each.info.models)]
     silent_s = max(_SILENT_S, 3 * parts.settings.probe_interval)  # Counters move only when read.
     return ModelSymptoms(
         serving=len(model.serving),
         service=service,
-        down=sum(not (each.facts.healthy or each.facts.draining) for each in replicas),
-        drained=sum(each.facts.draining for each in model.replicas),
+        down=sum(not (each.info.healthy or each.info.draining) for each in replicas),
+        drained=sum(each.info.draining for each in model.replicas),
         silent=[each.name for each in model.serving if recent.silence_s(each, now) > silent_s],
         producing=any(gaps) or seen[-1].output_tokens > seen[0].output_tokens,
-        slow_tokens=_are_slow(gaps, service, parts),
+        slow_tokens=_are_slow(gaps, service, model.targets),
         waiting=Counter(caller_of(ticket)[0] for ticket in waiting_for(model)),
         # An interactive request that is caught passing through a batch queue does not count.
         only_batch_waits=classes[ServiceClass.BATCH] > 2 * classes[ServiceClass.INTERACTIVE],
@@ -79,28 +78,18 @@ def _of_model(
         retractions_per_minute=sum(recent.retractions(each.name) for each in model.replicas),
         engine_waiting=min(each.engine_waiting for each in seen),
         kv_used_share=fmean(known_shares) if known_shares else None,
-        targets_set=parts.gate.admission.rules.learning,
+        targets_set=any(model.targets),
     )
 
 
-def _overdue(model: Model, rules: Rules, now: float) -> Iterator[Harm]:
-    """Yield the open requests that can no longer be on target for want of a first token."""
+def _overdue(model: Model, now: float) -> Iterator[Harm]:
     running = (ticket for replica in model.replicas for ticket in replica.running)
-    for ticket in chain(waiting_for(model), running) if rules.target_ttft_s else ():
-        is_due = ticket.first_token_at is None and ticket.service_class is not ServiceClass.BATCH
-        if is_due and ticket.model == model.name and now > _due_at(ticket, rules):
-            yield Harm(Fate.LATE, delayed_by(ticket, rules, now), caller_of(ticket)[0])
+    for ticket in chain(waiting_for(model), running):
+        if ticket.model == model.name and is_overdue(ticket, now):
+            yield Harm(Fate.LATE, delayed_by(ticket, now), caller_of(ticket)[0])
 
 
-def _due_at(ticket: Ticket, rules: Rules) -> float:
-    """An unstreamed answer that runs shows nothing until its end."""
-    due_at = ticket.arrived_at + (rules.target_ttft_s or math.inf)
-    if ticket.waiting or ticket.demand.streamed:
-        return due_at
-    return due_at + (rules.target_tpot_s or math.inf) * (ticket.demand.max_new_tokens or math.inf)
-
-
-def _are_slow(gaps: Sequence[int], service: Service, parts: Parts) -> bool:
+def _are_slow(gaps: Sequence[int], service: Service, targets: Targets) -> bool:
     """Long streams may be late for minutes before one ends and is counted."""
 
     def share_above(target_s: float | None) -> float:
@@ -108,5 +97,5 @@ def _are_slow(gaps: Sequence[int], service: Service, parts: Parts) -> bool:
         return sum(longer) / (sum(gaps) or 1)
 
     # An event may carry several tokens, so answers that end on target overrule the gaps.
-    slow = not service.served and share_above(parts.settings.target_tpot) > 0.5
-    return slow or share_above(parts.settings.target_itl) > 0.01
+    slow = not service.served and share_above(targets.tpot_s) > 0.5
+    return slow or share_above(targets.itl_s) > 0.01

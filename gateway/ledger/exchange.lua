@@ -19,15 +19,15 @@ local call = redis.call
 
 local time = call('TIME')
 local now = time[1] + time[2] / 1e6
-local news = {gateway = gateway, sequence = sequence, now = now, posts = message.posts}
+local update = {gateway = gateway, sequence = sequence, now = now, posts = message.posts}
 
 if message.clock and math.abs(now - message.clock) > STEP_S then
   return cjson.encode({gateway = gateway, sequence = sequence, now = now, wrong_clock = true})
 end
 
 local function tell(part, name, value)
-  news[part] = news[part] or {}
-  news[part][name] = value
+  update[part] = update[part] or {}
+  update[part][name] = value
 end
 
 local function add(field, change)
@@ -99,7 +99,7 @@ if join then
     call('SADD', flags_key, flag)
     tell('flags', flag, true)
   end
-  news.joined = epoch
+  update.joined = epoch
 elseif last ~= sequence - 1 then
   return redis.error_reply('Redis has lost this gateway, or took it for dead')
 end
@@ -118,12 +118,12 @@ if message.renew then
   end
   call('HSET', fleet, 'deadlines', cjson.encode(deadlines), 'time', now)
   call('EXPIRE', fleet, math.ceil(latest - now + SPARE_S))
-  news.longest_lease_s = message.renew.longest_lease_s
+  update.longest_lease_s = message.renew.longest_lease_s
 end
 
 if message.terms then
   call('SET', terms_key .. gateway, cjson.encode(message.terms), 'EX', DAY_S)
-  news.terms = message.terms
+  update.terms = message.terms
 elseif message.renew then
   call('EXPIRE', terms_key .. gateway, DAY_S)
 end
@@ -158,7 +158,7 @@ if message.scan then
   local prefix = fleet .. ':debt:'
   local page = call('SCAN', message.scan, 'MATCH', prefix .. '*', 'COUNT', SCAN_KEYS)
   for _, key in ipairs(page[2]) do debt_of(string.sub(key, #prefix + 1)) end
-  news.scan = page[1]
+  update.scan = page[1]
 end
 for counter, spend in pairs(spends) do charge(counter, spend[1], spend[2]) end
 for _, debt in pairs(debts) do debt[1] = math.max(0, debt[1]) end
@@ -211,15 +211,15 @@ for counter in pairs(changed) do
 end
 if join or next(spends) then
   call('SET', receipt_key, cjson.encode({sequence, spends}), 'EX', DAY_S)
-  news.spends = spends
+  update.spends = spends
 end
-if next(debts) then news.debts = debts end
+if next(debts) then update.debts = debts end
 
 for flag, raised in pairs(message.flags or {}) do
   call(raised and 'SADD' or 'SREM', flags_key, flag)
   tell('flags', flag, raised)
 end
-if message.renew or news.flags then call('EXPIRE', flags_key, 7 * DAY_S) end
+if message.renew or update.flags then call('EXPIRE', flags_key, 7 * DAY_S) end
 
 for key, note in pairs(message.notes or {}) do
   call('SET', fleet .. ':note:' .. key, note[1], 'EX', note[2])
@@ -228,11 +228,11 @@ for _, key in ipairs(message.recalls or {}) do
   tell('recalled', key, call('GET', fleet .. ':note:' .. key) or nil)
 end
 
-if news.gone then
-  dismiss(news.gone)
-  if news.gone[gateway] then call('DEL', receipt_key, terms_key .. gateway) end
+if update.gone then
+  dismiss(update.gone)
+  if update.gone[gateway] then call('DEL', receipt_key, terms_key .. gateway) end
 end
-call('PUBLISH', channel, cjson.encode(news))
+call('PUBLISH', channel, cjson.encode(update))
 if not join then return nil end
 
 local holdings, flags, terms = {}, {}, {}
@@ -241,5 +241,5 @@ for member in pairs(cjson.decode(call('HGET', fleet, 'deadlines'))) do
 end
 each_holding(function(holder, counter, amount) holdings[holder][counter] = amount end)
 for _, flag in ipairs(call('SMEMBERS', flags_key)) do flags[flag] = true end
-news.snapshot = {holdings = holdings, flags = flags, terms = terms}
-return cjson.encode(news)
+update.snapshot = {holdings = holdings, flags = flags, terms = terms}
+return cjson.encode(update)

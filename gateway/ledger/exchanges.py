@@ -1,17 +1,17 @@
-"""A gateway's side of the talk with Redis, without I/O: what to say, and what news means.
+"""A gateway's side of the talk with Redis, without I/O: what to say, and what update means.
 
 One exchange is under way at a time, so under load each carries many requests. Whatever goes
 wrong, the cure is the same: a new connection, and a join that states everything afresh.
 """
 
 from gateway.ledger.agreement import Terms, differences
+from gateway.ledger.deltas import Take
 from gateway.ledger.memory import add
-from gateway.ledger.messages import Join, LinkError, Message, News, Snapshot
-from gateway.ledger.reminders import Reminders
+from gateway.ledger.messages import Join, LinkError, Message, Snapshot, Update
+from gateway.ledger.resync import Resync
 from gateway.ledger.roll_call import RollCall
 from gateway.ledger.shared import SharedLedger
 from gateway.ledger.store import Saved
-from gateway.ledger.untold import Take
 from policies.claims import Denial
 
 _FORGET_EVERY_S = 30.0
@@ -33,27 +33,27 @@ class Exchanges:
         self._terms: Terms = {}
         self._terms_due = self._stepped = False
         self._cursor: str | None = "0"  # Over the debts in Redis, until all have been heard.
-        self._reminders = Reminders()
+        self._resync = Resync()
         self._renewal_due = self._leaving = False
         self._forgot_at = 0.0
 
     def next_message(self, now: float) -> Message | None:
-        ledger, untold = self._ledger, self._ledger.untold
-        if self.asked_at is not None or (self.joined and not (self._renewal_due or untold)):
+        ledger, deltas = self._ledger, self._ledger.deltas
+        if self.asked_at is not None or (self.joined and not (self._renewal_due or deltas)):
             return None
         join = None if self.joined else self._join(now)
         self._sequence += 1
-        self._asked, self.asked_at = list(untold.takes.values()), now
-        message = untold.message(self._id, self._sequence, ledger.ranks, ledger.limit_on)
+        self._asked, self.asked_at = list(deltas.takes.values()), now
+        message = deltas.message(self._id, self._sequence, ledger.ranks, ledger.limit_on)
         if join:
             message["join"] = join
         if ledger.epoch:
             message["clock"] = now + ledger.epoch_s
         if self._terms and (join or self._terms_due):
             message["terms"], self._terms_due = dict(self._terms), False
-        if self._reminders:
+        if self._resync:
             taken = [condition[0] for take in message["takes"] for condition in take]
-            message["reminders"] = self._reminders.next([*message["spends"], *taken], now)
+            message["reminders"] = self._resync.next([*message["spends"], *taken], now)
         if join or self._renewal_due:
             self._renewal_due = False
             if self._cursor:
@@ -67,7 +67,7 @@ class Exchanges:
 
     def restore(self, saved: Saved, now: float) -> None:
         self._ledger.saved = saved
-        self._reminders.recall(saved.debts, now)
+        self._resync.recall(saved.debts, now)
 
     def state_terms(self, terms: Terms) -> None:
         self._terms, self._terms_due = terms, True
@@ -76,33 +76,33 @@ class Exchanges:
         self._leaving = self._renewal_due = True
         self._ledger.touched.set()
 
-    def hear(self, news: News, now: float) -> None:
+    def hear(self, update: Update, now: float) -> None:
         ledger, peers = self._ledger, self._ledger.peers
-        if "wrong_clock" in news:
-            self._stepped |= self._read_clock(news["now"], now) > _STEP_S
+        if "wrong_clock" in update:
+            self._stepped |= self._read_clock(update["now"], now) > _STEP_S
             raise LinkError("its clock has stepped" if self._stepped else "the answer came late")
-        snapshot = news.get("snapshot")
+        snapshot = update.get("snapshot")
         if not (snapshot or self.joined):
             return  # The snapshot will include it.
-        if news["gateway"] != self._id:
-            if "joined" in news:
-                self._welcome(news["gateway"], news["joined"], now)
-            changed = self._roll_call.hear(news, now)
-        elif snapshot or "joined" not in news:
+        if update["gateway"] != self._id:
+            if "joined" in update:
+                self._welcome(update["gateway"], update["joined"], now)
+            changed = self._roll_call.hear(update, now)
+        elif snapshot or "joined" not in update:
             if snapshot:
-                self._start_from(snapshot, news["joined"], now)
-            changed = self._take_answer(news, now)
+                self._start_from(snapshot, update["joined"], now)
+            changed = self._take_answer(update, now)
         else:
             return  # Our own join, heard a second time.
-        for counter, (told, refill_per_s) in news.get("debts", {}).items():
+        for counter, (told, refill_per_s) in update.get("debts", {}).items():
             ledger.set_debt(counter, told, refill_per_s, now)
-        for name, raised in news.get("flags", {}).items():
-            if name not in ledger.untold.flags:
+        for name, raised in update.get("flags", {}).items():
+            if name not in ledger.deltas.flags:
                 (ledger.flags.add if raised else ledger.flags.discard)(name)
-        if gone := news.get("gone"):
+        if gone := update.get("gone"):
             changed += self._roll_call.dismiss(gone, now)
             self.joined = not (self._leaving and self._id in gone)
-        if self._renewal_due or ledger.untold:
+        if self._renewal_due or ledger.deltas:
             ledger.touched.set()
         if not ledger.shares:
             ledger.gateways = len(peers.by_id) + 1
@@ -127,7 +127,7 @@ class Exchanges:
         """The connection is lost."""
         ledger = self._ledger
         self.asked_at = None
-        self._reminders.unanswered()
+        self._resync.unanswered()
         if not self.joined:
             return
         self.joined = False
@@ -156,10 +156,10 @@ class Exchanges:
         ledger = self._ledger
         if ledger.degraded:
             ledger.forget_refilled(now)
-        ledger.untold.holds = ledger.own_holds()
-        ledger.untold.posts = set(ledger.ranks)
+        ledger.deltas.holds = ledger.own_holds()
+        ledger.deltas.posts = set(ledger.ranks)
         if ledger.epoch:
-            self._reminders.add(ledger.told_debts(now), ledger.epoch, now)
+            self._resync.add(ledger.told_debts(now), ledger.epoch, now)
         return {
             "answered": self._answered,
             "epoch": ledger.epoch,
@@ -171,10 +171,10 @@ class Exchanges:
         if epoch != self._ledger.epoch:
             raise LinkError("Redis has lost its data")
         ledger, known = self._ledger, self._ledger.peers.by_id
-        ledger.untold.posts.update(ledger.ranks)
+        ledger.deltas.posts.update(ledger.ranks)
         # A newcomer must know what is owed, in case Redis goes. Two tell it, as one may be dead.
         if gateway not in known and sum(other < self._id for other in known) < 2:
-            self._reminders.add(ledger.told_debts(now), epoch, now)
+            self._resync.add(ledger.told_debts(now), epoch, now)
             self._renewal_due = True
 
     def _start_from(self, snapshot: Snapshot, epoch: str, now: float) -> None:
@@ -182,22 +182,22 @@ class Exchanges:
         self.joined, self._stepped = True, False
         ledger.epoch, ledger.saved = epoch, Saved()
         self._roll_call.join(snapshot, now)
-        flags = snapshot["flags"] | ledger.untold.flags
+        flags = snapshot["flags"] | ledger.deltas.flags
         ledger.flags = {name for name, raised in flags.items() if raised}
         ledger.recover()
         self._renewal_due = True
 
-    def _take_answer(self, news: News, now: float) -> list[str]:
+    def _take_answer(self, update: Update, now: float) -> list[str]:
         ledger, changed = self._ledger, []
-        self._read_clock(news["now"], now)
-        if cursor := news.get("scan"):
+        self._read_clock(update["now"], now)
+        if cursor := update.get("scan"):
             self._cursor = None if cursor == "0" else cursor
-        self._answered, self.asked_at = news["sequence"], None
-        self._reminders.answered()
-        ledger.untold.subtract(news)
-        for counter, change in news.get("holds", {}).items():
+        self._answered, self.asked_at = update["sequence"], None
+        self._resync.answered()
+        ledger.deltas.subtract(update)
+        for counter, change in update.get("holds", {}).items():
             add(self._roll_call.recorded, counter, change)
-        denied, open_takes = news.get("denied"), ledger.untold.takes
+        denied, open_takes = update.get("denied"), ledger.deltas.takes
         for number, take in enumerate(self._asked):
             if open_takes.get(take.lease) is not take:
                 continue
@@ -206,7 +206,7 @@ class Exchanges:
                 changed += [claim.counter for claim in take.claims]
             else:
                 if take.recall:
-                    take.recalled = news.get("recalled", {}).get(take.recall)
+                    take.recalled = update.get("recalled", {}).get(take.recall)
                 ledger.grant(take.lease)
         return changed
 

@@ -56,7 +56,7 @@ class Snapshot(TypedDict):
     terms: dict[str, dict[str, str]]  # By gateway and setting.
 
 
-class News(TypedDict):
+class Update(TypedDict):
     """What one exchange did. Every gateway hears it, and to its sender it is the answer."""
 
     gateway: str
@@ -87,7 +87,7 @@ class Misconfigured(LinkError):
 
 
 class Link(Protocol):
-    """One connection. It delivers all news in the order Redis made it, or raises `LinkError`."""
+    """One connection. It delivers all update in the order Redis made it, or raises `LinkError`."""
 
     async def connect(self) -> None: ...
 

@@ -1,11 +1,11 @@
-"""The other gateways, as their news shows them."""
+"""The other gateways, as their update shows them."""
 
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from gateway.ledger.memory import add
-from gateway.ledger.messages import News, Snapshot
+from gateway.ledger.messages import Snapshot, Update
 from gateway.ledger.shares import UNKNOWN_LEASE_S
 
 _SILENCE_S = 0.6  # Three heartbeats.
@@ -48,22 +48,22 @@ class Peers:
             if not peer.silent and (counter in peer.posts or counter in peer.withdrawn_at)
         ]
 
-    def hear(self, news: News, now: float) -> list[str]:
-        peer = self.by_id.get(news["gateway"])
+    def hear(self, update: Update, now: float) -> list[str]:
+        peer = self.by_id.get(update["gateway"])
         changed = []
-        if peer is None or "joined" in news:
-            changed = self.remove([news["gateway"]])
-            peer = self.by_id[news["gateway"]] = Peer(now)
+        if peer is None or "joined" in update:
+            changed = self.remove([update["gateway"]])
+            peer = self.by_id[update["gateway"]] = Peer(now)
         else:
             peer.exchanges += 1
             peer.heard_at = now
-        if holds := news.get("holds"):
+        if holds := update.get("holds"):
             self._add(peer, holds)
             changed += holds
         if peer.silent:
             peer.silent = False
             changed += self._rank(peer.posts)
-        if posts := news.get("posts"):
+        if posts := update.get("posts"):
             for counter, rank in posts.items():
                 if rank is None:
                     peer.posts.pop(counter, None)
@@ -71,8 +71,8 @@ class Peers:
                 else:
                     peer.posts[counter] = float(rank)
             changed += self._rank(posts)
-        peer.terms = news.get("terms", peer.terms)
-        peer.longest_lease_s = news.get("longest_lease_s", peer.longest_lease_s)
+        peer.terms = update.get("terms", peer.terms)
+        peer.longest_lease_s = update.get("longest_lease_s", peer.longest_lease_s)
         return changed
 
     def replace(self, snapshot: Snapshot, now: float) -> None:

@@ -32,7 +32,7 @@ class RedisLink:
         )
         self._key = fleet_key(namespace).encode()
         # Channels, unlike keys, are common to all of a server's databases.
-        self._channel = b"%s:news:%d" % (self._key, options.get("db", 0))
+        self._channel = b"%s:update:%d" % (self._key, options.get("db", 0))
         self._sentinels = list(self._url.sentinels)
         self._message = b""
 
@@ -61,8 +61,8 @@ class RedisLink:
                 raise self._explain(error) from None
             else:
                 if reply is not None:
-                    news: bytes = reply if isinstance(reply, bytes) else reply[2]
-                    return news
+                    update: bytes = reply if isinstance(reply, bytes) else reply[2]
+                    return update
 
     async def close(self) -> None:
         await self._connection.disconnect(nowait=True)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from gateway.ledger.absences import Absence
-from gateway.ledger.messages import News, Snapshot
+from gateway.ledger.messages import Snapshot, Update
 from gateway.ledger.shared import SharedLedger
 from gateway.ledger.shares import GuessedShares, Shares
 
@@ -55,12 +55,12 @@ class RollCall:
             changed = True
         return self._review_absences(now) or changed
 
-    def hear(self, news: News, now: float) -> list[str]:
-        ledger, gateway = self._ledger, news["gateway"]
+    def hear(self, update: Update, now: float) -> list[str]:
+        ledger, gateway = self._ledger, update["gateway"]
         if ledger.absences.binding:
-            for counter, draw in news.get("spends", {}).items():
+            for counter, draw in update.get("spends", {}).items():
                 ledger.note_spend(counter, draw, now)
-        changed = ledger.peers.hear(news, now)
+        changed = ledger.peers.hear(update, now)
         ledger.note_held(changed)
         if ledger.absences.by_id.pop(gateway, None):
             ledger.note_change_of_touch()

@@ -37,7 +37,7 @@ class Saving:
                 change = unsaved.get(counter, 0) + changes.spent.get(counter, (0, 0))[0]
                 unsaved[counter] = owed if file_lost else min(change, owed)
 
-    def adopt(self, untold: dict[str, Owed], now: float) -> None:
+    def adopt(self, deltas: dict[str, Owed], now: float) -> None:
         """There is no Redis to tell what an earlier gateway could not."""
 
 
@@ -60,7 +60,7 @@ class SharedSaving(Saving):
         if apart or self._outage_is_saved:
             changes.outage = {
                 counter: (amount, (debt.remaining(now), refill_per_s))
-                for counter, (amount, refill_per_s) in ledger.untold.spends.items()
+                for counter, (amount, refill_per_s) in ledger.deltas.spends.items()
                 if apart and (debt := ledger.debts.get(counter))
             }
             self._outage_is_saved = bool(changes.outage)
@@ -74,6 +74,6 @@ class SharedSaving(Saving):
         super().put_back(changes, file_lost, now)
         self._outage_is_saved |= changes.outage is not None
 
-    def adopt(self, untold: dict[str, Owed], now: float) -> None:
-        for counter, (amount, refill_per_s) in untold.items():
+    def adopt(self, deltas: dict[str, Owed], now: float) -> None:
+        for counter, (amount, refill_per_s) in deltas.items():
             self._ledger.charge(counter, round(amount), refill_per_s, now)

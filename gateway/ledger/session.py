@@ -101,9 +101,9 @@ class Session:
     async def _listen(self) -> None:
         exchanges = self._exchanges
         while True:
-            news = orjson.loads(await self._link.receive())
+            update = orjson.loads(await self._link.receive())
             was_joined, was_degraded = exchanges.joined, self.ledger.degraded
-            exchanges.hear(news, self._loop.time())
+            exchanges.hear(update, self._loop.time())
             if exchanges.asked_at is None:
                 self._unanswered_beats = 0
             if exchanges.joined == was_joined:

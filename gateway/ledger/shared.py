@@ -11,13 +11,13 @@ from itertools import count
 
 from gateway.ledger.absences import Absences
 from gateway.ledger.agreement import LimitsInUse, limit_post
+from gateway.ledger.deltas import Deltas, Take
 from gateway.ledger.gauges import Gauges
 from gateway.ledger.memory import MemoryLedger, add
 from gateway.ledger.messages import Draw, Owed
 from gateway.ledger.peers import Peers
 from gateway.ledger.shares import LeaseTimes, Shares
 from gateway.ledger.store import Saved
-from gateway.ledger.untold import Take, Untold
 from policies.claims import Claim, Denial, Hold, Spend, Turn
 
 _BLIND_ALLOWANCE_S = 3600.0
@@ -25,9 +25,11 @@ _BLIND_RETRY_S = 30.0
 
 
 class SharedLedger(MemoryLedger):
+    is_shared = True
+
     def __init__(self) -> None:
         super().__init__()
-        self.untold = Untold()
+        self.deltas = Deltas()
         self.touched = asyncio.Event()
         self.peers = Peers(self._held)
         self.ranks: dict[str, float] = {}
@@ -64,7 +66,7 @@ class SharedLedger(MemoryLedger):
         else:
             return None  # No limit, so nothing to wait for.
         if not self.degraded:
-            self.untold.takes[lease] = Take(lease, counted)
+            self.deltas.takes[lease] = Take(lease, counted)
         return None
 
     def resize(self, lease: str, claims: Sequence[Claim], now: float) -> None:
@@ -72,7 +74,7 @@ class SharedLedger(MemoryLedger):
         super().resize(lease, claims, now)
 
     def release(self, lease: str) -> None:
-        if lease in self.untold.takes:
+        if lease in self.deltas.takes:
             self.lease_times.running.pop(lease, None)
             self.grant(lease)
         self.lease_times.end(lease, self._loop.time())
@@ -80,20 +82,20 @@ class SharedLedger(MemoryLedger):
         super().release(lease)
 
     async def confirm(self, lease: str) -> Denial | None:
-        if take := self.untold.takes.get(lease):
+        if take := self.deltas.takes.get(lease):
             take.waiter = self._loop.create_future()
             await take.waiter
         return self._denials.pop(lease, None)
 
     async def set_flag(self, name: str, raised: bool) -> bool:
         await super().set_flag(name, raised)
-        self.untold.flags[name] = raised
+        self.deltas.flags[name] = raised
         await self._next_exchange()
         return not self.degraded
 
     def note(self, key: str, value: str, ttl_s: float) -> None:
         if not self.degraded:
-            self.untold.notes[key] = value, math.ceil(ttl_s)
+            self.deltas.notes[key] = value, math.ceil(ttl_s)
             self.touched.set()
 
     async def recall(self, key: str) -> str | None:
@@ -103,7 +105,7 @@ class SharedLedger(MemoryLedger):
 
     def held(self, counter: str) -> int:
         if self.degraded and counter in self.gauges.by_counter:
-            return self._in_touch(counter)  # The gauge knows the rest better than old news does.
+            return self._in_touch(counter)  # The gauge knows the rest better than old update does.
         return self._held.get(counter, 0)
 
     def room(self, counter: str, limit: int) -> int:
@@ -133,7 +135,7 @@ class SharedLedger(MemoryLedger):
             del self.ranks[counter]
         else:
             self.ranks[counter] = rank
-        self.untold.posts.add(counter)
+        self.deltas.posts.add(counter)
         self.touched.set()
 
     def lowest(self, counter: str) -> float:
@@ -163,7 +165,7 @@ class SharedLedger(MemoryLedger):
         self.gauges.start_over(self._in_touch, self._loop.time())
 
     def grant(self, lease: str) -> None:
-        take = self.untold.takes.pop(lease, None)
+        take = self.deltas.takes.pop(lease, None)
         if take and take.waiter and not take.waiter.done():
             take.waiter.set_result(None)
 
@@ -175,17 +177,17 @@ class SharedLedger(MemoryLedger):
     def judge_again(self, degraded: bool, now: float) -> None:
         """Hold the unanswered takes to the shares. Degraded, those that fit are granted."""
         if len(self.shares) == 1:
-            self._spent_apart = self._untold_amounts()
-        takes = list(self.untold.takes.values())
+            self._spent_apart = self._pending_amounts()
+        takes = list(self.deltas.takes.values())
         for take in takes:
             self._withdraw(take, now)
         if degraded:
             self.degraded, self._weight = True, self.gateways
-            for counter, (amount, refill_per_s) in self.untold.spends.items():
+            for counter, (amount, refill_per_s) in self.deltas.spends.items():
                 self._debt(counter, now).change(self._weighted(amount) - amount, refill_per_s, now)
         for take in takes:
             denial = self.take(take.lease, take.claims, now) if take.claims else None
-            self.untold.takes[take.lease] = take
+            self.deltas.takes[take.lease] = take
             if denial:
                 self._denials[take.lease] = denial
             if denial or degraded:
@@ -193,7 +195,7 @@ class SharedLedger(MemoryLedger):
 
     def recover(self) -> None:
         if self.degraded:
-            self._spent_apart = self._untold_amounts()
+            self._spent_apart = self._pending_amounts()
         self.degraded, self._weight = False, 1
 
     def own_holds(self) -> dict[str, int]:
@@ -206,34 +208,34 @@ class SharedLedger(MemoryLedger):
 
     def forget_refilled(self, now: float) -> None:
         """Drop the untold spends that the refill has covered since."""
-        for counter, (amount, refill_per_s) in list(self.untold.spends.items()):
+        for counter, (amount, refill_per_s) in list(self.deltas.spends.items()):
             owed = math.ceil(self._debt(counter, now).remaining(now) / self._weight)
-            self.untold.spend(counter, min(0, owed - amount), refill_per_s)
+            self.deltas.spend(counter, min(0, owed - amount), refill_per_s)
 
     def told_debts(self, now: float, counters: Iterable[str] | None = None) -> dict[str, Owed]:
         """Return these debts, or all, without what is untold."""
         return {
-            name: (debt.remaining(now) - self._weighted(self.untold.spent(name)), debt.refill_per_s)
+            name: (debt.remaining(now) - self._weighted(self.deltas.spent(name)), debt.refill_per_s)
             for name in (self.debts if counters is None else counters)
             if (debt := self.debts.get(name)) and debt.refill_per_s
         }
 
     def set_debt(self, counter: str, told: float, refill_per_s: float, now: float) -> None:
         debt = self._debt(counter, now)
-        debt.change(told + self.untold.spent(counter) - debt.remaining(now), refill_per_s, now)
+        debt.change(told + self.deltas.spent(counter) - debt.remaining(now), refill_per_s, now)
         self.unsaved[counter] = 0
 
     def charge(self, counter: str, change: int, refill_per_s: float, now: float) -> None:
         seen = change
         if self.degraded:
-            before = self.untold.spent(counter)
+            before = self.deltas.spent(counter)
             seen = self._weighted(before + change) - self._weighted(before)
             self.unsaved[counter] = 0
         elif self.shares:
             add(self._spent_apart, counter, change)
         self.note_spend(counter, (change, refill_per_s), now)
         self._debt(counter, now).change(seen, refill_per_s, now)
-        self.untold.spend(counter, change, refill_per_s)
+        self.deltas.spend(counter, change, refill_per_s)
         self.touched.set()
 
     @property
@@ -274,7 +276,7 @@ class SharedLedger(MemoryLedger):
     async def _next_exchange(self, recall: str | None = None) -> Take:
         take = Take(f"errand:{next(self._errands)}", [], recall=recall)
         if not self.degraded:
-            self.untold.takes[take.lease] = take
+            self.deltas.takes[take.lease] = take
             self.touched.set()
             await self.confirm(take.lease)
         return take
@@ -301,16 +303,16 @@ class SharedLedger(MemoryLedger):
         if self.is_blind and spend.period_s > _BLIND_ALLOWANCE_S:
             # The budget may be spent already. So it counts only on an hour's refill.
             allowance = spend.capacity * _BLIND_ALLOWANCE_S / spend.period_s
-            spent = self._weighted(self.untold.spent(spend.counter))
+            spent = self._weighted(self.deltas.spent(spend.counter))
             return max(needed - left, min(needed, allowance) + spent - allowance)
         return needed - left
 
-    def _untold_amounts(self) -> dict[str, int]:
-        return {counter: amount for counter, (amount, _) in self.untold.spends.items()}
+    def _pending_amounts(self) -> dict[str, int]:
+        return {counter: amount for counter, (amount, _) in self.deltas.spends.items()}
 
     def _hold(self, counter: str, change: int) -> None:
         add(self._held, counter, change)
-        add(self.untold.holds, counter, change)
+        add(self.deltas.holds, counter, change)
         if counter in self.gauges.by_counter:
             self.note_held([counter])
         self.touched.set()
@@ -318,6 +320,6 @@ class SharedLedger(MemoryLedger):
     def _spend(self, spend: Spend, change: int, now: float) -> None:
         self.charge(spend.counter, change, spend.capacity / spend.period_s, now)
 
-    def _weighted(self, untold: int) -> int:
+    def _weighted(self, deltas: int) -> int:
         """Degraded, a gateway takes each of the others to spend as much as it does itself."""
-        return untold * self._weight if untold > 0 else untold
+        return deltas * self._weight if deltas > 0 else deltas

@@ -25,7 +25,7 @@ CREATE TABLE IF NOT EXISTS debts (
     counter TEXT PRIMARY KEY, amount REAL, refill REAL, at REAL, epoch TEXT
 ) WITHOUT ROWID;
 CREATE TABLE IF NOT EXISTS outage (
-    gateway TEXT, counter TEXT, untold REAL, assumed REAL, refill REAL, at REAL, orphaned_at REAL,
+    gateway TEXT, counter TEXT, deltas REAL, assumed REAL, refill REAL, at REAL, orphaned_at REAL,
     PRIMARY KEY (gateway, counter)
 ) WITHOUT ROWID;
 CREATE TABLE IF NOT EXISTS fleet (one INTEGER PRIMARY KEY, gateways INTEGER, at REAL);
@@ -99,8 +99,8 @@ class Store:
                 db.executemany(
                     "INSERT INTO outage VALUES (?, ?, ?, ?, ?, ?, ?)",
                     (
-                        (self._gateway, counter, untold, *assumed, now, orphaned_at)
-                        for counter, (untold, assumed) in changes.outage.items()
+                        (self._gateway, counter, deltas, *assumed, now, orphaned_at)
+                        for counter, (deltas, assumed) in changes.outage.items()
                     ),
                 )
             if changes.gateways:
@@ -114,8 +114,8 @@ class Store:
 
     def _adopt(self, db: sqlite3.Connection, now: float) -> dict[str, Owed]:
         orphans, values = "FROM outage WHERE orphaned_at < :now", {"now": now}
-        untold = f"sum(min(untold, {_ASSUMED}))"
-        rows = db.execute(f"SELECT counter, {untold}, refill {orphans} GROUP BY counter", values)
+        deltas = f"sum(min(deltas, {_ASSUMED}))"
+        rows = db.execute(f"SELECT counter, {deltas}, refill {orphans} GROUP BY counter", values)
         adopted = {counter: (amount, refill) for counter, amount, refill in rows}
         db.execute(f"DELETE {orphans}", values)
         return adopted

@@ -19,7 +19,7 @@ def terms_of(settings: Settings, principals: Principals | None) -> Terms:
     for name in _DURATIONS:
         seconds = getattr(settings, name)
         terms[name.upper()] = f"{seconds:g}s" if seconds else "unset"
-    terms["QUEUE_ORDER"] = settings.rules.order.value
+    terms["QUEUE_ORDER"] = settings.config.order.value
     # KNEE and KV_TOKENS count through each replica, so that two spellings of one limit agree.
     replicas = sorted(
         f"{each.name}{_limits(each.knee or settings.knee, each.kv_tokens or settings.kv_tokens)}"

@@ -51,13 +51,13 @@ class VirtualRedis:
     def execute(self, line: "Line", message: bytes) -> None:
         now = asyncio.get_running_loop().time() + self.clock_ahead_s
         try:
-            news, reply = self._script([self.key], ["", message, repr(now)])
+            update, reply = self._script([self.key], ["", message, repr(now)])
         except redis.ResponseError as error:
             line.deliver(LinkError(str(error)))
             return
         for link in self.links:
-            if link.line and news:
-                link.line.deliver(news)
+            if link.line and update:
+                link.line.deliver(update)
         if reply:
             line.deliver(reply)
 

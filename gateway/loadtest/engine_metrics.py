@@ -8,7 +8,7 @@ import aiohttp
 
 from gateway.loadtest.records import EngineLoad
 from gateway.replicas.engines import read_metrics
-from policies.replica import Reading
+from policies.engine import EngineStats
 
 _TIMEOUT = aiohttp.ClientTimeout(total=2)
 
@@ -44,7 +44,7 @@ class EngineMetrics:
             retractions=self._retractions,
         )
 
-    async def _read(self, url: str) -> Reading | None:
+    async def _read(self, url: str) -> EngineStats | None:
         try:
             async with self._session.get(
                 f"{url}/metrics", headers=self._headers, timeout=_TIMEOUT, allow_redirects=False

@@ -17,12 +17,14 @@ from gateway.loadtest.records import Outcome, Record, outcome_of_error
 from gateway.loadtest.schedule import Prefix, Request
 from gateway.loadtest.simulated_answer import SimulatedAnswer
 from gateway.simulator.driver import Driver
-from policies import ticket as tickets
-from policies.prefix import BLOCK_ENDS
+from policies import lifecycle
+from policies import request as admitted
+from policies.config import Config
+from policies.engine import EngineStats, ReplicaInfo
+from policies.kv.prefix import BLOCK_ENDS
 from policies.principal import ANONYMOUS, Principal, ServiceClass
 from policies.refusal import Refused
-from policies.replica import Facts, Reading
-from policies.rules import Rules
+from policies.ticket import Ticket, Usage
 
 _READING_EVERY_S = 1.0
 _BYTES_PER_TOKEN = 4
@@ -71,11 +73,9 @@ class Gateways:
     `knee` and `kv_tokens` hold for every replica, or are given for each. Pools are discovered
     unless given. With `streamed` off the gates see no tokens, but the records still do.
     With `plain_cap` they know no pools and no prefixes, which leaves least connections under a cap.
-    A gate hears of streams' progress before it decides, and under `rules.learning` also every
-    `progress_every_s`.
     """
 
-    rules: Rules = field(default_factory=Rules)
+    config: Config = field(default_factory=Config)
     knee: int | Sequence[int | None] | None = None
     kv_tokens: int | Sequence[int | None] | None = None
     principals: Mapping[str, Principal] = field(default_factory=dict)
@@ -83,23 +83,22 @@ class Gateways:
     plain_cap: bool = False
     ledgers: Callable[[], Sequence[Ledger]] = lambda: [MemoryLedger()]
     on_gate: Callable[[Gate], object] = lambda gate: None
-    progress_every_s: float = 0.1
 
     def connect(self, replicas: Mapping[str, Driver]) -> Send:
-        gates = [Gate(self.rules, ledger) for ledger in self.ledgers()]
+        gates = [Gate(self.config, ledger) for ledger in self.ledgers()]
         for gate in gates:
             for index, (name, replica) in enumerate(replicas.items()):
-                gate.update(name, self._facts(index, replica))
+                gate.update(name, self._info(index, replica))
             _watch(gate, replicas)
             self.on_gate(gate)
         return _Relay(self, gates, replicas).send
 
-    def _facts(self, index: int, replica: Driver) -> Facts:
+    def _info(self, index: int, replica: Driver) -> ReplicaInfo:
         knee, kv_tokens = (
             limit[index] if isinstance(limit, Sequence) else limit
             for limit in (self.knee, self.kv_tokens)
         )
-        return Facts(
+        return ReplicaInfo(
             models=("replayed",),
             healthy=True,
             knee=knee,
@@ -113,7 +112,7 @@ class Gateways:
 def _watch(gate: Gate, replicas: Mapping[str, Driver]) -> None:
     for name, replica in replicas.items():
         stats = replica.stats()
-        reading = Reading(
+        reading = EngineStats(
             running=stats.running,
             waiting=stats.waiting,
             kv_used_share=stats.kv_usage,
@@ -128,7 +127,7 @@ def _watch(gate: Gate, replicas: Mapping[str, Driver]) -> None:
     asyncio.get_running_loop().call_later(_READING_EVERY_S, _watch, gate, replicas)
 
 
-def _follow(setup: Gateways, gate: Gate, replicas: Mapping[str, Driver]) -> dict[str, Progress]:
+def _follow(gate: Gate, replicas: Mapping[str, Driver]) -> dict[str, Progress]:
     progress = {name: Progress(gate, replica) for name, replica in replicas.items()}
 
     def catch_up() -> None:
@@ -146,7 +145,7 @@ class _Relay:
         self, setup: Gateways, gates: Sequence[Gate], replicas: Mapping[str, Driver]
     ) -> None:
         self._setup = setup
-        self._gates = cycle([(gate, _follow(setup, gate, replicas)) for gate in gates])
+        self._gates = cycle([(gate, _follow(gate, replicas)) for gate in gates])
         self._replicas = replicas
         self._text_numbers: dict[str, int] = defaultdict(count().__next__)
 
@@ -159,7 +158,7 @@ class _Relay:
             return outcome_of_error(refusal.reason.status)
 
         replica, running = self._replicas[name], SimulatedAnswer(request)
-        if streamed := ticket.demand.streamed:
+        if streamed := ticket.request.demand.streamed:
             progress[name].open(ticket, running)
         try:
             try:
@@ -168,18 +167,18 @@ class _Relay:
                 if streamed:
                     progress[name].close(ticket, running)
         except asyncio.CancelledError:
-            gate.finish(ticket, tickets.Outcome.CANCELLED)
+            gate.finish(ticket, lifecycle.Outcome.CANCELLED)
             raise
         if outcome is Outcome.COMPLETED:
-            usage = tickets.Usage(request.prompt_tokens, record.output_tokens, record.cached_tokens)
-            gate.finish(ticket, tickets.Outcome.COMPLETED, usage)
+            usage = Usage(request.prompt_tokens, record.output_tokens, record.cached_tokens)
+            gate.finish(ticket, lifecycle.Outcome.COMPLETED, usage)
         else:
-            gate.finish(ticket, tickets.Outcome.FAILED)
+            gate.finish(ticket, lifecycle.Outcome.FAILED)
         return outcome
 
-    def _ticket(self, request: Request) -> tickets.Ticket:
+    def _ticket(self, request: Request) -> Ticket:
         prompt_bytes = request.prompt_tokens * _BYTES_PER_TOKEN
-        demand = tickets.Demand(
+        demand = admitted.Demand(
             model=None,
             max_new_tokens=request.token_limit,
             streamed=self._setup.streamed and request.streamed,
@@ -191,7 +190,7 @@ class _Relay:
         )
         principal = self._setup.principals.get(request.principal, ANONYMOUS)
         service_class = ServiceClass.BATCH if request.is_batch else principal.service_class
-        return tickets.Ticket(request.id, principal, demand, service_class)
+        return Ticket(admitted.Request(request.id, principal, demand, service_class))
 
     def _fingerprint(self, runs: Prefix) -> list[int]:
         """Return hashes that agree as far as those of the texts would, without making a text."""

@@ -44,7 +44,7 @@ class Progress:
                 self._leave_lockstep(ticket)
         if steps := batch.decoders.finished_steps - self._told_decode_steps:
             self._told_decode_steps += steps
-            progress, now = self._gate.progress, batch.decoders.finished_at
+            progress, now = self._gate.admission.progress, batch.decoders.finished_at
             for ticket in self._in_lockstep:
                 progress(ticket, steps, now)
         for ticket, told_tokens in list(self._told_tokens.items()):

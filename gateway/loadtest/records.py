@@ -4,6 +4,8 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from enum import StrEnum
 
+from policies.targets import is_on_target
+
 NEVER_DUE = "never_due"
 """The reason of a turn whose time had not come when the run ended. No share counts it."""
 
@@ -106,16 +108,12 @@ class Record:
         return None if decode_s is None or later_tokens < 1 else decode_s / later_tokens
 
     def is_good(self, targets: Targets) -> bool:
-        """Judge by what the caller saw.
-
-        The first output may come later by the time that its unseen tokens are allowed. Batch
-        work is meant to wait, so only its later tokens are judged.
-        """
         if self.outcome is not Outcome.COMPLETED or (ttft_s := self.ttft_s) is None:
             return False
-        unseen_s = self.unseen_tokens and self.unseen_tokens * targets.tpot_s
-        began_in_time = ttft_s <= targets.ttft_s + unseen_s or self.class_name.lower() == "batch"
-        return began_in_time and (self.tpot_s or 0.0) <= targets.tpot_s
+        is_batch = self.class_name.lower() == "batch"
+        return is_on_target(
+            targets.ttft_s, targets.tpot_s, ttft_s, self.tpot_s or 0, self.unseen_tokens, is_batch
+        )
 
 
 def _between(start_s: float | None, end_s: float | None) -> float | None:

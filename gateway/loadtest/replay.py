@@ -9,7 +9,7 @@ from gateway.loadtest.fronts import Front
 from gateway.loadtest.records import EngineLoad
 from gateway.loadtest.runs import Run
 from gateway.loadtest.schedule import Request
-from gateway.loadtest.trial import Onlooker, Terms, run_trial
+from gateway.loadtest.trial import Observer, Terms, run_trial
 from gateway.simulator.driver import Driver
 from gateway.simulator.profile import Profile
 
@@ -31,7 +31,7 @@ def replay(
     *,
     changes: Sequence[SpeedChange] = (),
     seed: int = 0,
-    onlooker: Onlooker | None = None,
+    observer: Observer | None = None,
     count_gaps: bool = True,
 ) -> Run:
     """Return the run on one replica for each profile. The same arguments give the same run.
@@ -59,6 +59,6 @@ def replay(
             )
 
         send = front.connect({f"sim-{index}": driver for index, driver in enumerate(drivers)})
-        return await run_trial(requests, send, read_engines, terms or Terms(), onlooker)
+        return await run_trial(requests, send, read_engines, terms or Terms(), observer)
 
     return virtual_time.run(trial())

@@ -30,7 +30,7 @@ class Terms:
     """How often the engines are read. They are read at the end in any case."""
 
 
-class Onlooker:
+class Observer:
     """Is told how a trial goes. This one does nothing about it."""
 
     interrupted = False
@@ -47,16 +47,16 @@ async def run_trial(
     send: Send,
     read_engines: ReadEngines,
     terms: Terms,
-    onlooker: Onlooker | None = None,
+    observer: Observer | None = None,
 ) -> Run:
-    onlooker = onlooker or Onlooker()
+    observer = observer or Observer()
     player = Player(
         requests,
         send,
         timeout_s=terms.timeout_s,
         max_open=terms.max_open,
         retries=terms.retries,
-        on_change=onlooker.changed,
+        on_change=observer.changed,
     )
     samples: list[EngineSample] = []
     window_s = _window_s(requests)
@@ -72,9 +72,9 @@ async def run_trial(
         while True:
             await asyncio.sleep(terms.sample_every_s)
             latest = await sample()
-            onlooker.ticked(player.now_s(), latest)
+            observer.ticked(player.now_s(), latest)
 
-    onlooker.started(player, Run(player.records, [], terms.targets, 0.0, window_s, True))
+    observer.started(player, Run(player.records, [], terms.targets, 0.0, window_s, True))
     async with asyncio.TaskGroup() as group:
         watching = group.create_task(watch())
         duration_s = await player.play(terms.cutoff_s)
@@ -84,7 +84,7 @@ async def run_trial(
     give_up_s = duration_s + LINGER_ALLOWANCE_S + 1
     while (last := await sample()) and last.orphans and hung_up and last.at_s < give_up_s:
         await asyncio.sleep(_DRAIN_SAMPLE_EVERY_S)
-    return Run(player.records, samples, terms.targets, duration_s, window_s, onlooker.interrupted)
+    return Run(player.records, samples, terms.targets, duration_s, window_s, observer.interrupted)
 
 
 def _window_s(requests: Sequence[Request]) -> float | None:

@@ -10,7 +10,7 @@ from gateway.proxy.downstream import Downstream
 from gateway.proxy.errors import Fault, error_body
 from gateway.proxy.headers import retry_after
 from gateway.proxy.memory import Holding
-from gateway.proxy.request import Request
+from gateway.proxy.request import HttpRequest
 from gateway.proxy.routes import MESSAGES, ROUTES
 from policies.principal import Principal
 from policies.refusal import Reason
@@ -48,7 +48,7 @@ class Call:
         "trace",
     )
 
-    def __init__(self, connection: Downstream, request: Request, id: str, now: float) -> None:
+    def __init__(self, connection: Downstream, request: HttpRequest, id: str, now: float) -> None:
         self.connection = connection
         self.request = request
         self.id = id

@@ -8,7 +8,7 @@ from collections.abc import Callable, Coroutine
 from typing import cast
 
 from gateway.proxy.connections import Connections
-from gateway.proxy.request import MAX_HEAD_BYTES, Chunks, Request, may_begin_a_head
+from gateway.proxy.request import MAX_HEAD_BYTES, Chunks, HttpRequest, may_begin_a_head
 
 MAX_READ_BYTES = 256 * 1024
 READ_AHEAD_BYTES = 4096  # While a request runs. Reading on is how a hang-up is noticed.
@@ -18,7 +18,7 @@ _KEEP_ALIVE_S = 620.0  # Longer than any cloud's load balancer keeps an idle con
 _LINGER_S = 10.0
 
 # Called as a head arrives. What it returns answers, and says whether to keep the connection.
-Handler = Callable[["Downstream", Request], Coroutine[None, None, bool]]
+Handler = Callable[["Downstream", HttpRequest], Coroutine[None, None, bool]]
 
 
 class Downstream(asyncio.BufferedProtocol):
@@ -160,7 +160,7 @@ class Downstream(asyncio.BufferedProtocol):
     def _begin(self, head_bytes: int) -> None:
         if self.transport.is_closing():
             return
-        request = Request(bytes(self._inbox[:head_bytes]))
+        request = HttpRequest(bytes(self._inbox[:head_bytes]))
         del self._inbox[:head_bytes]
         self._unread_bytes = request.body_bytes or 0
         self._chunks = Chunks() if request.body_bytes is None else None

@@ -10,20 +10,19 @@ from gateway.proxy.errors import Fault, error_event
 from gateway.proxy.failures import BUSY, ENGINE_ERROR
 from gateway.proxy.headers import rate_limits
 from gateway.proxy.outbound import Outbound
-from gateway.proxy.pool import Pool
+from gateway.proxy.pool import ConnectionPool
 from gateway.proxy.relay import End, Relay
 from gateway.proxy.routes import GENERATE, RESPONSES, Route
+from gateway.proxy.scanners import BodyScanner, EventScanner
 from gateway.proxy.stored import StoredResponses
 from gateway.proxy.upstream import Connection
-from gateway.proxy.watching import EventWatch, WholeWatch
 from gateway.replicas.watch import Watch
 from gateway.replicas.watcher import Watcher
 from gateway.settings import Settings
-from policies.ticket import Outcome, Usage
+from policies.lifecycle import Outcome
 
 # A pooled connection that ends this soon after a request, without a byte, was already closing.
 _STALE_WITHIN_S = 0.5
-_ENVELOPE_BYTES, _BYTES_PER_TOKEN = 200, 4  # For an unstreamed answer that reports no usage.
 _OUT_OF_SOCKETS = (errno.EMFILE, errno.ENFILE)
 
 
@@ -42,7 +41,7 @@ class Forwarder:
         self._recorder = recorder
         self._stored = stored
         self._loop = asyncio.get_running_loop()
-        self._pool = Pool(settings.connect_timeout)
+        self._pool = ConnectionPool(settings.connect_timeout)
         self._relays: set[Relay] = set()
 
     async def forward(self, call: Call, outbound: Outbound) -> None:
@@ -88,7 +87,7 @@ class Forwarder:
         call.headers = b"x-kneegate-replica: %b\r\nx-kneegate-queue-ms: %d\r\n%b" % (
             replica.name.encode(),
             (now - ticket.arrived_at) * 1000 + 0.5,
-            rate_limits(ticket.principal, self._gate.ledger, now),
+            rate_limits(ticket.request.principal, self._gate.ledger, now),
         )
         if connection := self._pool.take(replica.name):
             relay, end = await self._relay(call, outbound, replica, connection)
@@ -114,10 +113,14 @@ class Forwarder:
             connection.send(outbound.encode(replica), relay)
             return relay, await relay.ended
         except asyncio.CancelledError:
-            if not ticket.demand.streamed and (lag_s := replica.engine.unstreamed_hangup_lag_s):
+            if not ticket.request.demand.streamed and (
+                lag_s := replica.engine.unstreamed_hangup_lag_s
+            ):
                 await relay.outlast_caller(lag_s)
             # Clients hang up on a stream's last event or on an error, before the replica does.
-            if isinstance(relay.watch, EventWatch) and (relay.watch.finished or relay.watch.failed):
+            if isinstance(relay.scanner, EventScanner) and (
+                relay.scanner.finished or relay.scanner.failed
+            ):
                 outcome = _judge(relay, replica)
             else:
                 outcome = Outcome.CANCELLED
@@ -153,13 +156,21 @@ class Forwarder:
         if outcome is Outcome.COMPLETED:
             replica.answered(self._loop.time())
             if outbound.route is RESPONSES:
-                self._stored.remember(relay.watch.document(), outbound.ticket, replica.name)
-        self._gate.finish(outbound.ticket, outcome, _usage(outbound, relay, outcome))
+                self._stored.remember(relay.scanner.document(), outbound.ticket, replica.name)
+        ticket, scanner = outbound.ticket, relay.scanner
+        # Each event of such a stream counts only its own sequence.
+        is_partial = (
+            outbound.route is GENERATE
+            and ticket.request.demand.streamed
+            and ticket.size.sequences > 1
+        )
+        body_bytes = scanner.size if isinstance(scanner, BodyScanner) else 0
+        self._gate.finish(ticket, outcome, None if is_partial else scanner.usage(), body_bytes)
 
 
 def _judge(relay: Relay, replica: Watch) -> Outcome:
     """Return the outcome of an answer that reached its end, and report the replica's part."""
-    failure = relay.status if relay.status >= 300 else relay.watch.failure
+    failure = relay.status if relay.status >= 300 else relay.scanner.failure
     if failure is None:
         return Outcome.COMPLETED
     if failure == BUSY:
@@ -167,19 +178,6 @@ def _judge(relay: Relay, replica: Watch) -> Outcome:
     elif failure >= ENGINE_ERROR:
         replica.broke_off()
     return Outcome.FAILED
-
-
-def _usage(outbound: Outbound, relay: Relay, outcome: Outcome) -> Usage | None:
-    ticket = outbound.ticket
-    if outbound.route is GENERATE and ticket.demand.streamed and ticket.sequences > 1:
-        return None  # Each event counts only its own sequence.
-    usage = relay.watch.usage()
-    if not usage and outcome is Outcome.COMPLETED and isinstance(relay.watch, WholeWatch):
-        guess = max(1, (relay.watch.size - _ENVELOPE_BYTES) // _BYTES_PER_TOKEN)
-        ticket.generated_tokens = min(guess, ticket.limit_tokens * ticket.sequences)
-    if usage and not (outcome is Outcome.COMPLETED and usage.output_tokens):
-        usage.output_tokens = max(usage.output_tokens, ticket.shown_tokens)
-    return usage
 
 
 def _tell_of_break(call: Call, route: Route, relay: Relay, end: End) -> None:
@@ -194,5 +192,5 @@ def _tell_of_break(call: Call, route: Route, relay: Relay, end: End) -> None:
         return
     call.reason = fault
     call.keep_alive = False
-    if isinstance(relay.watch, EventWatch) and not relay.watch.failed:
+    if isinstance(relay.scanner, EventScanner) and not relay.scanner.failed:
         call.send(error_event(fault, message, route.named_events), last=False)

@@ -17,7 +17,7 @@ from gateway.proxy.errors import Fault, Rejected
 from gateway.proxy.forwarder import Forwarder
 from gateway.proxy.headers import rate_limits
 from gateway.proxy.intake import Intake
-from gateway.proxy.request import Request
+from gateway.proxy.request import HttpRequest
 from gateway.proxy.request_log import RequestLog
 from gateway.proxy.routes import ROUTES
 from gateway.proxy.stored import StoredResponses
@@ -66,7 +66,7 @@ class Front:
         if self._open_calls:
             await self._emptied.wait()
 
-    def handle(self, connection: Downstream, request: Request) -> Coroutine[None, None, bool]:
+    def handle(self, connection: Downstream, request: HttpRequest) -> Coroutine[None, None, bool]:
         call = Call(connection, request, next(self._ids), self._loop.time())
         self._intake.open(call)  # At once: until then, keyless connections could push it out.
         return self._answer(call)

@@ -12,7 +12,7 @@ from gateway.proxy.headers import CREDENTIALS, to_replica
 from gateway.proxy.memory import Holding, Memory, no_room
 from gateway.proxy.outbound import Outbound
 from gateway.proxy.prompt import Prompt
-from gateway.proxy.request import Request
+from gateway.proxy.request import HttpRequest
 from gateway.proxy.routes import GENERATE, RESPONSES, Route
 from gateway.proxy.sizing import is_on, measure
 from gateway.proxy.stored import StoredResponses, previous_key
@@ -21,6 +21,7 @@ from gateway.proxy.uploads import Uploads
 from gateway.settings import Settings
 from policies.principal import ANONYMOUS, Principal, ServiceClass
 from policies.refusal import Reason, Refused
+from policies.request import Request
 from policies.ticket import Ticket
 
 _NOTHING: frozenset[bytes] = frozenset()
@@ -66,22 +67,23 @@ class Intake:
             async with self._parsing:
                 document = body.parse()
                 await asyncio.sleep(0)  # Let the streams have a turn.
-                outbound, prompt, previous = self._read(call, route, body, document)
+                outbound, prompt, previous = self._read(call, route, body, document, service_class)
                 del document
         else:
-            outbound, prompt, previous = self._read(call, route, body, body.parse())
-        ticket = outbound.ticket
-        ticket.service_class = service_class
-        counting = self._tokenizers and self._tokenizers.count(ticket.demand, prompt)
+            outbound, prompt, previous = self._read(call, route, body, body.parse(), service_class)
+        request = outbound.ticket.request
+        counting = self._tokenizers and self._tokenizers.count(request.demand, prompt)
         del prompt
         if counting:
-            await counting
+            request = request._replace(demand=await counting)
         if previous is not None:
-            ticket.only_replica = await self._stored.home_of(previous, principal)
+            request = request._replace(only_replica=await self._stored.home_of(previous, principal))
+        if request is not outbound.ticket.request:
+            outbound.ticket = Ticket(request)
         return outbound
 
     def _read(
-        self, call: Call, route: Route, body: Body, document: Json
+        self, call: Call, route: Route, body: Body, document: Json, service_class: ServiceClass
     ) -> tuple[Outbound, Prompt, str | None]:
         """Take all that is needed from the document. The last is the response that it builds on."""
         principal, holding = self.accepted(call)
@@ -99,7 +101,7 @@ class Intake:
         _, mark, query = call.request.target.partition("?")
         outbound = Outbound(
             route,
-            Ticket(call.id, principal, demand),
+            Ticket(Request(call.id, principal, demand, service_class)),
             route.path + mark + query,
             self._headers_for_replica(call),
             body,
@@ -109,7 +111,7 @@ class Intake:
         )
         return outbound, prompt, previous_key(document) if route is RESPONSES else None
 
-    def _identify(self, request: Request) -> Principal:
+    def _identify(self, request: HttpRequest) -> Principal:
         try:
             return self._principals.identify(request.headers) if self._principals else ANONYMOUS
         except Unidentified as error:
@@ -126,7 +128,7 @@ class Intake:
         return to_replica(call.request.raw_headers, withheld) + added
 
 
-def _class_of(request: Request, principal: Principal) -> ServiceClass:
+def _class_of(request: HttpRequest, principal: Principal) -> ServiceClass:
     """A caller may lower its class, and never raise it."""
     asked = request.headers.get("x-kneegate-class", "").lower()
     if asked == "batch":

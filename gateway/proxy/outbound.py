@@ -43,7 +43,7 @@ class Outbound:
             self.target.encode("latin-1"),
             fixed_headers,
             self.headers,
-            self.ticket.id.encode(),
+            self.ticket.request.id.encode(),
             body.size,
         )
         return (head, *body.pieces()) if body.size <= _ALWAYS_KEPT_BYTES else self._send_once(head)

@@ -9,7 +9,7 @@ from gateway.replicas.probing import Endpoint
 IDLE_S = 3.0  # The engines close an idle connection after five.
 
 
-class Pool:
+class ConnectionPool:
     def __init__(self, connect_timeout_s: float) -> None:
         self._connect_timeout_s = connect_timeout_s
         self._idle: defaultdict[str, list[Connection]] = defaultdict(list)

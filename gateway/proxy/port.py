@@ -10,13 +10,13 @@ from gateway.errors import UsageError
 from gateway.proxy.connections import Connections
 from gateway.proxy.downstream import MAX_READ_BYTES, Downstream
 from gateway.proxy.front import Front
-from gateway.setting_types import Endpoint
+from gateway.setting_types import ListenAddress
 
 _LAST_WORDS_S = 1.0
 
 
 @asynccontextmanager
-async def listening(front: Front, wanted: Endpoint) -> AsyncIterator[Endpoint]:
+async def listening(front: Front, wanted: ListenAddress) -> AsyncIterator[ListenAddress]:
     connections = Connections(front.head_timeout_s, _allow_many_sockets())
     scratch = memoryview(bytearray(MAX_READ_BYTES))
     try:

@@ -10,8 +10,8 @@ from gateway.proxy.call import Call
 from gateway.proxy.failures import BUSY
 from gateway.proxy.headers import to_caller
 from gateway.proxy.outbound import Outbound
+from gateway.proxy.scanners import BodyScanner, EventScanner, EventTooLarge
 from gateway.proxy.upstream import Connection
-from gateway.proxy.watching import EventTooLarge, EventWatch, WholeWatch
 from gateway.replicas.watch import Watch
 from policies.health import Fate, can_move
 
@@ -48,8 +48,8 @@ class Relay:
         "_ticket",
         "ended",
         "heard_at",
+        "scanner",
         "status",
-        "watch",
     )
 
     def __init__(
@@ -65,7 +65,7 @@ class Relay:
         self.ended: asyncio.Future[End] = loop.create_future()
         self.heard_at = loop.time()
         self.status = 0  # Until the head arrives.
-        self.watch: EventWatch | WholeWatch = WholeWatch(call.keep)
+        self.scanner: EventScanner | BodyScanner = BodyScanner(call.keep)
         self._call = call
         self._outbound = outbound
         self._ticket = outbound.ticket
@@ -93,7 +93,9 @@ class Relay:
             length = named.get(b"content-length", b"0" if status in (204, 304) else None)
             self._begin(None if length is None else int(length))
             return
-        self.watch = EventWatch(self._outbound.route, self._outbound.hide_usage, self._call.keep)
+        self.scanner = EventScanner(
+            self._outbound.route, self._outbound.hide_usage, self._call.keep
+        )
         self._observe_gap = self._recorder.gaps(self._ticket).observe
         if b"x-accel-buffering" not in named:
             self._headers += b"x-accel-buffering: no\r\n"
@@ -105,23 +107,25 @@ class Relay:
             self._begin(None)
 
     def on_body(self, data: bytes, last: bool) -> None:
-        watch = self.watch
+        scanner = self.scanner
         try:
-            data, tokens = watch.feed(data, last)
+            data, tokens = scanner.feed(data, last)
         except EventTooLarge:
             self.stop(End.BROKEN)
             return
         if (held := self._held) is not None:
-            if (failure := watch.failure) == BUSY and not self._outbound.body.is_forgotten:
+            if (failure := scanner.failure) == BUSY and not self._outbound.body.is_forgotten:
                 self.stop(End.BUSY)
                 return
             held += data
-            if not (tokens or last or watch.finished or failure or len(held) > _MOST_HELD_BYTES):
+            if not (tokens or last or scanner.finished or failure or len(held) > _MOST_HELD_BYTES):
                 self.heard_at = self._loop.time()
-                self._call.keep(watch.kept_bytes + len(held))
+                self._call.keep(scanner.kept_bytes + len(held))
                 return
             data = self._release(held)
-        whole = last and (isinstance(watch, WholeWatch) or watch.finished or bool(watch.failure))
+        whole = last and (
+            isinstance(scanner, BodyScanner) or scanner.finished or bool(scanner.failure)
+        )
         unread_bytes = self._call.send(data, whole)
         self.heard_at = now = self._loop.time()
         if tokens:
@@ -130,7 +134,7 @@ class Relay:
             self._gate.progress(ticket, tokens, now)
             if first:
                 self._recorder.first_token(ticket)
-            elif ticket.sequences == 1:
+            elif ticket.size.sequences == 1:
                 self._observe_gap(gap_s)
         if last:
             self._end(End.ANSWERED if whole else End.BROKEN)
@@ -183,7 +187,7 @@ class Relay:
 
     def _release(self, held: bytearray) -> bytes:
         self._held = None
-        self._call.keep(self.watch.kept_bytes)
+        self._call.keep(self.scanner.kept_bytes)
         self._begin(None)
         return bytes(held)
 

@@ -18,7 +18,7 @@ _HEADER_OBJECT_BYTES = 320
 _NO_HEADERS: CIMultiDict[str] = CIMultiDict()
 
 
-class Request:
+class HttpRequest:
     """A head. One that cannot be served has a `fault`, which is for the caller."""
 
     __slots__ = (

@@ -68,15 +68,15 @@ def _describe(call: Call, now: float) -> dict[str, Any]:
         line["asked_route"] = _bounded(f"{call.request.method} {call.request.path}")
     if ticket := call.ticket:
         line["model"] = ticket.model or None
-        if not ticket.model and ticket.demand.model:
-            line["asked_model"] = _bounded(ticket.demand.model)
+        if not ticket.model and ticket.request.demand.model:
+            line["asked_model"] = _bounded(ticket.request.demand.model)
         if ticket.held_by is not Limit.NONE:
             line["held_by"] = ticket.held_by
-        line["class"] = ticket.service_class
+        line["class"] = ticket.request.service_class
         line["replica"] = call.replica
         line["outcome"] = ticket.outcome
         line["queue_ms"] = int(((ticket.admitted_at or now) - ticket.arrived_at) * 1000 + 0.5)
-        line["forecast_tokens"] = ticket.kv_tokens
+        line["forecast_tokens"] = ticket.size.kv_tokens
         if ticket.first_token_at is not None:
             line["first_token_ms"] = int((ticket.first_token_at - call.began_at) * 1000 + 0.5)
         if charged := ticket.charged:

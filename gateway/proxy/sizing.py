@@ -1,5 +1,6 @@
 """From a request's document to the `Demand` that admission weighs."""
 
+from dataclasses import dataclass
 from typing import Any
 from zlib import crc32
 
@@ -7,8 +8,8 @@ from gateway.proxy.body import Body, Json
 from gateway.proxy.errors import Fault, Rejected
 from gateway.proxy.prompt import Prompt
 from gateway.proxy.routes import CHAT, EMBEDDINGS, GENERATE, Route
-from policies.prefix import fingerprint
-from policies.ticket import Demand
+from policies.kv.prefix import fingerprint
+from policies.request import Demand
 
 MAX_CHOICES = 1024
 MAX_MODEL_CHARACTERS = 1024
@@ -49,6 +50,16 @@ _RARE_FIELDS = frozenset(
 )
 
 
+@dataclass(slots=True)
+class _Output:
+    """What a request asks of its answers, as far as that has been read."""
+
+    streamed: bool
+    max_new_tokens: int | None = 0
+    choices: int = 1
+    forced: bool = False
+
+
 def is_on(value: Any) -> bool:
     """Read a switch as pydantic does, and so the engines."""
     if isinstance(value, str):
@@ -63,15 +74,15 @@ def measure(route: Route, document: Json, body: Body) -> tuple[Demand, Prompt]:
         raise Rejected(Fault.MALFORMED, message)
     # Only `true` makes every engine stream, and what may not stream must hold its slot as such.
     streamed = document.get("stream") is True and route is not EMBEDDINGS
-    demand = Demand(model, 0, streamed, body_bytes=body.size)
+    output = _Output(streamed)
     if route is GENERATE:
-        _read_batch_limits(demand, document.get("sampling_params"))
+        _read_batch_limits(output, document.get("sampling_params"))
     elif route is not EMBEDDINGS:
-        _read_limits(demand, document, route)
+        _read_limits(output, document, route)
 
     prompt = Prompt(body)
     if is_rare := not _RARE_FIELDS.isdisjoint(document):
-        _read_rare_fields(demand, prompt, document)
+        _read_rare_fields(output, prompt, document)
     for name in route.conversation_fields:
         if not (value := document.get(name)):
             continue
@@ -85,25 +96,40 @@ def measure(route: Route, document: Json, body: Body) -> tuple[Demand, Prompt]:
         if value := document.get(name):
             prompt.add_batch(value)
 
-    demand.prompts = prompt.count
-    demand.messages = prompt.messages
-    demand.media_items = prompt.media_items
-    demand.counted_tokens = prompt.token_ids
-    demand.exact_longest_prompt = 0 if demand.hidden_context else prompt.longest_ids
-    demand.text_bytes = sum(map(len, prompt.texts))
     if body.is_folded:
         prompt.folded_bytes = sum(map(body.hidden_bytes, prompt.texts))
-        demand.text_bytes += prompt.folded_bytes
     start = prompt.start()
-    demand.prefix_bytes = len(start)
+    prefix: list[int] = []
     if (blocks := fingerprint(start)) and not (is_rare and _shares_nothing(document)):
         salt = crc32(ascii(model).encode())
         if is_rare and (
             salts := {n: v for n in _SALT_FIELDS if (v := document.get(n)) is not None}
         ):
             salt = prompt.checksum([model, salts])
-        demand.prefix = [block ^ salt for block in blocks]
+        prefix = [block ^ salt for block in blocks]
+    hidden_context = is_rare and _hides_context(document)
+    demand = Demand(
+        model,
+        output.max_new_tokens,
+        output.streamed,
+        prompt.token_ids,
+        sum(map(len, prompt.texts)) + prompt.folded_bytes,
+        prompt.messages,
+        prompt.media_items,
+        hidden_context,
+        0 if hidden_context else prompt.longest_ids,
+        prompt.count,
+        output.choices,
+        output.forced,
+        body.size,
+        prefix,
+        len(start),
+    )
     return demand, prompt
+
+
+def _hides_context(document: Json) -> bool:
+    return document.get("truncation") == "auto" or any(map(document.get, _HIDING_FIELDS))
 
 
 def _shares_nothing(document: Json) -> bool:
@@ -116,7 +142,7 @@ def _shares_nothing(document: Json) -> bool:
     )
 
 
-def _read_rare_fields(demand: Demand, prompt: Prompt, document: Json) -> None:
+def _read_rare_fields(output: _Output, prompt: Prompt, document: Json) -> None:
     for name in _JSON_FIELDS:
         if value := document.get(name):
             prompt.add_json(value)
@@ -129,13 +155,10 @@ def _read_rare_fields(demand: Demand, prompt: Prompt, document: Json) -> None:
     if isinstance(vectors := document.get("input_embeds"), list):
         prompt.add_vectors(vectors)
     if is_on(document.get("use_beam_search")):
-        demand.streamed = False  # No beam is shown until the search ends.
-    demand.hidden_context = document.get("truncation") == "auto" or any(
-        document.get(name) for name in _HIDING_FIELDS
-    )
+        output.streamed = False  # No beam is shown until the search ends.
 
 
-def _read_limits(demand: Demand, fields: Json, route: Route) -> None:
+def _read_limits(output: _Output, fields: Json, route: Route) -> None:
     """Engines differ on which limit wins, so the largest counts. Below zero is no limit.
 
     So is one that only some engines read on this route, such as `n_predict` alone.
@@ -147,33 +170,33 @@ def _read_limits(demand: Demand, fields: Json, route: Route) -> None:
         and fields.get("max_completion_tokens") is not None
         and _whole(fields, "max_completion_tokens") > 0  # SGLang reads 0 as none.
     )
-    demand.max_new_tokens = limit = max(1, *limits) if binds and min(limits) >= 0 else None
+    output.max_new_tokens = limit = max(1, *limits) if binds and min(limits) >= 0 else None
     if _SAMPLING_FIELDS.isdisjoint(fields):
         return
-    demand.forced |= is_on(fields.get("ignore_eos"))
+    output.forced |= is_on(fields.get("ignore_eos"))
     for name in _MINIMUM_FIELDS:
         if fields.get(name) is not None:
             least = _whole(fields, name)
-            demand.forced |= least >= _LONG_ANSWER_TOKENS or bool(limit and least >= limit)
+            output.forced |= least >= _LONG_ANSWER_TOKENS or bool(limit and least >= limit)
     for name in _CHOICE_FIELDS:
         if fields.get(name) is not None:
-            demand.choices = max(demand.choices, _whole(fields, name))
-    if demand.choices > MAX_CHOICES:
+            output.choices = max(output.choices, _whole(fields, name))
+    if output.choices > MAX_CHOICES:
         raise Rejected(Fault.MALFORMED, f"A request may ask for up to {MAX_CHOICES} choices.")
     if fields.get("beam_width") is not None and _whole(fields, "beam_width") > 1:
-        demand.streamed = False
+        output.streamed = False
 
 
-def _read_batch_limits(demand: Demand, parameters: Any) -> None:
+def _read_batch_limits(output: _Output, parameters: Any) -> None:
     """SGLang takes one set of parameters, or a set for each prompt."""
     limits = []
     for fields in (parameters if isinstance(parameters, list) else [parameters]) or [None]:
         if not isinstance(fields, dict | None):
             raise Rejected(Fault.MALFORMED, "`sampling_params` must hold objects.")
         fields = {"max_new_tokens": _GENERATE_DEFAULT_TOKENS} | (fields or {})
-        _read_limits(demand, fields, GENERATE)
-        limits.append(demand.max_new_tokens or 0)
-    demand.max_new_tokens = max(limits) if all(limits) else None
+        _read_limits(output, fields, GENERATE)
+        limits.append(output.max_new_tokens or 0)
+    output.max_new_tokens = max(limits) if all(limits) else None
 
 
 def _whole(fields: Json, name: str) -> int:

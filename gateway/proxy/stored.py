@@ -7,7 +7,7 @@ from typing import Any
 from gateway.gate import Gate
 from gateway.proxy.body import Json
 from gateway.proxy.errors import Fault, Rejected
-from policies.fleet import NO_REPLICA_RETRY_S
+from policies.model import NO_REPLICA_RETRY_S
 from policies.principal import ANONYMOUS, Principal
 from policies.refusal import Reason, Refused
 from policies.ticket import Ticket
@@ -26,7 +26,7 @@ class StoredResponses:
         if isinstance(response, dict):
             response = response.get("response", response)
         if isinstance(response, dict) and (key := _key(response.get("id"))):
-            home = self._homes[key] = f"{replica}\n{ticket.principal.name}"
+            home = self._homes[key] = f"{replica}\n{ticket.request.principal.name}"
             self._ledger.note(key, home, _SHARED_FOR_S)
             if len(self._homes) > _MOST_REMEMBERED:
                 self._homes.popitem(last=False)

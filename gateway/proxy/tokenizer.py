@@ -8,7 +8,7 @@ from typing import Any
 
 from gateway.errors import UsageError
 from gateway.proxy.prompt import Prompt
-from policies.ticket import Demand
+from policies.request import Demand
 
 MAX_PENDING_BYTES = 4 * 2**20  # Some seconds of counting. Text past this is estimated.
 
@@ -23,7 +23,7 @@ class Tokenizers:
         self._threads = ThreadPoolExecutor(max_workers=4)  # Short prompts pass long ones.
         self._pending_bytes = 0
 
-    def count(self, demand: Demand, prompt: Prompt) -> Awaitable[None] | None:
+    def count(self, demand: Demand, prompt: Prompt) -> Awaitable[Demand] | None:
         """Start to turn the demand's bytes of text into counted tokens, where that can be done."""
         tokenizer = self._by_model.get(demand.model or "") or self._by_model.get("")
         size = demand.text_bytes + _TEXT_OBJECT_BYTES * len(prompt.texts)
@@ -33,18 +33,22 @@ class Tokenizers:
         # A thread does not stop when its caller leaves, so neither does the text stop counting.
         return asyncio.shield(self._count(tokenizer, demand, prompt, size))
 
-    async def _count(self, tokenizer: Any, demand: Demand, prompt: Prompt, size: int) -> None:
+    async def _count(self, tokenizer: Any, demand: Demand, prompt: Prompt, size: int) -> Demand:
         try:
             counts = await asyncio.get_running_loop().run_in_executor(
                 self._threads, _count, tokenizer, prompt.texts
             )
         finally:
             self._pending_bytes -= size
-        demand.counted_tokens += sum(counts)
-        demand.text_bytes = prompt.folded_bytes
+        longest = demand.exact_longest_prompt
         if prompt.is_plain and not prompt.folded_bytes and not demand.hidden_context:
             # A template may drop parts of a conversation, but does not cut one of its texts.
-            demand.exact_longest_prompt = max(demand.exact_longest_prompt, *counts)
+            longest = max(longest, *counts)
+        return demand._replace(
+            counted_tokens=demand.counted_tokens + sum(counts),
+            text_bytes=prompt.folded_bytes,
+            exact_longest_prompt=longest,
+        )
 
 
 def _count(tokenizer: Any, utf8_texts: list[bytes]) -> list[int]:

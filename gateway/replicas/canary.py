@@ -6,8 +6,8 @@ import orjson
 
 from gateway.proxy.failures import BUSY, ENGINE_ERROR, failure_in
 from gateway.proxy.routes import CHAT, COMPLETIONS, EMBEDDINGS, Route
+from gateway.proxy.scanners import EventScanner
 from gateway.proxy.usage import parse
-from gateway.proxy.watching import EventWatch
 from gateway.replicas.client import Client, ProbeError
 from policies.health import Canary
 from policies.reach import Trouble
@@ -45,6 +45,6 @@ async def send_canary(client: Client, model: str) -> Canary:
 def _failure(route: Route, body: bytes) -> int:
     if (document := parse(body)) is not None:
         return failure_in(document) or 0
-    watch = EventWatch(route, hide_usage=False)
+    watch = EventScanner(route, hide_usage=False)
     watch.feed(body, last=True)
     return watch.failure or (0 if watch.finished else ENGINE_ERROR)

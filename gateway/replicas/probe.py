@@ -13,9 +13,9 @@ from gateway.replicas.engines import UNKNOWN, identify
 from gateway.replicas.engines.base import Card, Engine, Size
 from gateway.replicas.metrics_page import MetricsPage
 from gateway.replicas.probing import Probing
+from policies.engine import EngineStats, ReplicaInfo
 from policies.health import Canary
 from policies.reach import Trouble
-from policies.replica import Facts, Reading
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,7 +23,7 @@ class Discovery:
     engine: Engine
     cards: list[Card]
     size: Size
-    reading: Reading
+    reading: EngineStats
     has_metrics: bool
 
     @property
@@ -32,7 +32,7 @@ class Discovery:
         return tuple(dict.fromkeys(names))
 
 
-NOTHING = Discovery(UNKNOWN, [], Size(), Reading(), has_metrics=False)
+NOTHING = Discovery(UNKNOWN, [], Size(), EngineStats(), has_metrics=False)
 
 
 class Probe:
@@ -67,10 +67,10 @@ class Probe:
         """Make the next discovery ask for the size, even where that is costly."""
         self._size_is_fresh = False
 
-    def facts(self, healthy: bool, draining: bool = False) -> Facts:
+    def info(self, healthy: bool, draining: bool = False) -> ReplicaInfo:
         """Return what was last discovered, overruled by the settings."""
         size = self.found.size
-        return Facts(
+        return ReplicaInfo(
             models=self.found.models,
             healthy=healthy,
             draining=draining,
@@ -99,10 +99,10 @@ class Probe:
                 size = fresh if fresh.kv_tokens or not size.kv_tokens else size
                 self._size_is_fresh = True
         reading = engine.read(page)
-        self.found = Discovery(engine, cards, size, reading, has_metrics=reading != Reading())
+        self.found = Discovery(engine, cards, size, reading, has_metrics=reading != EngineStats())
         return self.found
 
-    async def read(self) -> Reading:
+    async def read(self) -> EngineStats:
         """Return the load of the engine that was discovered, or raise `ProbeError`."""
         return self.found.engine.read(await self._metrics())
 

@@ -14,9 +14,9 @@ from gateway.replicas.client import ProbeError
 from gateway.replicas.engines.base import Engine
 from gateway.replicas.probe import Probe
 from gateway.replicas.probing import Probing
+from policies.engine import EngineStats
 from policies.health import Ailment, Fate, Health, Load, has_stand_in
 from policies.reach import Reach
-from policies.replica import Reading
 from policies.ticket import Ticket
 
 _ROUNDS_PER_DISCOVERY = 5
@@ -57,7 +57,7 @@ class Watch:
         self._checks: dict[Check, asyncio.Task[None]] = {}
         self._suspected = asyncio.Event()
         self._logged_state = State.STARTING
-        gate.update(self.name, self.probe.facts(healthy=False), ease_in)
+        gate.update(self.name, self.probe.info(healthy=False), ease_in)
         self.replica = gate.fleet.replicas[self.name]
 
     @property
@@ -108,11 +108,11 @@ class Watch:
 
     def publish(self) -> None:
         healthy = self._reach.up and self._health.usable
-        facts = self.probe.facts(healthy, self.drained_by_hand or self.leaving)
+        info = self.probe.info(healthy, self.drained_by_hand or self.leaving)
         if self._health.on_probation:
-            facts = replace(facts, knee=1)
-        if facts != self.replica.facts:
-            self._gate.update(self.name, facts)
+            info = replace(info, knee=1)
+        if info != self.replica.info:
+            self._gate.update(self.name, info)
         if (state := self.state) is State.DOWN and state is not self._logged_state:
             log.warning("Replica %s is down. %s", self.name, self.problem)
         elif state is not self._logged_state:
@@ -160,11 +160,11 @@ class Watch:
                 self._observe(await self.probe.read())
                 return
             except ProbeError:
-                self._observe(Reading())
+                self._observe(EngineStats())
         try:
             reading = (await self.probe.discover()).reading
         except ProbeError as error:
-            reading = Reading()
+            reading = EngineStats()
             self._probe_problem = str(error)
             tokens_at = (each.last_token_at for each in self.replica.running)
             output_at = max([self._health.worked_at, *tokens_at])
@@ -175,7 +175,7 @@ class Watch:
         self.publish()
         self._observe(reading)
 
-    def _observe(self, reading: Reading) -> None:
+    def _observe(self, reading: EngineStats) -> None:
         self._health.has_heartbeat = bool(self.probe.heartbeat_path)
         self._health.observe(reading, self.probe.found.size.slots, self._loop.time())
         self._gate.observe(self.name, reading)
@@ -210,7 +210,7 @@ class Watch:
         return Load(
             tickets,
             other_requests=max(0, replica.in_flight - len(tickets)),
-            slots=self.probe.found.size.slots or replica.facts.knee or 1,
+            slots=self.probe.found.size.slots or replica.info.knee or 1,
             slowest_prefill_tokens_per_s=self.engine.slowest_prefill_tokens_per_s,
             has_stand_in=has_stand_in(replica, self._gate.fleet),
         )

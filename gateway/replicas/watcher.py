@@ -93,7 +93,7 @@ class Watcher:
                 # An outage of DNS must not take working replicas with it.
                 known = self._resolved.get(address, [])
                 self._resolved[address] = [
-                    each for each in known if self[each.name].replica.facts.healthy
+                    each for each in known if self[each.name].replica.info.healthy
                 ]
             self._reconcile(ease_in=self._followed[address].is_set())
             self._followed[address].set()

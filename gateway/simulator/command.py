@@ -10,7 +10,7 @@ import uvloop
 from pydantic import TypeAdapter
 
 from gateway.errors import UsageError
-from gateway.setting_types import Endpoint, Listen
+from gateway.setting_types import Listen, ListenAddress
 from gateway.simulator.http.server import SimulatedReplica
 from gateway.simulator.profile_file import add_profile_arguments, profile_from_arguments
 
@@ -44,9 +44,9 @@ def main(argv: list[str]) -> int:
     return 0
 
 
-def _address(text: str) -> Endpoint:
+def _address(text: str) -> ListenAddress:
     try:
-        address: Endpoint = TypeAdapter(Listen).validate_python(text)
+        address: ListenAddress = TypeAdapter(Listen).validate_python(text)
     except ValueError:
         raise UsageError(f"--listen is {text!r}: give HOST:PORT, such as 127.0.0.1:8000") from None
     return address

@@ -17,7 +17,8 @@ from opentelemetry.sdk.trace.id_generator import RandomIdGenerator
 from opentelemetry.trace import Span, SpanKind, StatusCode, set_span_in_context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from policies.ticket import Outcome, Ticket
+from policies.lifecycle import Outcome
+from policies.ticket import Ticket
 
 
 class _Ids(RandomIdGenerator):
@@ -79,8 +80,8 @@ class Trace:
         self._span.set_attributes(
             {
                 "gen_ai.request.model": ticket.model,
-                "kneegate.principal": ticket.principal.name,
-                "kneegate.class": str(ticket.service_class),
+                "kneegate.principal": ticket.request.principal.name,
+                "kneegate.class": str(ticket.request.service_class),
                 "kneegate.outcome": str(ticket.outcome),
             }
         )
@@ -95,7 +96,7 @@ class Trace:
             "upstream", parent, SpanKind.CLIENT, start_time=wall_ns(ticket.admitted_at)
         )
         call.set_attribute("kneegate.replica", replica or "")
-        call.set_attribute("kneegate.kv_forecast_tokens", ticket.kv_tokens)
+        call.set_attribute("kneegate.kv_forecast_tokens", ticket.size.kv_tokens)
         if ticket.first_token_at is not None:
             call.add_event("first token", timestamp=wall_ns(ticket.first_token_at))
         if used := ticket.charged:

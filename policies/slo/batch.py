@@ -10,7 +10,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Container
 from dataclasses import dataclass
 
-from policies.lengths import AnswerLengths
+from policies.kv.lengths import AnswerLengths
 from policies.principal import ServiceClass
 from policies.slo import tuning
 from policies.slo.meter import Mark, Meter
@@ -91,9 +91,11 @@ class Batch:
         """Return the KV tokens that are this gateway's interactive requests' alone."""
         return sum(
             [
-                ticket.prompt_tokens - ticket.cached_tokens + stream.generated * ticket.sequences
+                ticket.size.prompt_tokens
+                - ticket.expected_cached_tokens
+                + stream.generated * ticket.size.sequences
                 for ticket, stream in self.streams.items()
-                if ticket.service_class is ServiceClass.INTERACTIVE
+                if ticket.request.service_class is ServiceClass.INTERACTIVE
             ]
         )
 
@@ -107,7 +109,14 @@ class Batch:
         spare_s = tpot_s - self.meter.token_costs.steps
         return (self.load_s + self.others[2]) / spare_s if spare_s > 0 else math.inf
 
-    def harm(self, stall_s: float, slower_s: float, most: float, now: float, past_share: Container[str] = ()) -> float:
+    def harm(
+        self,
+        stall_s: float,
+        slower_s: float,
+        most: float,
+        now: float,
+        past_share: Container[str] = (),
+    ) -> float:
         """Return how many more streams would miss, or any number past `most`.
 
         The newcomer's prompt stalls them all, and then each token is `slower_s` slower.
@@ -142,13 +151,13 @@ class Batch:
         meter = self.meter
         meter.advance(now)
         new_tokens, cached_tokens = (
-            ticket.prompt_tokens - ticket.cached_tokens,
-            ticket.cached_tokens,
+            ticket.size.prompt_tokens - ticket.expected_cached_tokens,
+            ticket.expected_cached_tokens,
         )
         prefill_s = meter.token_costs.prefill_s(new_tokens, cached_tokens)
-        tpot_s = shape.tpot_s if protected and ticket.limit_tokens > 1 else math.inf
+        tpot_s = shape.tpot_s if protected and ticket.size.limit_tokens > 1 else math.inf
         stream = self.streams[ticket] = Stream(
-            ticket.principal.name,
+            ticket.request.principal.name,
             shape.lengths,
             tpot_s,
             meter.mark(),
@@ -161,9 +170,9 @@ class Batch:
         self._tightest_tpot_s = min(self._tightest_tpot_s, tpot_s)
         self._cached_tokens += cached_tokens
         self.load_s += stream.load_s
-        self.held_tokens += ticket.prompt_tokens
-        meter.sequences += ticket.sequences
-        meter.held_tokens += ticket.prompt_tokens
+        self.held_tokens += ticket.size.prompt_tokens
+        meter.sequences += ticket.size.sequences
+        meter.held_tokens += ticket.size.prompt_tokens
 
     def first_token(self, ticket: Ticket, ttft_s: float, now: float) -> None:
         stream, meter = self.streams[ticket], self.meter
@@ -178,13 +187,15 @@ class Batch:
     def end(self, ticket: Ticket, output_tokens: int | None, now: float) -> None:
         stream, meter = self.streams.pop(ticket), self.meter
         meter.advance(now)
-        tokens = None if output_tokens is None else output_tokens / ticket.sequences
+        tokens = None if output_tokens is None else output_tokens / ticket.size.sequences
         meter.end(ticket, stream.start, stream.first_step, tokens)
-        held_tokens = ticket.prompt_tokens + (max(1.0, stream.generated) - 1) * ticket.sequences
-        self._cached_tokens -= ticket.cached_tokens
+        held_tokens = (
+            ticket.size.prompt_tokens + (max(1.0, stream.generated) - 1) * ticket.size.sequences
+        )
+        self._cached_tokens -= ticket.expected_cached_tokens
         self.load_s -= stream.load_s
         self.held_tokens -= held_tokens
-        meter.sequences -= ticket.sequences
+        meter.sequences -= ticket.size.sequences
         meter.held_tokens -= held_tokens
         if not self.streams:
             self.survey(now)
@@ -214,11 +225,11 @@ class Batch:
                 and ticket.first_token_at == stream.first_token_at
             ):
                 generated = max(
-                    generated - 2, 1 + (ticket.events / ticket.sequences - 1) * per_step
+                    generated - 2, 1 + (ticket.events / ticket.size.sequences - 1) * per_step
                 )
             self._reckon(stream, generated)
-            sequences += ticket.sequences
-            held_tokens += ticket.prompt_tokens + (generated - 1) * ticket.sequences
+            sequences += ticket.size.sequences
+            held_tokens += ticket.size.prompt_tokens + (generated - 1) * ticket.size.sequences
             load_s += stream.load_s
             if stream.tpot_s < tightest_s:
                 tightest_s = stream.tpot_s

@@ -24,7 +24,7 @@ class Plea(NamedTuple):
     is_batch: bool = False
 
     def displaced(self, fullness: float) -> float:
-        """Return the requests yet to come that it would keep out. Room is free until it is scarce."""
+        """Return the requests to come that it would keep out. Room is free until it is scarce."""
         if self.is_owed:
             return 0.0
         return (min(1.0, self.load) ** 2 if self.is_late else self.price) * fullness**2

@@ -1,4 +1,4 @@
-"""Admission by expected harm: it keeps each replica's batch and each model's load, and asks them."""
+"""Admission by expected harm: it follows each replica's batch and each model's load."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -35,8 +35,8 @@ class _Case:
 
 
 class ExpectedHarm(Slo):
-    def __init__(self, counters: Counters, is_shared: bool) -> None:
-        self._counters, self._is_shared = counters, is_shared
+    def __init__(self, counters: Counters) -> None:
+        self._counters = counters
         self._cases: dict[Ticket, _Case] = {}
         self._loads: dict[Model, Load] = {}
         self._batches: dict[Replica, Batch] = {}
@@ -53,21 +53,26 @@ class ExpectedHarm(Slo):
         if load.fastest:
             meter = load.fastest[1].meter
             costs = meter.token_costs
-            idle_s = costs.steps + costs.own_step_s(1, ticket.prompt_tokens)
+            idle_s = costs.steps + costs.own_step_s(1, ticket.size.prompt_tokens)
             if idle_s > tpot_s:  # Holding to it would leave each replica serving one request.
                 tpot_s = 2 * idle_s
-            prefill_s = costs.prefill_s(ticket.prompt_tokens - cached_tokens, cached_tokens)
+            prefill_s = costs.prefill_s(ticket.size.prompt_tokens - cached_tokens, cached_tokens)
             late_at -= meter.delay_s + prefill_s + 1.5 * idle_s
         shape = Shape(
-            ticket.prompt_tokens, cached_tokens, ticket.sequences, ticket.lengths, ttft_s, tpot_s
+            ticket.size.prompt_tokens,
+            cached_tokens,
+            ticket.size.sequences,
+            ticket.size.lengths,
+            ttft_s,
+            tpot_s,
         )
-        is_batch = ticket.service_class is ServiceClass.BATCH
+        is_batch = ticket.request.service_class is ServiceClass.BATCH
         is_owed = not is_batch and (
-            not model.by_goodput or load.floor.is_owed(ticket.prompt_tokens)
+            not model.by_goodput or load.floor.is_owed(ticket.size.prompt_tokens)
         )
         self._cases[ticket] = _Case(shape, load, is_owed, is_batch, due_at, late_at)
         if not is_batch:
-            load.prices.note(ticket.principal, shape, now)
+            load.prices.note(ticket.request.principal, shape, now)
             load.new_arrivals += 1
         load.weigh(self._batches, now)
 
@@ -102,7 +107,7 @@ class ExpectedHarm(Slo):
         plea, past_share = _plea(ticket, case, now), case.load.prices.past_share
         if plea.is_owed or plea.is_batch:
             return False
-        return plea.price >= 1 or ticket.principal.name in past_share
+        return plea.price >= 1 or ticket.request.principal.name in past_share
 
     def choose(self, ticket: Ticket, offers: Sequence[Offer], now: float) -> Iterable[Offer]:
         if (case := self._cases.get(ticket)) is None or not offers:
@@ -121,11 +126,11 @@ class ExpectedHarm(Slo):
     def start(self, ticket: Ticket, replica: Replica, now: float) -> None:
         if case := self._cases.get(ticket):
             if not (case.has_started or case.is_batch):
-                case.load.floor.count(ticket.prompt_tokens, case.is_owed, answered=True)
+                case.load.floor.count(ticket.size.prompt_tokens, case.is_owed, answered=True)
             case.has_started = True
             self._batch(replica).start(ticket, case.shape, not case.is_batch, now)
             if peers := self._peers.get(replica):
-                peers.prefilled_tokens += ticket.prompt_tokens - ticket.cached_tokens
+                peers.prefilled_tokens += ticket.size.prompt_tokens - ticket.expected_cached_tokens
                 peers.tell(now)
 
     def first_token(self, ticket: Ticket, replica: Replica, now: float) -> None:
@@ -140,7 +145,7 @@ class ExpectedHarm(Slo):
 
     def finish(self, ticket: Ticket) -> None:
         if (case := self._cases.pop(ticket, None)) and not (case.is_batch or case.has_started):
-            case.load.floor.count(ticket.prompt_tokens, case.is_owed, answered=False)
+            case.load.floor.count(ticket.size.prompt_tokens, case.is_owed, answered=False)
 
     def observe(self, replica: Replica, models: Iterable[Model], now: float) -> None:
         batch = self._batch(replica)
@@ -168,7 +173,7 @@ class ExpectedHarm(Slo):
     def _batch(self, replica: Replica) -> Batch:
         if (batch := self._batches.get(replica)) is None:
             batch = self._batches[replica] = Batch()
-            if self._is_shared:
+            if self._counters.is_shared:
                 peers = self._peers[replica] = Peers(replica.name, self._counters, batch)
                 self._by_counter |= dict.fromkeys([*peers.counters, replica.slot_counter], replica)
         return batch
@@ -181,11 +186,13 @@ class ExpectedHarm(Slo):
         batch = self._batch(replica)
         batch.refresh(now)
         if not batch.is_known:
-            has_room = replica.facts.knee or replica.in_flight < batch.cold_room(shape.ttft_s, now)
+            has_room = replica.info.knee or replica.in_flight < batch.cold_room(shape.ttft_s, now)
             return 0.0, Limit.NONE if has_room else Limit.FIRST_TOKEN
         meter, costs = batch.meter, batch.meter.token_costs
-        prefill_s = costs.prefill_s(ticket.prompt_tokens - offer.cached_tokens, offer.cached_tokens)
-        slower_s = costs.own_step_s(ticket.sequences, ticket.prompt_tokens)
+        prefill_s = costs.prefill_s(
+            ticket.size.prompt_tokens - offer.cached_tokens, offer.cached_tokens
+        )
+        slower_s = costs.own_step_s(ticket.size.sequences, ticket.size.prompt_tokens)
         keeps_pace = batch.token_s + slower_s < shape.tpot_s
         spare_s = case.due_at - now - batch.first_token_s(prefill_s, now) - meter.margin_s
         moment_s = tuning.LAST_MOMENT * shape.ttft_s
@@ -193,9 +200,9 @@ class ExpectedHarm(Slo):
             return float(not keeps_pace or spare_s < 0), Limit.NONE
         if not keeps_pace:
             return 0.0, Limit.TIME_PER_TOKEN
-        if (itl_s := ticket.targets.itl_s) and plea.waited < 0.5:
-            if batch.would_pass_gap(prefill_s, itl_s, now):
-                return 0.0, Limit.PACING
+        itl_s = ticket.targets.itl_s
+        if itl_s and plea.waited < 0.5 and batch.would_pass_gap(prefill_s, itl_s, now):
+            return 0.0, Limit.PACING
         if plea.is_batch:
             if meter.prefills.backlog_s(now) > moment_s:
                 return 0.0, Limit.FIRST_TOKEN
@@ -214,7 +221,11 @@ class ExpectedHarm(Slo):
         if (most := plea.most_harm(fullness, spare_s <= moment_s)) < 0:
             return 0.0, Limit.FAIR_SHARE if plea.yields_to else Limit.TIME_PER_TOKEN
         past_share = case.load.prices.past_share
-        unit = tuning.YIELDING_WORTH if plea.is_batch or ticket.principal.name in past_share else 1
+        unit = (
+            tuning.YIELDING_WORTH
+            if plea.is_batch or ticket.request.principal.name in past_share
+            else 1
+        )
         harm = peers.harm(prefill_s) if (peers := self._peers.get(replica)) else 0.0
         harm += batch.harm(prefill_s, slower_s, (most - harm) * unit, now, past_share) / unit
         return plea.displaced(fullness) + harm, Limit.NONE if harm <= most else Limit.TIME_PER_TOKEN
@@ -226,8 +237,8 @@ def _plea(ticket: Ticket, case: _Case, now: float) -> Plea:
         return Plea(load.share, yields_to=load.share, is_batch=True)
     price = yields_to = 0.0
     if load.share >= tuning.PRICED_FROM:
-        price = load.prices.price(ticket.principal, load.work_s(case.shape))
-        if ticket.principal.name in load.prices.past_share and not ticket.is_aged(now):
+        price = load.prices.price(ticket.request.principal, load.work_s(case.shape))
+        if ticket.request.principal.name in load.prices.past_share and not ticket.is_aged(now):
             yields_to = load.prices.modest_share
     waited = (now - ticket.arrived_at) / (ticket.deadline - ticket.arrived_at)
     return Plea(load.share, price, yields_to, waited, case.is_owed, now >= case.late_at)

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from policies.lengths import size_class
+from policies.kv.lengths import size_class
 from policies.slo import tuning
 
 _REMEMBERED = 100

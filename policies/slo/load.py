@@ -44,8 +44,13 @@ class Load:
         speeds = self._compare(known)
         asked = self.prices.measure(self.work_s, now)
         # Answers still running have yet to teach their length, but they show in the pools.
-        held = sum(batch.interactive_tokens() / (each.pool.tokens or math.inf) for each, batch in known.items())
-        own = round(1000 * max(asked, held / tuning.PRICED_FROM / max(0.5, self.floor.answered_share)))
+        held = sum(
+            batch.interactive_tokens() / (each.pool.tokens or math.inf)
+            for each, batch in known.items()
+        )
+        own = round(
+            1000 * max(asked, held / tuning.PRICED_FROM / max(0.5, self.floor.answered_share))
+        )
         counter = f"demand:{self._model.name}"
         hold_alone(self._counters, counter, own, now)
         total = self._counters.held(counter)

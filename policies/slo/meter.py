@@ -96,7 +96,7 @@ class Meter:
         step_s = self.costs.step_s(self.sequences, self.held_tokens)
         since = max(self.prefills.read_at - step_s / 4, self._opened.at - 2 * step_s)
         showing = {
-            each: (each.events / each.sequences, each.last_token_at)
+            each: (each.events / each.size.sequences, each.last_token_at)
             for each in running
             if each.last_token_at > since
         }

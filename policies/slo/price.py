@@ -53,7 +53,9 @@ class Prices:
         asks = {principal: _replicas(asked) for principal, asked in self._rates.items()}
         level = _water_level(asks, capacity)
         self._dearest_per_weight_s = level * self._span_s
-        self.modest_share = sum([each for p, each in asks.items() if each <= level * p.weight]) / capacity
+        self.modest_share = (
+            sum([each for p, each in asks.items() if each <= level * p.weight]) / capacity
+        )
         self.past_share = {
             principal.name: _dearest_s(self._rates[principal], level * principal.weight)
             for principal, replicas in asks.items()

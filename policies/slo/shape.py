@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from policies.lengths import AnswerLengths
+from policies.kv.lengths import AnswerLengths
 from policies.slo.costs import Work
 
 

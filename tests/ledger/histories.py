@@ -15,11 +15,13 @@ from dataclasses import replace
 from gateway import virtual_time
 from gateway.gate import Gate
 from policies.budgets import token_spends
+from policies.config import Config, Order
+from policies.engine import EngineStats, ReplicaInfo
+from policies.lifecycle import Outcome
 from policies.principal import Principal
 from policies.refusal import Reason, Refused
-from policies.replica import Facts, Reading
-from policies.rules import Order, Rules
-from policies.ticket import Demand, Outcome, Ticket, Usage
+from policies.request import Demand, Request
+from policies.ticket import Ticket, Usage
 from tests.ledger.faults import FaultyRedis, now
 from tests.support.redis import RedisServer
 
@@ -46,11 +48,11 @@ class History:
             Principal("rated", requests_per_minute=dice.randint(count, 12)),
             Principal("daily", tokens_per_day=10**5),
         ]
-        self.rules = Rules(queue_max_age_s=60, order=dice.choice([Order.FCFS, *Order]))
+        self.config = Config(queue_max_age_s=60, order=dice.choice([Order.FCFS, *Order]))
         self.refusals = {Reason.REQUEST_BUDGET, Reason.QUEUE_BUDGET}
-        if self.rules.order is Order.GOODPUT:
+        if self.config.order is Order.GOODPUT:
             targets = {"target_ttft_s": 1.0, "target_tpot_s": 0.1, "target_itl_s": 0.2}
-            self.rules = replace(self.rules, **targets)
+            self.config = replace(self.config, **targets)
             self.refusals.add(Reason.OVERLOADED)
         self.calls = {}  # The tasks of each live gateway.
         self.events = Counter()
@@ -64,15 +66,15 @@ class History:
 
     def start_gateway(self):
         session = self.redis.session(LEASE_TTL_S, self.count)
-        gate = Gate(self.rules, session.ledger)
+        gate = Gate(self.config, session.ledger)
         for name, knee in self.knees.items():
-            gate.update(name, Facts(("m",), healthy=True, knee=knee, kv_tokens=4000))
+            gate.update(name, ReplicaInfo(("m",), healthy=True, knee=knee, kv_tokens=4000))
         self.calls[gate, session, self.redis.links[-1]] = []
 
     def observe(self):
         for gate, *_ in self.calls:
             for name in self.knees:
-                gate.observe(name, Reading(running=self.running[name], waiting=0))
+                gate.observe(name, EngineStats(running=self.running[name], waiting=0))
         asyncio.get_running_loop().call_later(0.25, self.observe)
 
     async def play(self):
@@ -104,7 +106,7 @@ class History:
         principal = self.random.choice(self.principals)
         streamed = self.random.random() < 0.7
         demand = Demand("m", self.random.randint(4, 500), streamed, self.random.randint(1, 500))
-        ticket = Ticket(f"{self.events['requests']}", principal, demand)
+        ticket = Ticket(Request(f"{self.events['requests']}", principal, demand))
         try:
             replica = await gate.admit(ticket)
         except Refused as refusal:
@@ -205,9 +207,9 @@ class History:
         for gate, session, _ in self.calls:
             ledger = session.ledger
             assert not (ledger.degraded or ledger.shares or ledger.ranks), "not back to normal"
-            assert not (_leases_among(ledger.untold.holds) or ledger.untold.spends), "untold"
+            assert not (_leases_among(ledger.deltas.holds) or ledger.deltas.spends), "untold"
             assert ledger.gateways == len(self.calls)
-            assert not gate.admission.lobby.size
+            assert not gate.admission.scheduler.size
             assert not _leases_among(ledger.own_holds())
             for peer in ledger.peers.by_id.values():
                 assert not (_leases_among(peer.held) or peer.posts)

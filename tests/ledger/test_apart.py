@@ -13,11 +13,13 @@ from gateway.ledger.saving import SharedSaving
 from gateway.ledger.shares import Shares
 from gateway.ledger.store import Saved
 from policies.claims import Hold, Spend, Turn
+from policies.config import Config
+from policies.engine import EngineStats, ReplicaInfo
+from policies.lifecycle import Outcome
 from policies.principal import Principal
 from policies.refusal import Refused
-from policies.replica import Facts, Reading
-from policies.rules import Rules
-from policies.ticket import Demand, Outcome, Ticket, Usage
+from policies.request import Demand, Request
+from policies.ticket import Ticket, Usage
 from tests.ledger.faults import in_virtual_time, now, take, take_all
 
 ANYONE = Principal("anyone")
@@ -35,10 +37,10 @@ class Site:
 
     async def start(self, users=6, knee=6, principal=None, terms=None):
         session = self.redis.session(self.ttl_s)
-        session.link, gate = self.redis.links[-1], Gate(Rules(), session.ledger)
+        session.link, gate = self.redis.links[-1], Gate(Config(), session.ledger)
         session.state_terms(terms or {})
         await session.started.wait()
-        gate.update("r", Facts(("m",), healthy=True, knee=knee))
+        gate.update("r", ReplicaInfo(("m",), healthy=True, knee=knee))
         work = [self._probe(gate)]
         work += [self._use(gate, session, principal or self.principal) for _ in range(users)]
         session.tasks = [asyncio.create_task(each) for each in work]
@@ -57,13 +59,13 @@ class Site:
 
     async def _probe(self, gate):
         while True:
-            gate.observe("r", Reading(running=self.running, waiting=0))
+            gate.observe("r", EngineStats(running=self.running, waiting=0))
             await asyncio.sleep(1)
 
     async def _use(self, gate, session, principal):
         while True:
             number = next(self._numbers)
-            ticket = Ticket(f"{number}", principal, Demand("m", 90, False, 10))
+            ticket = Ticket(Request(f"{number}", principal, Demand("m", 90, False, 10)))
             try:
                 await gate.admit(ticket)
             except Refused:

@@ -14,8 +14,8 @@ from gateway.loadtest.traces import read_schedule
 from gateway.loadtest.trial import Terms
 from gateway.simulator.http.server import SimulatedReplica
 from gateway.simulator.profile import PROFILES
+from policies.config import Config
 from policies.principal import Principal
-from policies.rules import Rules
 from tests.support.gateways import gateway_in_loop
 
 QUICK = {"id": "quick", "offset_s": 0, "prompt_tokens": 20, "output_tokens": 3}
@@ -112,7 +112,7 @@ async def test_the_live_gateway_and_a_replay_give_the_same_outcomes(load, tmp_pa
         replay,
         read_schedule(tmp_path / "s.jsonl"),
         [PROFILES["l4-qwen3-8b"]],
-        Gateways(Rules(queue_max_age_s=0.5), knee=2, principals=limits),
+        Gateways(Config(queue_max_age_s=0.5), knee=2, principals=limits),
         Terms(cutoff_s=3),
     )
     live, total = summary(tmp_path / "run"), replayed.summary.total

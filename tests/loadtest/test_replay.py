@@ -14,8 +14,8 @@ from gateway.loadtest.schedule import Request
 from gateway.loadtest.trial import Terms
 from gateway.loadtest.workloads import Lengths, Traffic
 from gateway.simulator.profile import PROFILES
+from policies.config import Config
 from policies.principal import Principal
-from policies.rules import Rules
 
 L4 = PROFILES["l4-qwen3-8b"]
 CHAT = Traffic(Lengths(512), Lengths(32))
@@ -35,7 +35,7 @@ def test_the_same_seed_gives_the_same_run():
 
 def test_a_knee_and_a_maximum_age_turn_late_answers_into_rejections():
     alone = replay(OVERLOAD, [L4], NoGateway()).summary.total
-    run = replay(OVERLOAD, [L4], Gateways(Rules(queue_max_age_s=0.5), knee=8))
+    run = replay(OVERLOAD, [L4], Gateways(Config(queue_max_age_s=0.5), knee=8))
     gated = run.summary.total
     assert most_running(run) == 8
     assert alone.outcomes["completed"] == len(OVERLOAD)
@@ -63,7 +63,7 @@ def test_each_gate_has_its_own_ledger():
 
 
 def test_unequal_knees_share_the_load_unequally():
-    run = replay(OVERLOAD, [L4, L4], Gateways(Rules(queue_max_age_s=0.5), knee=[1, 8]))
+    run = replay(OVERLOAD, [L4, L4], Gateways(Config(queue_max_age_s=0.5), knee=[1, 8]))
     served = Counter(record.replica for record in run.records)
     assert served["sim-1"] > 4 * served["sim-0"] > 0
 
@@ -75,7 +75,7 @@ def test_a_timeout_frees_the_gate_and_the_engine(streamed):
     run = replay(OVERLOAD, [L4], front, Terms(timeout_s=1.5, cutoff_s=20))
     assert run.summary.total.outcomes["timed_out"] > 100
     assert run.summary.engines.cancelled_left
-    assert (gates[0].admission.lobby.size, gates[0].fleet.replicas["sim-0"].in_flight) == (0, 0)
+    assert (gates[0].admission.scheduler.size, gates[0].fleet.replicas["sim-0"].in_flight) == (0, 0)
 
 
 def test_a_later_turn_finds_its_prefix_cached():

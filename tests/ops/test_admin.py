@@ -8,9 +8,9 @@ import pytest
 
 from gateway.admin.histogram import Histogram, quantile
 from gateway.errors import UsageError
+from policies.lifecycle import Outcome
 from policies.principal import Principal, ServiceClass
 from policies.refusal import Reason
-from policies.ticket import Outcome
 from tests.support.admin import admin_bench, eventually
 
 KEY = {"Authorization": "Bearer open-sesame"}
@@ -126,10 +126,10 @@ async def test_status_lists_the_busiest_principals_and_metrics_have_them_all():
 async def test_an_adapter_has_series_only_once_it_is_used():
     async with admin_bench(probe_interval="1h") as bench:
         (replica,) = bench.gate.fleet.replicas.values()
-        bench.gate.update(replica.name, replace(replica.facts, models=("base", "used", "idle")))
+        bench.gate.update(replica.name, replace(replica.info, models=("base", "used", "idle")))
         await bench.admit(model="used")
         scrape = await bench.scrape()
-        counts = [scrape("queue_time_seconds_count", model=m) for m in replica.facts.models]
+        counts = [scrape("queue_time_seconds_count", model=m) for m in replica.info.models]
         assert counts == [0, 1, None]
 
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from gateway.errors import UsageError
 from gateway.settings import Settings, add_setting_flags, load_settings, settings_from
-from policies.rules import Order, Rules
+from policies.config import Config, Order
 from tests.support.docs import page
 
 
@@ -26,13 +26,13 @@ def load(monkeypatch, tmp_path):
 
 
 def test_defaults_are_those_of_the_policies(load):
-    assert load().rules == Rules()
+    assert load().config == Config()
     assert (str(load().listen), str(load().admin_listen)) == ("127.0.0.1:8080", "127.0.0.1:9464")
 
 
 def test_a_first_token_target_brings_goodput_order_unless_another_is_named(load):
-    assert load(TARGET_TTFT="2s").rules.order is Order.GOODPUT
-    assert load(TARGET_TTFT="2s", QUEUE_ORDER="FCFS").rules.order is Order.FCFS
+    assert load(TARGET_TTFT="2s").config.order is Order.GOODPUT
+    assert load(TARGET_TTFT="2s", QUEUE_ORDER="FCFS").config.order is Order.FCFS
 
 
 def test_flags_beat_the_environment_which_beats_dotenv(load):

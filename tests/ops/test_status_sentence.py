@@ -9,9 +9,9 @@ import aiohttp
 import pytest
 from aiohttp import web
 
+from policies.lifecycle import Outcome
 from policies.principal import Principal
 from policies.refusal import Reason
-from policies.ticket import Outcome
 from tests.support.admin import admin_bench
 from tests.support.gateways import gateway_in_loop, gateway_process, until
 from tests.support.replica import MockReplica, chat

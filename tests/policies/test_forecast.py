@@ -2,12 +2,12 @@ from random import Random
 
 import pytest
 
-from policies.forecast import Footprint, peak_kv_tokens
-from policies.habits import Habits
-from policies.prompts import estimate_prompt, learn_prompt
+from policies.engine import EngineStats
+from policies.kv.forecast import Footprint, peak_kv_tokens
+from policies.kv.habits import Habits
+from policies.kv.prompts import estimate_prompt, learn_prompt
 from policies.refusal import Reason
-from policies.replica import Reading
-from policies.ticket import Demand
+from policies.request import Demand
 from tests.support.desk import Desk
 
 
@@ -62,11 +62,11 @@ def test_progress_makes_room_only_where_it_is_seen(seen, running):
     ],
 )
 def test_a_cold_forecast_is_the_prompt_and_the_clipped_limit(size, kv_tokens):
-    assert Desk().send(**size).kv_tokens == kv_tokens
+    assert Desk().send(**size).size.kv_tokens == kv_tokens
 
 
 def test_no_answer_is_forecast_past_the_context():
-    assert Desk(context_tokens=512).send(limit=None).kv_tokens == 512
+    assert Desk(context_tokens=512).send(limit=None).size.kv_tokens == 512
 
 
 def test_loose_limits_are_learned_and_say_nothing_of_tight_or_forced_ones():
@@ -74,7 +74,7 @@ def test_loose_limits_are_learned_and_say_nothing_of_tight_or_forced_ones():
     for _ in range(20):
         desk.finish(desk.send(limit=4096), output=200)
     sizes = [{"limit": 4096}, {"limit": 128}, {"limit": 4096, "forced": True}]
-    assert [desk.send(**size).output_tokens for size in sizes] == [200, 128, 4096]
+    assert [desk.send(**size).size.output_tokens for size in sizes] == [200, 128, 4096]
 
 
 def test_a_retraction_turns_the_forecast_cautious_for_a_while():
@@ -84,7 +84,7 @@ def test_a_retraction_turns_the_forecast_cautious_for_a_while():
     desk.send(limit=1000)
     forecasts = []
     for desk.now, total in [(0, 7), (1, 8), (600, 8)]:
-        desk.observe("a", Reading(retractions_total=total))
+        desk.observe("a", EngineStats(retractions_total=total))
         forecasts.append(desk.replicas["a"].forecast_tokens)
     assert forecasts == [700, 900, 700]
     assert desk.replicas["a"].retractions == 1
@@ -95,7 +95,7 @@ def test_an_answer_that_outlives_its_forecast_is_forecast_anew():
     for _ in range(20):
         desk.finish(desk.send(limit=4096), output=200)
     desk.stream(desk.send(limit=4096), 1000)
-    desk.observe("a", Reading())
+    desk.observe("a", EngineStats())
     assert desk.replicas["a"].forecast_tokens == 100 + 1250
 
 
@@ -114,7 +114,7 @@ def test_a_forecast_past_the_pool_runs_alone_and_only_an_exact_prompt_is_refused
 def test_a_long_shared_prefix_counts_once_where_the_engine_reports_hits(hit_tokens, running):
     desk = Desk(kv_tokens=10_000)
     for total in (hit_tokens and 0, hit_tokens):
-        desk.observe("a", Reading(prefix_hit_tokens_total=total))
+        desk.observe("a", EngineStats(prefix_hit_tokens_total=total))
     tickets = [desk.send(prompt=4096, text=b"abcd" * 4096) for _ in range(8)]
     for ticket in tickets:
         if ticket.replica:

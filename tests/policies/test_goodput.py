@@ -11,17 +11,17 @@ from gateway.loadtest.records import Targets
 from gateway.loadtest.replay import SpeedChange, replay
 from gateway.loadtest.workloads import Lengths, Traffic, closed_loop, generate, poisson
 from gateway.simulator.profile import PROFILES
-from policies.slo.costs import Costs, Work
+from policies.config import Config, Order
+from policies.engine import EngineStats
 from policies.principal import Principal, ServiceClass
-from policies.replica import Reading
-from policies.rules import Order, Rules
+from policies.slo.costs import Costs, Work
 from tests.support.desk import Desk
 
 L4 = PROFILES["l4-qwen3-8b"]
 CHAT = Traffic(Lengths(800, 0.8), Lengths(130, 0.8))
 TARGETS = Targets(2, 0.1)
-RULES = Rules(order=Order.GOODPUT, target_ttft_s=2, target_tpot_s=0.1)
-LEARNING = Gateways(RULES)
+CONFIG = Config(order=Order.GOODPUT, target_ttft_s=2, target_tpot_s=0.1)
+LEARNING = Gateways(CONFIG)
 
 
 def chats(rate, duration_s=120, mix=(CHAT,), seed=7):
@@ -55,7 +55,7 @@ def test_costs_are_learned_through_noise_at_any_time_scale_and_follow_a_slowdown
 def test_overload_is_served_on_target_and_far_better_than_by_a_cap(scheduler, streamed):
     requests, fleet = chats(4), [replace(L4, scheduler=scheduler, jitter=0.1)] * 2
     records = replay(requests, fleet, replace(LEARNING, streamed=streamed)).records
-    capped = replay(requests, fleet, Gateways(Rules(queue_max_age_s=0.5), knee=12)).records
+    capped = replay(requests, fleet, Gateways(Config(queue_max_age_s=0.5), knee=12)).records
     assert on_target(records, from_s=30) > 0.9
     assert good(records) > 1.4 * good(capped)
 
@@ -63,9 +63,9 @@ def test_overload_is_served_on_target_and_far_better_than_by_a_cap(scheduler, st
 def test_an_engine_fifty_times_as_fast_is_handled_alike():
     requests = [replace(each, offset_s=each.offset_s / 50) for each in chats(4)]
     targets = Targets(2 / 50, 0.1 / 50)
-    rules = replace(RULES, target_ttft_s=targets.ttft_s, target_tpot_s=targets.tpot_s)
+    config = replace(CONFIG, target_ttft_s=targets.ttft_s, target_tpot_s=targets.tpot_s)
     fast = [SpeedChange(0, replica, 50) for replica in (0, 1)]
-    records = replay(requests, [L4] * 2, Gateways(rules), changes=fast).records
+    records = replay(requests, [L4] * 2, Gateways(config), changes=fast).records
     assert good(records, targets) > 0.9 * good(replay(chats(4), [L4] * 2, LEARNING).records)
 
 
@@ -100,7 +100,7 @@ def test_a_replica_that_slows_down_is_spared_and_used_again_when_it_recovers():
 
 
 def test_an_unreachable_target_does_not_throttle_the_fleet():
-    front = Gateways(replace(RULES, target_tpot_s=0.03))
+    front = Gateways(replace(CONFIG, target_tpot_s=0.03))
     assert replay(chats(1), [L4] * 2, front).summary.total.outcomes["rejected"] == 0
 
 
@@ -119,7 +119,7 @@ def test_a_knee_stays_a_ceiling_and_the_gauges_say_what_is_needed():
             [model] = gates[0].fleet.models.values()
             seen.append((sample.running, model.replicas[0].learned_knee, model.replicas_needed))
 
-    replay(requests, [L4], front, onlooker=Watching())
+    replay(requests, [L4], front, observer=Watching())
     assert max(running for running, _, _ in seen) == 5
     # Two a second, each 8.8 s in one of five slots.
     assert seen[110][1:] == pytest.approx((5, 2 * 8.8 / 5), rel=0.05)
@@ -139,7 +139,7 @@ def test_a_flood_leaves_the_others_their_goodput(service_class):
 def test_pacing_keeps_two_prompts_out_of_one_step():
     requests = closed_loop(generate([0] * 96, [Traffic(Lengths(512), Lengths(128))]), users=32)
     paced, unpaced = (
-        replay(requests, [L4], Gateways(Rules(target_itl_s=itl_s), knee=32)).summary
+        replay(requests, [L4], Gateways(Config(target_itl_s=itl_s), knee=32)).summary
         for itl_s in (0.25, None)
     )
     assert paced.total.gap_s.p99 <= 0.25 < 0.5 < unpaced.total.gap_s.p99
@@ -150,9 +150,9 @@ def test_events_that_carry_several_tokens_are_counted_as_such():
     desk = Desk()
     for _ in range(50):
         ticket = desk.send(limit=301)
-        desk.stream(ticket, 100 * ticket.tokens_per_event)
+        desk.stream(ticket, 100)
         desk.finish(ticket)
-    assert desk.send().tokens_per_event == 3
+    assert desk.send().size.tokens_per_event == 3
 
 
 def test_a_mild_lasting_overload_does_not_collapse():
@@ -172,11 +172,12 @@ def test_an_engines_own_limit_on_sequences_is_learned():
     assert on_target(records, from_s=80) > 0.8
 
 
-def taught(rules=RULES, **facts):
-    desk = Desk(rules, **facts)
-    ticket = desk.send(prompt=10, limit=10)
-    desk.now = 0.2
-    desk.finish(ticket)
+def taught(config=CONFIG, **info):
+    desk = Desk(config, **info)
+    for _ in range(3):
+        ticket = desk.send(prompt=10, limit=10)
+        desk.now += 0.2
+        desk.finish(ticket)
     return desk
 
 
@@ -187,7 +188,7 @@ def test_a_stream_that_falls_silent_does_not_close_its_replica(tokens_before):
     if tokens_before:
         desk.stream(silent, tokens_before)
     desk.now = 10
-    desk.observe("a", Reading(running=1, waiting=0))
+    desk.observe("a", EngineStats(running=1, waiting=0))
     assert desk.send(prompt=10).replica
 
 
@@ -196,7 +197,7 @@ def test_batch_embeddings_fill_an_idle_replica():
     desk.now = 1
     desk.finish(desk.send(**embedding))
     desk.now = 2
-    desk.observe("a", Reading())
+    desk.observe("a", EngineStats())
     for _ in range(20):
         desk.send(Principal("b", service_class=ServiceClass.BATCH), **embedding)
     assert len(desk.running) == 20
@@ -204,7 +205,7 @@ def test_batch_embeddings_fill_an_idle_replica():
 
 @pytest.mark.parametrize(("knee", "running"), [(None, [8, 12]), (16, [16, 16])])
 def test_a_cold_replica_starts_at_its_knee_or_else_grows_with_time(knee, running):
-    desk, seen = Desk(RULES, knee=knee), []
+    desk, seen = Desk(CONFIG, knee=knee), []
     for _ in range(20):
         desk.send(streamed=False)
     for desk.now in (0, 2):

@@ -4,10 +4,11 @@ from random import Random
 
 import pytest
 
+from policies.config import Config
+from policies.lifecycle import Outcome
 from policies.principal import Principal, ServiceClass
 from policies.refusal import Reason
-from policies.rules import Rules
-from policies.ticket import Outcome, Usage
+from policies.ticket import Usage
 from tests.support.desk import Desk
 
 A, B = Principal("a"), Principal("b")
@@ -19,7 +20,7 @@ def serve_all(desk, output):
     while desk.running:
         ticket = desk.running[0]
         desk.finish(ticket, output)
-        spent += ticket.prompt_tokens + output
+        spent += ticket.size.prompt_tokens + output
     return spent
 
 
@@ -42,13 +43,15 @@ def test_no_mix_of_requests_spends_past_twice_the_budget(seed):
     for _ in range(300):
         if desk.running and random.random() < 0.3:
             ticket = random.choice(desk.running)
-            output = ticket.sequences * random.choice([1, 1, 1, ticket.limit_tokens])
+            output = ticket.size.sequences * random.choice([1, 1, 1, ticket.size.limit_tokens])
             desk.finish(ticket, output)
-            spent += ticket.prompt_tokens + output
+            spent += ticket.size.prompt_tokens + output
         else:
             limit, choices = random.choice([None, 50, 4000, 32_000]), random.choice([1, 1, 4])
             desk.send(principal, prompt=random.randint(1, 200), limit=limit, choices=choices)
-        committed = sum(t.prompt_tokens + t.sequences * t.limit_tokens for t in desk.running)
+        committed = sum(
+            t.size.prompt_tokens + t.size.sequences * t.size.limit_tokens for t in desk.running
+        )
         assert spent + committed <= 40_000
 
 
@@ -95,21 +98,24 @@ def test_odd_requests_change_no_forecast_of_another_principal(size, odd_prompt_t
     for _ in range(200):
         desk.finish(desk.send(A, **size), output=20, prompt=odd_prompt_tokens)
     taught = desk.send(B, **size)
-    assert (taught.prompt_tokens, taught.kv_tokens) == (untaught.prompt_tokens, untaught.kv_tokens)
+    assert (taught.size.prompt_tokens, taught.size.kv_tokens) == (
+        untaught.size.prompt_tokens,
+        untaught.size.kv_tokens,
+    )
 
 
 def test_twelve_prompts_of_white_space_do_not_mislead_about_their_own_principal():
     desk = Desk()
     for _ in range(12):
         desk.finish(desk.send(A, prompt=0, text_bytes=100_000), prompt=800)
-    assert desk.send(A, prompt=0, text_bytes=8000).prompt_tokens == 2000
+    assert desk.send(A, prompt=0, text_bytes=8000).size.prompt_tokens == 2000
 
 
 def test_a_newcomer_is_forecast_like_the_many_before_it():
     desk = Desk()
     for number in range(30):
         desk.finish(desk.send(Principal(f"user{number}"), limit=4096), output=200)
-    assert desk.send(B, limit=4096).output_tokens == 200
+    assert desk.send(B, limit=4096).size.output_tokens == 200
 
 
 @pytest.mark.parametrize(("principal", "charged"), [(B, 50), (A, 1000)])
@@ -117,10 +123,10 @@ def test_a_hang_up_costs_what_was_shown_and_never_more_than_the_limit(principal,
     desk = Desk()
     for _ in range(100):
         hidden = desk.send(A, limit=1000)
-        desk.stream(hidden, 10 * hidden.tokens_per_event)
+        desk.stream(hidden, 10)
         desk.finish(hidden)
     ticket = desk.send(principal, limit=1000)
-    desk.stream(ticket, 50 * ticket.tokens_per_event)
+    desk.stream(ticket, 50)
     desk.finish(ticket, outcome=Outcome.CANCELLED)
     assert ticket.charged.output_tokens == charged
 
@@ -130,11 +136,11 @@ def test_a_failure_teaches_nothing():
     for _ in range(50):
         ticket = desk.send(prompt=0, text_bytes=4000, limit=1000)
         desk.admission.finish(ticket, Outcome.FAILED, Usage(4000, 1), 0)
-    assert desk.send(prompt=0, text_bytes=4000, limit=1000).kv_tokens == 2000
+    assert desk.send(prompt=0, text_bytes=4000, limit=1000).size.kv_tokens == 2000
 
 
 def test_bytes_that_wait_for_one_model_do_not_evict_a_small_request_for_another():
-    desk = Desk(Rules(queue_max_bytes=10_000), knee=1)
+    desk = Desk(Config(queue_max_bytes=10_000), knee=1)
     desk.update("b", models=("other",), knee=1)
     large = [desk.send(body_bytes=5000) for _ in range(3)]
     small = [desk.send(model="other", body_bytes=100) for _ in range(2)]
@@ -142,14 +148,14 @@ def test_bytes_that_wait_for_one_model_do_not_evict_a_small_request_for_another(
 
 
 def test_many_small_bodies_do_not_evict_another_principals_larger_one():
-    desk = Desk(Rules(queue_max_bytes=10_000), knee=1)
+    desk = Desk(Config(queue_max_bytes=10_000), knee=1)
     many = [desk.send(A, body_bytes=1000) for _ in range(11)]
     assert desk.send(B, body_bytes=2000).waiting
     assert [ticket for ticket in many if ticket.refusal] == many[9:]
 
 
 def test_after_the_longest_lane_has_left_the_next_longest_pays():
-    desk = Desk(Rules(queue_size=9), knee=1)
+    desk = Desk(Config(queue_size=9), knee=1)
     desk.send()
     gone, many = [desk.send(A) for _ in range(5)], [desk.send(B) for _ in range(4)]
     for ticket in gone:
@@ -159,7 +165,7 @@ def test_after_the_longest_lane_has_left_the_next_longest_pays():
 
 
 def test_a_principals_classes_count_together_in_a_full_queue():
-    desk = Desk(Rules(queue_size=6), knee=1)
+    desk = Desk(Config(queue_size=6), knee=1)
     desk.send()
     batch = Principal("a", service_class=ServiceClass.BATCH)
     tickets = [desk.send(each) for each in (batch, batch, A, A, B, B, B)]

@@ -3,7 +3,7 @@ from random import Random
 
 import pytest
 
-from policies.replica import Reading
+from policies.engine import EngineStats
 from tests.support.desk import Desk
 
 
@@ -39,14 +39,14 @@ def test_the_last_free_slot_of_a_large_fleet_is_found():
 def test_replicas_fill_in_proportion_to_their_knees():
     desk = Desk(knee=16)
     desk.update("b", knee=48)
-    assert Counter(desk.send().replica.name for _ in range(32)) == {"a": 8, "b": 24}
+    assert Counter(desk.send().replica for _ in range(32)) == {"a": 8, "b": 24}
 
 
 def test_the_shadow_forgets_what_the_pool_cannot_hold():
     desk = Desk(kv_tokens=5000)
     for number in range(3):
         desk.finish(desk.send(**conversation(number, 2048)))
-    cached = [desk.send(**conversation(number, 2048)).cached_tokens for number in (2, 0)]
+    cached = [desk.send(**conversation(number, 2048)).expected_cached_tokens for number in (2, 0)]
     assert cached == [2047, 512]  # The oldest has lost its end.
 
 
@@ -54,8 +54,8 @@ def test_the_shadow_is_not_believed_where_the_engine_has_no_cache():
     desk = Desk()
     cached = []
     for _ in range(6):
-        desk.observe("a", Reading(prefix_hit_tokens_total=0))
-        cached.append(desk.send(**conversation(0, 2048)).cached_tokens)
+        desk.observe("a", EngineStats(prefix_hit_tokens_total=0))
+        cached.append(desk.send(**conversation(0, 2048)).expected_cached_tokens)
     assert cached == [0, 2047, 2047, 2047, 0, 0]
 
 
@@ -66,7 +66,7 @@ def test_a_new_replica_is_eased_in():
         desk.send()
     running = []
     for desk.now in (0, 4, 9):
-        desk.observe("a", Reading())
+        desk.observe("a", EngineStats())
         running.append(len(desk.running))
     assert running == [2, 10, 20]
 
@@ -76,13 +76,13 @@ def test_a_long_request_waits_for_a_replica_that_can_hold_it_and_blocks_no_short
     desk = Desk(**small)
     desk.update("large", knee=1, context_tokens=2**17)
     first, second, short = desk.send(prompt=20_000), desk.send(prompt=20_000), desk.send()
-    assert (first.replica.name, second.waiting, short.replica.name) == ("large", True, "a")
+    assert (first.replica, second.waiting, short.replica) == ("large", True, "a")
 
 
 def test_a_request_bound_to_a_full_replica_blocks_nobody_else():
     desk = Desk(replicas="ab", knee=1)
     _, bound = (desk.send(only_replica="a") for _ in range(2))
-    assert (bound.waiting, desk.send().replica.name) == (True, "b")
+    assert (bound.waiting, desk.send().replica) == (True, "b")
 
 
 def test_a_prompt_that_was_never_sent_is_not_taken_for_cached():
@@ -90,4 +90,4 @@ def test_a_prompt_that_was_never_sent_is_not_taken_for_cached():
     ticket = desk.send(**conversation(0, 2048))
     desk.admission.requeue(ticket, desk.now, elsewhere=False)
     desk.decide()
-    assert (ticket.replica.name, ticket.cached_tokens) == ("a", 0)
+    assert (ticket.replica, ticket.expected_cached_tokens) == ("a", 0)

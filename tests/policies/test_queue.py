@@ -3,12 +3,12 @@ from random import Random
 
 import pytest
 
+from policies.config import Config, Order
+from policies.engine import EngineStats
+from policies.lifecycle import Outcome
 from policies.limit import Limit
 from policies.principal import Principal, ServiceClass
 from policies.refusal import Reason
-from policies.replica import Reading
-from policies.rules import Order, Rules
-from policies.ticket import Outcome
 from tests.support.desk import Desk
 
 A, B = Principal("a"), Principal("b")
@@ -21,7 +21,7 @@ def queue(desk, *groups):
 
 @pytest.mark.parametrize(("order", "served"), [(Order.FCFS, "aaaaab"), (Order.FAIR, "aabaaa")])
 def test_only_the_fair_order_lets_a_newcomer_pass_a_backlog(order, served):
-    desk = Desk(Rules(order=order), knee=1)
+    desk = Desk(Config(order=order), knee=1)
     queue(desk, (A, 1), (A, 4))
     first = desk.serve(1)
     queue(desk, (B, 1))
@@ -29,7 +29,7 @@ def test_only_the_fair_order_lets_a_newcomer_pass_a_backlog(order, served):
 
 
 def test_the_fair_order_shares_tokens_by_weight():
-    desk = Desk(Rules(order=Order.FAIR), knee=1)
+    desk = Desk(Config(order=Order.FAIR), knee=1)
     for _ in range(100):
         desk.send(Principal("heavy", weight=3))
         desk.send(Principal("long"), prompt=400)  # Twice the cost of the others.
@@ -41,27 +41,27 @@ def test_a_principal_at_its_own_limit_blocks_nobody_and_gets_429_in_the_end():
     desk = Desk(knee=2)
     *_, last, other = queue(desk, (Principal("a", max_concurrent=1), 100), (B, 1))
     assert other.replica
-    desk.admission.lobby.review(last, last.deadline)
+    desk.admission.scheduler.review(last, last.deadline)
     assert (last.refusal.reason, last.refusal.reason.status) == (Reason.CONCURRENCY_BUDGET, 429)
     assert desk.serve(3) == ["a", "b", "a"]
 
 
 def test_interactive_goes_before_batch_and_each_has_its_own_age():
-    desk = Desk(Rules(queue_max_age_s=5, batch_max_age_s=50), knee=1)
+    desk = Desk(Config(queue_max_age_s=5, batch_max_age_s=50), knee=1)
     tickets = queue(desk, (BATCH, 2), (A, 1))
     assert [ticket.deadline for ticket in tickets] == [50, 50, 5]
     assert desk.serve(3) == ["batch", "a", "batch"]
 
 
 def test_a_full_queue_drops_the_newest_of_whoever_has_most():
-    desk = Desk(Rules(queue_size=3), knee=1)
+    desk = Desk(Config(queue_size=3), knee=1)
     tickets = queue(desk, (A, 5), (B, 1))
     full = Reason.QUEUE_FULL
     assert [t.refusal and t.refusal.reason for t in tickets] == [None] * 3 + [full, full, None]
 
 
 def test_waiting_bytes_and_a_principals_places_are_bounded():
-    desk = Desk(Rules(queue_max_bytes=1000), knee=1)
+    desk = Desk(Config(queue_max_bytes=1000), knee=1)
     refusals = [desk.send(body_bytes=600).refusal for _ in range(3)]
     assert [each and each.reason for each in refusals] == [None, None, Reason.QUEUE_FULL]
     refusals = [ticket.refusal for ticket in queue(desk, (Principal("a", max_queued=1), 2))]
@@ -69,7 +69,7 @@ def test_waiting_bytes_and_a_principals_places_are_bounded():
 
 
 def test_retry_after_is_the_time_to_drain_the_queue():
-    desk = Desk(Rules(queue_size=9), knee=2)
+    desk = Desk(Config(queue_size=9), knee=2)
     first = desk.send()
     desk.now = 4.0
     desk.finish(first)
@@ -79,7 +79,7 @@ def test_retry_after_is_the_time_to_drain_the_queue():
 
 @pytest.mark.parametrize(("tokens_seen", "least_s"), [(101, 24), (0, 6)])
 def test_retry_after_goes_by_what_is_running_before_anything_has_ended(tokens_seen, least_s):
-    desk = Desk(Rules(queue_size=0), knee=1)
+    desk = Desk(Config(queue_size=0), knee=1)
     running = desk.send(limit=501)
     if tokens_seen:
         desk.stream(running, 1)
@@ -104,7 +104,7 @@ def test_requests_wait_for_a_model_whose_replicas_are_all_down():
     late = desk.send()
     desk.expire(early)
     desk.update("a")
-    assert (early.refusal.reason, late.replica.name) == (Reason.NO_REPLICA, "a")
+    assert (early.refusal.reason, late.replica) == (Reason.NO_REPLICA, "a")
 
 
 def test_an_unknown_model_waits_while_a_replica_is_loading_and_is_404_after():
@@ -115,16 +115,16 @@ def test_an_unknown_model_waits_while_a_replica_is_loading_and_is_404_after():
     loading, misspelt = desk.send(model="slow"), desk.send(model="solw")
     desk.expire(expired)
     desk.update("b", models=("slow",))
-    assert (loading.replica.name, loading.arrived_at) == ("b", 20)
+    assert (loading.replica, loading.arrived_at) == ("b", 20)
     assert [each.refusal.reason.status for each in (expired, misspelt)] == [503, 404]
 
 
 def test_requests_that_only_the_engine_counts_take_slots_too():
     desk = Desk(knee=6)
-    desk.observe("a", Reading(running=3, waiting=1))
+    desk.observe("a", EngineStats(running=3, waiting=1))
     tickets = queue(desk, (A, 6))
     assert (len(desk.running), tickets[-1].held_by) == (2, Limit.OTHER_TRAFFIC)
-    desk.observe("a", Reading(running=3, waiting=0))
+    desk.observe("a", EngineStats(running=3, waiting=0))
     assert len(desk.running) == 5
 
 
@@ -133,7 +133,7 @@ def test_a_stale_gauge_or_many_choices_are_not_other_traffic():
     for ticket in [desk.send(choices=8), desk.send()]:
         desk.finish(ticket)
     for _ in range(5):
-        desk.observe("a", Reading(running=9, waiting=0))
+        desk.observe("a", EngineStats(running=9, waiting=0))
     queue(desk, (A, 2))
     assert len(desk.running) == 2
 
@@ -152,7 +152,7 @@ def test_a_full_model_does_not_hold_up_another():
     desk = Desk(knee=1)
     desk.update("b", models=("other",), knee=1)
     queue(desk, (A, 3))
-    assert desk.send(model="other").replica.name == "b"
+    assert desk.send(model="other").replica == "b"
     assert (desk.replicas["a"].limit, desk.replicas["b"].limit) == (Limit.KNEE, Limit.NONE)
 
 
@@ -161,7 +161,7 @@ def test_a_full_model_does_not_hold_up_another():
 def test_any_history_keeps_the_limits_and_ends_with_nothing_held(order, seed):
     random = Random(seed)
     targets = {"target_ttft_s": 2, "target_tpot_s": 0.1} if order is Order.GOODPUT else {}
-    desk = Desk(Rules(order=order, queue_size=12, **targets), "ab", knee=3, kv_tokens=2000)
+    desk = Desk(Config(order=order, queue_size=12, **targets), "ab", knee=3, kv_tokens=2000)
     capped = Principal("capped", max_concurrent=2, max_queued=3, tokens_per_minute=20_000)
     tickets = []
     for _ in range(300):
@@ -174,9 +174,9 @@ def test_any_history_keeps_the_limits_and_ends_with_nothing_held(order, seed):
         elif event < 0.5:
             desk.update("b", healthy=random.random() < 0.7, knee=3, kv_tokens=2000)
         elif event < 0.55:
-            desk.observe("a", Reading(retractions_total=random.randrange(3)))
+            desk.observe("a", EngineStats(retractions_total=random.randrange(3)))
         elif ticket.waiting and event < 0.9:
-            desk.admission.lobby.review(ticket, desk.now)
+            desk.admission.scheduler.review(ticket, desk.now)
             desk.decide()
         elif ticket.replica and event < 0.7:
             desk.stream(ticket, random.randint(1, 50))
@@ -184,8 +184,8 @@ def test_any_history_keeps_the_limits_and_ends_with_nothing_held(order, seed):
             ends = [Outcome.CANCELLED, *[Outcome.COMPLETED, Outcome.FAILED] * bool(ticket.replica)]
             desk.finish(ticket, random.randint(0, 300), random.choice(ends))
         assert all(len(each.running) == each.in_flight <= 3 for each in desk.replicas.values())
-        assert sum(ticket.principal is capped for ticket in desk.running) <= 2
-        assert desk.admission.lobby.size == sum(ticket.waiting for ticket in tickets) <= 12
+        assert sum(ticket.request.principal is capped for ticket in desk.running) <= 2
+        assert desk.admission.scheduler.size == sum(ticket.waiting for ticket in tickets) <= 12
     for ticket in tickets:
         desk.finish(ticket, outcome=Outcome.CANCELLED)
     counters = [*desk.admission.fleet.by_counter, "running:capped", "waiting:capped"]
@@ -193,7 +193,7 @@ def test_any_history_keeps_the_limits_and_ends_with_nothing_held(order, seed):
 
 
 def test_past_the_bound_on_bytes_the_largest_body_leaves():
-    desk = Desk(Rules(queue_max_bytes=10_000), knee=1)
+    desk = Desk(Config(queue_max_bytes=10_000), knee=1)
     small = [desk.send(A, body_bytes=100) for _ in range(50)]
     large = [desk.send(B, body_bytes=4000) for _ in range(2)]
     assert [ticket for ticket in small + large if ticket.refusal] == large[1:]

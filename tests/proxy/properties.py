@@ -7,10 +7,10 @@ from gateway.proxy.body import Body
 from gateway.proxy.editing import STEERING_FIELDS, drop_steering, usage_ask
 from gateway.proxy.errors import Rejected
 from gateway.proxy.routes import ROUTES
+from gateway.proxy.scanners import BodyScanner, EventScanner
 from gateway.proxy.sizing import measure
 from gateway.proxy.upstream import Connection
 from gateway.proxy.usage import usage_at_end
-from gateway.proxy.watching import EventWatch, WholeWatch
 
 
 def pieces(data, size):
@@ -40,7 +40,7 @@ def a_request_is_refused_or_sent_with_its_meaning(data, size):
 
 def a_stream_reads_the_same_however_it_is_cut(data, size):
     def watched(route, hide_usage, chunks):
-        watch = EventWatch(route, hide_usage)
+        watch = EventScanner(route, hide_usage)
         results = [*(watch.feed(chunk, False) for chunk in chunks), watch.feed(b"", True)]
         passed, outputs = zip(*results, strict=True)
         return b"".join(passed), sum(outputs), watch.usage(), watch.finished, watch.failed
@@ -50,7 +50,7 @@ def a_stream_reads_the_same_however_it_is_cut(data, size):
         passed, _, usage, _, _ = watched(route, False, [data])
         assert data.startswith(passed) and b"\n\n" not in data[len(passed) :]
         _is_sound(usage)
-    whole = WholeWatch()
+    whole = BodyScanner()
     assert whole.feed(data, True) == (data, 0)
     _is_sound(whole.usage())
     _is_sound(usage_at_end(data))

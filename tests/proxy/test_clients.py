@@ -9,7 +9,7 @@ import pytest
 
 from gateway.simulator.http.server import SimulatedReplica
 from gateway.simulator.profile import PROFILES
-from policies.ticket import Outcome
+from policies.lifecycle import Outcome
 from tests.support.gateways import until, watched_gateway
 from tests.support.replica import MockReplica, chat, token
 

@@ -8,8 +8,8 @@ from aiohttp import web
 
 from gateway.proxy import relay
 from gateway.proxy.routes import ROUTES
-from gateway.proxy.watching import EventWatch
-from policies.ticket import Outcome
+from gateway.proxy.scanners import EventScanner
+from policies.lifecycle import Outcome
 from tests.support.gateways import until, watched_gateway
 from tests.support.replica import DONE, MockReplica, chat, event, token
 
@@ -66,7 +66,7 @@ WHOLE_ANSWERS = [
 
 
 def test_one_aborted_sequence_fails_a_stream_whose_others_go_on():
-    watch = EventWatch(ROUTES[GENERATE], hide_usage=False)
+    watch = EventScanner(ROUTES[GENERATE], hide_usage=False)
     outputs = [watch.feed(event(generated(end)), False)[1] for end in ({"type": "abort"}, None)]
     assert (outputs, watch.failure) == ([0, 1], 500)
 

@@ -9,7 +9,7 @@ import pytest
 from gateway.proxy.body import Body
 from gateway.proxy.routes import CHAT, COMPLETIONS, EMBEDDINGS, GENERATE, MESSAGES, RESPONSES
 from gateway.proxy.sizing import measure
-from policies.replica import Reading
+from policies.engine import EngineStats
 from tests.support.desk import Desk
 from tests.support.gateways import watched_gateway
 from tests.support.replica import MockReplica, chat
@@ -97,14 +97,17 @@ async def test_generate_can_neither_outlive_its_slot_nor_hide_its_tokens():
 def prompts_held(route, documents):
     """Return how many whole prompts of 4,096 tokens the forecast holds for these running."""
     desk = Desk(kv_tokens=100_000)
-    desk.observe("a", Reading(prefix_hit_tokens_total=0))
-    desk.observe("a", Reading(prefix_hit_tokens_total=50_000))
+    desk.observe("a", EngineStats(prefix_hit_tokens_total=0))
+    desk.observe("a", EngineStats(prefix_hit_tokens_total=50_000))
     for number, document in enumerate(documents):
         demand = demand_of(route, document, 100_000 + number)
         ticket = desk.send(prompt=4096, limit=2)
-        ticket.demand.prefix, ticket.demand.prefix_bytes = demand.prefix, demand.prefix_bytes
+        ticket.request.demand.prefix, ticket.request.demand.prefix_bytes = (
+            demand.prefix,
+            demand.prefix_bytes,
+        )
         desk.stream(ticket, 1)
-    desk.observe("a", Reading(prefix_hit_tokens_total=100_000))
+    desk.observe("a", EngineStats(prefix_hit_tokens_total=100_000))
     return round(desk.replicas["a"].forecast_tokens / 4096)
 
 

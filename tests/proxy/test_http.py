@@ -79,7 +79,7 @@ async def test_large_text_and_images_arrive_whole_and_only_text_is_counted(field
     async with MockReplica() as replica, watched_gateway(replica) as gateway:
         assert (await gateway.ask(chat(content, **fields))).status == 200
     assert replica.received[0].json["messages"][0]["content"] == content
-    demand = gateway.tickets[0].demand
+    demand = gateway.tickets[0].request.demand
     assert (demand.text_bytes, demand.media_items) == (4_300_000, 1)
 
 

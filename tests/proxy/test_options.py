@@ -153,7 +153,7 @@ async def test_a_tokenizer_counts_exactly_so_what_cannot_fit_is_refused(tokenize
         watched_gateway(replica, other, tokenizer=f"m={tokenizer_file}", kv_tokens=100) as gateway,
     ):
         await gateway.ask(chat("extraordinarily " * 90))
-        demand = gateway.tickets[0].demand
+        demand = gateway.tickets[0].request.demand
         assert (demand.counted_tokens, demand.text_bytes) == (90, 0)
         response = await gateway.ask(chat("a " * 101))
         assert (response.status, response.headers["x-kneegate-reason"]) == (400, "never_fits")
@@ -182,7 +182,7 @@ async def test_other_requests_are_served_while_a_huge_prompt_is_counted(
         assert (await gateway.ask(chat("short"))).status == 200
         may_end.set()
         assert (await huge).status == 200
-        assert gateway.tickets[-1].demand.counted_tokens == 200_000
+        assert gateway.tickets[-1].request.demand.counted_tokens == 200_000
 
 
 @pytest.mark.parametrize("text", [None, "", "{}"])

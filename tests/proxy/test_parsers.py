@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gateway.proxy.routes import CHAT, COMPLETIONS, GENERATE, MESSAGES, RESPONSES
-from gateway.proxy.watching import EventWatch
+from gateway.proxy.scanners import EventScanner
 from policies.ticket import Usage
 from tests.proxy import properties
 from tests.support.replica import DONE, event, token, usage_event
@@ -125,7 +125,7 @@ STREAMS = {
 
 @pytest.mark.parametrize(("route", "stream", "expected"), STREAMS.values(), ids=STREAMS)
 def test_each_engines_stream_is_understood(route, stream, expected):
-    watch = EventWatch(route, hide_usage=False)
+    watch = EventScanner(route, hide_usage=False)
     passed, outputs = watch.feed(stream, last=True)
     assert (outputs, watch.usage()) == expected
     assert passed == stream and watch.finished and not watch.failed

@@ -9,7 +9,8 @@ from aiohttp import web
 
 from gateway.proxy.call import Call
 from gateway.replicas.engines.sglang import Sglang
-from policies.ticket import Outcome, Usage
+from policies.lifecycle import Outcome
+from policies.ticket import Usage
 from tests.support.gateways import raw_connection, raw_post, until, watched_gateway
 from tests.support.replica import DONE, MockReplica, chat, token
 
@@ -22,7 +23,7 @@ async def test_a_slot_lasts_until_its_stream_ends(knee, callers):
         replica.go.clear()
         calls = [asyncio.create_task(gateway.ask(chat(stream=True))) for _ in range(callers)]
         await until(
-            lambda: (replica.open, gateway.gate.admission.lobby.size) == (knee, callers - knee)
+            lambda: (replica.open, gateway.gate.admission.scheduler.size) == (knee, callers - knee)
         )
         replica.go.set()
         assert all(each.content_bytes.endswith(DONE) for each in await asyncio.gather(*calls))
@@ -52,7 +53,7 @@ async def test_unstreamed_work_keeps_its_slot_where_hanging_up_would_not_stop_it
         await until(lambda: replica.open)
         writer.close()
         second = asyncio.create_task(gateway.ask(chat()))
-        await until(lambda: gateway.gate.admission.lobby.size)
+        await until(lambda: gateway.gate.admission.scheduler.size)
         replica.go.set()
         assert (await second).status == 200
         assert (replica.peak, replica.abandoned) == (1, 0)
@@ -162,16 +163,16 @@ async def test_a_busy_replica_is_passed_over_and_the_last_one_is_believed():
 
 async def test_a_waiter_who_leaves_is_never_sent():
     async with MockReplica() as replica, watched_gateway(replica, knee=1) as gateway:
-        lobby = gateway.gate.admission.lobby
+        scheduler = gateway.gate.admission.scheduler
         replica.go.clear()
         first = asyncio.create_task(gateway.ask(chat("first")))
         await until(lambda: replica.open)
         _, writer = await raw_connection(gateway, raw_post(chat("leaver")))
-        await until(lambda: lobby.size == 1)
+        await until(lambda: scheduler.size == 1)
         last = asyncio.create_task(gateway.ask(chat("last")))
-        await until(lambda: lobby.size == 2)
+        await until(lambda: scheduler.size == 2)
         writer.close()
-        await until(lambda: lobby.size == 1)
+        await until(lambda: scheduler.size == 1)
         replica.go.set()
         assert [each.status for each in await asyncio.gather(first, last)] == [200, 200]
         assert not any(b"leaver" in each.body for each in replica.received)
@@ -184,9 +185,9 @@ async def test_a_waiter_who_leaves_as_its_turn_comes_hands_the_slot_on(turns):
         first = asyncio.create_task(gateway.ask(chat()))
         await until(lambda: replica.open)
         _, writer = await raw_connection(gateway, raw_post(chat()))
-        await until(lambda: gateway.gate.admission.lobby.size == 1)
+        await until(lambda: gateway.gate.admission.scheduler.size == 1)
         last = asyncio.create_task(gateway.ask(chat()))
-        await until(lambda: gateway.gate.admission.lobby.size == 2)
+        await until(lambda: gateway.gate.admission.scheduler.size == 2)
         replica.go.set()
         for _ in range(turns):
             await asyncio.sleep(0)
@@ -215,7 +216,7 @@ async def test_sixteen_requests_run_five_at_a_time_in_a_small_pool():
     async with MockReplica() as replica, watched_gateway(replica, kv_tokens=4096) as gateway:
         replica.go.clear()
         calls = [asyncio.create_task(gateway.ask(body, "/v1/completions")) for _ in range(16)]
-        await until(lambda: (replica.open, gateway.gate.admission.lobby.size) == (5, 11))
+        await until(lambda: (replica.open, gateway.gate.admission.scheduler.size) == (5, 11))
         replica.go.set()
         assert {each.status for each in await asyncio.gather(*calls)} == {200}
 

@@ -6,8 +6,9 @@ import pytest
 from aiohttp import web
 
 from gateway.proxy.routes import CHAT
-from gateway.proxy.watching import EventWatch, WholeWatch
-from policies.ticket import Outcome, Usage
+from gateway.proxy.scanners import BodyScanner, EventScanner
+from policies.lifecycle import Outcome
+from policies.ticket import Usage
 from tests.support.gateways import raw_connection, raw_post, until, watched_gateway
 from tests.support.replica import DONE, MockReplica, chat, event, token, usage_event
 
@@ -122,7 +123,7 @@ async def test_leaving_early_is_charged_the_prompt_and_what_was_generated():
         async with gateway.post(chat(stream=True)) as response:
             await response.content.readexactly(len(token()) * 500)
         [ticket] = await until(lambda: gateway.tickets)
-        assert ticket.charged == Usage(ticket.prompt_tokens, 500)
+        assert ticket.charged == Usage(ticket.size.prompt_tokens, 500)
 
 
 @pytest.mark.parametrize(
@@ -271,6 +272,6 @@ async def test_a_steady_stream_outlasts_every_timeout():
 @pytest.mark.parametrize("sent", [token("x" * 50_000), token("x" * 50_000)[:-9]], ids=len)
 def test_a_watch_owns_up_to_the_bytes_that_it_keeps(sent):
     kept = []
-    EventWatch(CHAT, False, kept.append).feed(sent, False)
-    WholeWatch(kept.append).feed(sent, False)
+    EventScanner(CHAT, False, kept.append).feed(sent, False)
+    BodyScanner(kept.append).feed(sent, False)
     assert len(kept) == 2 and min(kept) >= len(sent)

@@ -12,7 +12,7 @@ from gateway.ledger.memory import MemoryLedger
 from gateway.replicas.address import parse_replicas
 from gateway.replicas.probing import Probing
 from gateway.replicas.watcher import Watcher
-from policies.rules import Rules
+from policies.config import Config
 from tests.support.gateways import until
 
 HANG = object()
@@ -101,7 +101,7 @@ class FakeReplica:
 
 @asynccontextmanager
 async def watching(urls, ledger=None, interval_s=0.01, **probing):
-    gate = Gate(Rules(), ledger or MemoryLedger())
+    gate = Gate(Config(), ledger or MemoryLedger())
     probing = Probing(interval_s=interval_s, **probing)
     async with Watcher(gate, parse_replicas(urls), probing) as watcher:
         yield gate, watcher

@@ -31,7 +31,7 @@ async def test_a_new_address_is_eased_in_and_one_known_from_the_start_is_not(zon
         zone["svc.test"].append(other.host)
         await until(lambda: states(watcher) == {one.name: "up", other.name: "up"})
         old, new = (watcher[each.name].replica for each in (one, other))
-        assert old.facts.knee == new.facts.knee == 100
+        assert old.info.knee == new.info.knee == 100
         assert old.crowding == 1 / 100 < new.crowding
 
 
@@ -60,7 +60,7 @@ async def test_a_removed_replica_finishes_its_streams_and_gets_no_more(zone):
             await until(lambda: new.name in replicas and replicas[new.name].serving)
             await after_rounds(new, 2)
             assert b"new" in (await gateway.ask(chat())).content_bytes
-            assert replicas[old.name].facts.draining
+            assert replicas[old.name].info.draining
             old.go.set()
             assert (await stream.read()).endswith(DONE)
         await until(lambda: old.name not in replicas)
@@ -106,7 +106,7 @@ async def test_a_replica_both_listed_and_resolved_counts_once(pods):
     one, _, url = pods
     async with watching(f"{url},{one.url}?knee=3") as (gate, _):
         await after_rounds(one, 2)
-        assert [each.facts.knee for each in gate.fleet.replicas.values()] == [3]
+        assert [each.info.knee for each in gate.fleet.replicas.values()] == [3]
 
 
 async def test_a_drain_by_hand_outlives_its_gateway_and_any_other_can_undo_it(pods):

@@ -13,7 +13,7 @@ from gateway.replicas.probe import Probe
 from gateway.replicas.probing import Probing
 from gateway.simulator.http.server import SimulatedReplica
 from gateway.simulator.profile import PROFILES
-from policies.replica import Reading
+from policies.engine import EngineStats
 from tests.replicas.fakes import FakeReplica, llamacpp, models, vllm
 
 
@@ -31,7 +31,7 @@ async def test_vllm_has_one_block_less_than_it_reports():
     found = await discover(vllm(pool_tokens=1280))
     assert (found.engine.name, found.models) == ("vLLM", ("m",))
     assert found.size == Size(kv_tokens=1248, block_tokens=32, context_tokens=512)
-    assert found.reading == Reading(3, 2, 0.25, 7, 64, 1_500_000)
+    assert found.reading == EngineStats(3, 2, 0.25, 7, 64, 1_500_000)
 
 
 @pytest.mark.parametrize("pool", ['kv_cache_size_tokens="1600"', 'kv_cache_size_tokens="None"'])
@@ -47,7 +47,7 @@ vllm:cache_config_info{{block_size="16",engine="1",{pool},num_gpu_blocks="200"}}
 """
     found = await discover(vllm() | {"/metrics": page})
     assert found.size.kv_tokens == 2 * (1600 - 16)
-    assert found.reading == Reading(running=7, kv_used_share=0.5, prefix_hit_tokens_total=5)
+    assert found.reading == EngineStats(running=7, kv_used_share=0.5, prefix_hit_tokens_total=5)
 
 
 @pytest.mark.parametrize("path", ["/server_info", "/get_server_info"])
@@ -60,7 +60,7 @@ async def test_sglang_is_sized_over_its_ranks_and_never_asked_for_health(path):
         found = await discover_at(replica.name)
     assert found.size == Size(slots=96, kv_tokens=18000, block_tokens=16, context_tokens=4095)
     assert found.models == ("m", "lora", "m:lora")
-    assert found.reading == Reading()
+    assert found.reading == EngineStats()
     assert "/health" not in replica.asked
 
 
@@ -76,7 +76,7 @@ sglang:token_usage{dp_rank="0",tp_rank="1"} 0.0
 sglang:prompt_tokens_total{is_streaming="true"} 30
 sglang:prompt_tokens_total{is_streaming="false"} 10
 """
-    assert read_metrics(page) == Reading(6, None, 0.5, 0, 0, 40, None, 40, 0)
+    assert read_metrics(page) == EngineStats(6, None, 0.5, 0, 0, 40, None, 40, 0)
 
 
 @pytest.mark.parametrize(
@@ -117,7 +117,7 @@ def test_each_engine_counts_its_steps_and_tokens(page):
 async def test_llamacpp_with_its_default_four_slots_is_taken_to_share_them(slots, kv_tokens):
     found = await discover(llamacpp(slots))
     assert astuple(found.size)[:4] == (slots, kv_tokens, 1, 512)
-    assert (found.models, found.reading) == (("m", "alias"), Reading(running=2, waiting=1))
+    assert (found.models, found.reading) == (("m", "alias"), EngineStats(running=2, waiting=1))
 
 
 async def test_llamacpp_is_sized_without_its_metrics():
@@ -136,7 +136,11 @@ async def test_a_simulated_replica_is_read_as_the_engine_it_plays(scheduler, nam
 
 async def test_any_other_server_needs_only_its_list_of_models():
     found = await discover({"/v1/models": models("someone")})
-    assert (found.engine.name, found.size, found.reading) == ("unknown engine", Size(), Reading())
+    assert (found.engine.name, found.size, found.reading) == (
+        "unknown engine",
+        Size(),
+        EngineStats(),
+    )
 
 
 @pytest.mark.parametrize(
@@ -173,7 +177,7 @@ async def test_a_figure_that_makes_no_sense_is_unknown(junk):
 @pytest.mark.parametrize("value", ["NaN", "+Inf", "-1", "1e99", "lots", "", "57"])
 def test_a_share_that_makes_no_sense_is_unknown(value):
     page = f"vllm:kv_cache_usage_perc {value}\r\nvllm:num_requests_running 2 1700000000\r\n"
-    assert read_metrics(page.encode()) == Reading(running=2)
+    assert read_metrics(page.encode()) == EngineStats(running=2)
 
 
 @settings(derandomize=True, deadline=None)
@@ -183,7 +187,7 @@ def test_labels_may_hold_anything(series):
     gauge = Gauge("vllm:num_requests_running", "Help.", ["model_name"], registry=registry)
     for label, value in series.items():
         gauge.labels(label).set(value)
-    assert read_metrics(generate_latest(registry)) == Reading(running=sum(series.values()))
+    assert read_metrics(generate_latest(registry)) == EngineStats(running=sum(series.values()))
 
 
 @pytest.mark.timeout(20)

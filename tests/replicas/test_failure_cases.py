@@ -8,8 +8,8 @@ import pytest
 from aiohttp import web
 
 from gateway.replicas.probing import Probing
-from policies.replica import Reading
-from policies.ticket import Outcome
+from policies.engine import EngineStats
+from policies.lifecycle import Outcome
 from tests.replicas.fakes import HANG, FakeReplica, after_rounds, models, saying, vllm
 from tests.support.gateways import gateway_in_loop, until, watched_gateway
 from tests.support.replica import DONE, MockReplica, chat, token
@@ -113,7 +113,7 @@ async def test_a_replica_that_recovers_rejoins_unaided(dead_at_start):
             await until(lambda: replicas[other.name].serving and not replicas[ailing.name].serving)
             other.go.clear()
             calls = asyncio.gather(gateway.ask(chat()), gateway.ask(chat()))
-            await until(lambda: other.open and gateway.gate.admission.lobby.size)
+            await until(lambda: other.open and gateway.gate.admission.scheduler.size)
             await ailing.__aenter__()
             await until(lambda: ailing.received)
             other.go.set()
@@ -149,11 +149,11 @@ async def test_a_late_or_changed_scrape_is_unknown_and_serving_goes_on(page, imp
         watched_gateway(replica, **OFTEN) as gateway,
     ):
         seen = gateway.gate.fleet.replicas[replica.name]
-        await until(lambda: seen.reading.kv_used_share == 0.25)
+        await until(lambda: seen.stats.kv_used_share == 0.25)
         replica.routes["/metrics"] = page
         await after_rounds(replica, 3)
-        assert seen.reading == Reading() or (page is RENAMED and seen.reading.running == 3)
-        assert (seen.reading.kv_used_share, seen.facts.kv_tokens) == (None, 1248)
+        assert seen.stats == EngineStats() or (page is RENAMED and seen.stats.running == 3)
+        assert (seen.stats.kv_used_share, seen.info.kv_tokens) == (None, 1248)
         assert await said(gateway) == "fine"
 
 
@@ -175,7 +175,7 @@ async def test_a_host_name_that_moves_is_followed(zone, old_one_dies):
         if old_one_dies:
             await old.stop()
         (seen,) = gateway.gate.fleet.replicas.values()
-        await until(lambda: seen.serving and seen.facts.kv_tokens == 608)
+        await until(lambda: seen.serving and seen.info.kv_tokens == 608)
         assert await said(gateway) == "new"
 
 

@@ -2,8 +2,8 @@ import asyncio
 
 import pytest
 
+from policies.engine import EngineStats
 from policies.reach import Reach, Trouble
-from policies.replica import Reading
 from tests.replicas.fakes import HANG, FakeReplica, after_rounds, llamacpp, models, vllm, watching
 from tests.support.gateways import until
 
@@ -67,11 +67,11 @@ async def test_an_engine_that_says_it_is_unready_is_out_until_it_is_ready():
 async def test_a_restart_too_quick_to_see_still_brings_the_new_size_and_engine():
     async with FakeReplica(vllm()) as replica, watching(replica.url) as (_, watcher):
         watch = watcher[replica.name]
-        await until(lambda: watch.replica.facts.kv_tokens == 1248)
+        await until(lambda: watch.replica.info.kv_tokens == 1248)
         replica.routes = vllm(pool_tokens=640)
-        await until(lambda: watch.replica.facts.kv_tokens == 608)
+        await until(lambda: watch.replica.info.kv_tokens == 608)
         replica.routes = llamacpp(slots=2)
-        await until(lambda: watch.replica.facts.knee == 2)
+        await until(lambda: watch.replica.info.knee == 2)
         assert watch.engine.name == "llama.cpp"
 
 
@@ -86,7 +86,7 @@ async def test_sglang_is_sized_seldom_but_again_after_it_was_down():
         routes["/server_info"] = {"max_total_num_tokens": 500}
         await replica.start()
         await until(lambda: watch.state == "up")
-        assert watch.replica.facts.kv_tokens == 500
+        assert watch.replica.info.kv_tokens == 500
 
 
 async def test_a_url_overrules_the_settings_which_overrule_the_engine():
@@ -97,7 +97,7 @@ async def test_a_url_overrules_the_settings_which_overrule_the_engine():
     ):
         replicas = gate.fleet.replicas.values()
         await until(lambda: all(each.serving for each in replicas))
-        assert [(each.facts.knee, each.facts.kv_tokens) for each in replicas] == [
+        assert [(each.info.knee, each.info.kv_tokens) for each in replicas] == [
             (5, 50),
             (3, 1024),
         ]
@@ -108,7 +108,7 @@ async def test_a_pool_whose_overflow_fails_requests_keeps_some_room_spare(option
     async with FakeReplica(llamacpp(4)) as replica, watching(replica.url + options) as (_, watcher):
         seen = watcher[replica.name].replica
         await until(lambda: seen.serving)
-        assert seen.facts.kv_spare_share == spare
+        assert seen.info.kv_spare_share == spare
 
 
 async def test_metrics_that_appear_later_are_read():
@@ -118,9 +118,9 @@ async def test_metrics_that_appear_later_are_read():
     ):
         seen = watcher[replica.name].replica
         await until(lambda: seen.serving)
-        assert (seen.reading, seen.facts.kv_tokens) == (Reading(), None)
+        assert (seen.stats, seen.info.kv_tokens) == (EngineStats(), None)
         replica.routes = vllm()
-        await until(lambda: seen.reading.running == 3 and seen.facts.kv_tokens == 1248)
+        await until(lambda: seen.stats.running == 3 and seen.info.kv_tokens == 1248)
 
 
 async def test_a_flood_of_reports_is_not_a_flood_of_probes():

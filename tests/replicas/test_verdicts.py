@@ -5,10 +5,11 @@ import random
 
 import pytest
 
+from policies.engine import EngineStats
 from policies.health import Ailment, Canary, Fate, Health, Load
 from policies.principal import Principal
-from policies.replica import Reading
-from policies.ticket import Demand, Ticket
+from policies.request import Demand, Request
+from policies.ticket import Ticket
 
 TICK_S = 0.5
 
@@ -19,7 +20,7 @@ class Bench:
     def __init__(self, canary=None, slots=8, reading=None, stand_in=True, interval_s=1):
         self.health = Health(interval_s)
         self.canary, self.slots, self.stand_in = canary, slots, stand_in
-        self.reading = reading or (lambda now: Reading())
+        self.reading = reading or (lambda now: EngineStats())
         self.heartbeat = False
         self.now = 100.0
         self.tickets = []
@@ -27,8 +28,8 @@ class Bench:
         self._canary_until = None
 
     def send(self, streamed=True, prompt_tokens=100, limit=1000):
-        ticket = Ticket("t", Principal("p"), Demand("m", limit, streamed))
-        ticket.prompt_tokens, ticket.admitted_at = prompt_tokens, self.now
+        ticket = Ticket(Request("t", Principal("p"), Demand("m", limit, streamed)))
+        ticket.size.prompt_tokens, ticket.admitted_at = prompt_tokens, self.now
         self.tickets.append(ticket)
         return ticket
 
@@ -70,11 +71,11 @@ class Bench:
 
 
 def frozen(running):
-    return lambda now: Reading(running=running, steps_total=9, kv_used_share=0.1)
+    return lambda now: EngineStats(running=running, steps_total=9, kv_used_share=0.1)
 
 
 def stepping(now):
-    return Reading(running=8, steps_total=round(now))
+    return EngineStats(running=8, steps_total=round(now))
 
 
 @pytest.mark.parametrize("canary", [None, Canary.REFUSED])
@@ -94,7 +95,9 @@ def test_counters_that_stand_still_leave_long_requests_no_excuse(running):
 
 
 def test_a_pool_that_fills_only_as_requests_come_is_no_work():
-    bench = Bench(reading=lambda now: Reading(round(now), kv_used_share=now / 1000, steps_total=9))
+    bench = Bench(
+        reading=lambda now: EngineStats(round(now), kv_used_share=now / 1000, steps_total=9)
+    )
     assert bench.seconds_until_out(bench.send) < 14
 
 
@@ -126,9 +129,9 @@ def test_an_idle_or_streaming_replica_gets_no_canary():
     "reading",
     [
         stepping,
-        lambda now: Reading(generated_tokens_total=round(now)),
-        lambda now: Reading(prompt_tokens_total=round(now)),
-        lambda now: Reading(running=1, steps_total=9, kv_used_share=now / 1000),
+        lambda now: EngineStats(generated_tokens_total=round(now)),
+        lambda now: EngineStats(prompt_tokens_total=round(now)),
+        lambda now: EngineStats(running=1, steps_total=9, kv_used_share=now / 1000),
     ],
 )
 def test_work_that_only_the_engine_sees_is_work(reading):
@@ -178,7 +181,9 @@ def test_long_prompts_that_keep_coming_do_not_excuse_a_hang():
 )
 def test_steps_do_not_excuse_a_canary_that_had_room_to_run(canary, running, waiting, out):
     def reading(now):
-        return Reading(running, waiting, steps_total=round(now), generated_tokens_total=round(now))
+        return EngineStats(
+            running, waiting, steps_total=round(now), generated_tokens_total=round(now)
+        )
 
     bench = Bench(canary, reading=reading)
     bench.health.has_heartbeat = True

@@ -118,7 +118,9 @@ async def test_a_replica_that_fails_every_request_is_out_until_it_gives_a_token(
         writer.close()
         waiting = asyncio.create_task(gateway.ask(chat()))
         asked = len(replica.received)
-        await until(lambda: len(replica.received) > asked + 4 and gateway.gate.admission.lobby.size)
+        await until(
+            lambda: len(replica.received) > asked + 4 and gateway.gate.admission.scheduler.size
+        )
         assert "fails every request" in watch_of(gateway, replica).problem
         replica.answer = MockReplica().answer
         assert (await waiting).status == 200
@@ -156,10 +158,10 @@ async def test_a_replica_that_takes_no_canary_is_tried_by_one_caller_at_a_time(m
             await gateway.ask(chat())
         keyed = good.answer
         await until(lambda: watch.replica.serving)
-        assert (watch.state, watch.replica.facts.knee) == ("down", 1)
+        assert (watch.state, watch.replica.info.knee) == ("down", 1)
         while watch.state == "down":
             await asyncio.gather(*(gateway.ask(chat(str(n))) for n in range(12)))
-        assert watch.replica.facts.knee is None
+        assert watch.replica.info.knee is None
 
 
 async def test_a_caller_who_stops_reading_raises_no_doubt():
@@ -213,7 +215,7 @@ async def test_a_replica_that_answers_probes_in_three_seconds_keeps_its_long_ans
     ):
         seen = gateway.gate.fleet.replicas[replica.name]
         assert (await gateway.ask(chat())).status == 200
-        await until(lambda: seen.reading.kv_used_share == 0.5)
+        await until(lambda: seen.stats.kv_used_share == 0.5)
         assert "is down" not in caplog.text
 
 
@@ -223,7 +225,7 @@ async def test_a_request_waits_for_a_model_whose_replica_is_still_loading():
         async with watched_gateway(ready, loading, wait=False, **OFTEN) as gateway:
             await until(lambda: serves(gateway, ready))
             waiting = asyncio.create_task(gateway.ask(chat(model="slow")))
-            await until(lambda: gateway.gate.admission.lobby.size)
+            await until(lambda: gateway.gate.admission.scheduler.size)
             await loading.__aenter__()
             assert (await waiting).status == 200
             assert (await gateway.ask(chat(model="typo"))).status == 404
@@ -233,7 +235,7 @@ async def test_a_request_outlasts_the_restart_of_its_only_replica():
     async with MockReplica() as replica, watched_gateway(replica) as gateway:
         await replica.die()
         waiting = asyncio.create_task(gateway.ask(chat()))
-        await until(lambda: gateway.gate.admission.lobby.size)
+        await until(lambda: gateway.gate.admission.scheduler.size)
         await replica.__aenter__()
         assert (await waiting).status == 200
 

@@ -19,8 +19,8 @@ from gateway.replicas.address import parse_replicas
 from gateway.simulator.http.server import SimulatedReplica
 from gateway.simulator.profile import PROFILES
 from gateway.simulator.profile_file import load_profile
-from policies.replica import Facts
-from policies.rules import Rules
+from policies.config import Config
+from policies.engine import ReplicaInfo
 
 L4 = PROFILES["l4-qwen3-8b"]
 URL = "http://a:8000"
@@ -37,7 +37,7 @@ def swept(profile, ttft_s=2.0, lengths=(512, 128), most_users=256, in_step=False
 
 
 def facts_of(profile):
-    return Facts(kv_tokens=profile.pool_tokens, context_tokens=profile.longest_tokens)
+    return ReplicaInfo(kv_tokens=profile.pool_tokens, context_tokens=profile.longest_tokens)
 
 
 def findings(profile, **options):
@@ -55,7 +55,7 @@ def test_knee_is_on_the_safe_side_of_the_edge_behind_an_overloaded_gateway():
     requests = generate(poisson(4, 120), [Traffic(Lengths(512), Lengths(128))])
 
     def good(cap):
-        gateway = Gateways(Rules(queue_max_age_s=1), knee=cap)
+        gateway = Gateways(Config(queue_max_age_s=1), knee=cap)
         return replay(requests, [L4], gateway).summary.total.good
 
     found = swept(L4).knee

@@ -17,8 +17,10 @@ from gateway.replicas.watcher import Watcher
 from gateway.settings import Settings
 from gateway.simulator.http.server import SimulatedReplica
 from gateway.simulator.profile import PROFILES
+from policies.lifecycle import Outcome
 from policies.principal import ANONYMOUS
-from policies.ticket import Demand, Outcome, Ticket, Usage
+from policies.request import Demand, Request
+from policies.ticket import Ticket, Usage
 
 L4 = PROFILES["l4-qwen3-8b"]
 _ids = map(str, count())
@@ -67,13 +69,13 @@ class Bench:
 
     async def admit(self, principal=ANONYMOUS, model=None, max_tokens=100):
         demand = Demand(model, max_tokens, streamed=True, counted_tokens=100)
-        ticket = Ticket(next(_ids), principal, demand, principal.service_class)
+        ticket = Ticket(Request(next(_ids), principal, demand, principal.service_class))
         await self.gate.admit(ticket)
         self.recorder.admitted(ticket)
         return ticket
 
     def finish(self, ticket, output_tokens=100, outcome=Outcome.COMPLETED):
-        self.gate.finish(ticket, outcome, Usage(ticket.prompt_tokens, output_tokens))
+        self.gate.finish(ticket, outcome, Usage(ticket.size.prompt_tokens, output_tokens))
         self.recorder.finished(ticket, asyncio.get_running_loop().time())
 
 
@@ -91,10 +93,10 @@ async def admin_bench(replica_count=1, profile=L4, **values):
         replicas = [await enter(SimulatedReplica(profile)) for _ in range(replica_count)]
         values.setdefault("replicas", ",".join(replica.url for replica in replicas))
         settings = Settings(**{"admin_listen": "127.0.0.1:0", "probe_interval": 0.05} | values)
-        gate = Gate(settings.rules, MemoryLedger())
+        gate = Gate(settings.config, MemoryLedger())
         recorder = Recorder(gate, ["malformed"])
         watcher = await enter(Watcher(gate, settings.replicas, Probing.from_settings(settings)))
         seen = gate.fleet.replicas.values()
-        await eventually(lambda: sum(r.reading.running is not None for r in seen) == replica_count)
+        await eventually(lambda: sum(r.stats.running is not None for r in seen) == replica_count)
         admin = await enter(AdminPort(settings, gate, recorder, watcher))
         yield Bench(gate, recorder, admin, replicas, await enter(aiohttp.ClientSession()))

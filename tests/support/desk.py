@@ -4,12 +4,14 @@ from itertools import count
 
 from gateway.ledger.memory import MemoryLedger
 from policies.admission import Admission
-from policies.prefix import fingerprint
+from policies.config import Config
+from policies.engine import ReplicaInfo
+from policies.kv.prefix import fingerprint
+from policies.lifecycle import Outcome, State
 from policies.principal import ANONYMOUS
 from policies.refusal import Refused
-from policies.replica import Facts
-from policies.rules import Rules
-from policies.ticket import Demand, Outcome, Ticket, Usage
+from policies.request import Demand, Request
+from policies.ticket import Ticket, Usage
 
 
 def demand(prompt=100, limit=100, model="m", text=b"", streamed=True, **more):
@@ -18,24 +20,23 @@ def demand(prompt=100, limit=100, model="m", text=b"", streamed=True, **more):
 
 
 class Desk:
-    def __init__(self, rules=None, replicas="a", **facts):
+    def __init__(self, config=None, replicas="a", **info):
         self.ledger = MemoryLedger()
-        self.admission = Admission(rules or Rules(), self.ledger)
+        self.admission = Admission(config or Config(), self.ledger)
         self.replicas = self.admission.fleet.replicas
         self.now = 0.0
         self.seated = []  # In order of admission.
         self._ids = count()
         for name in replicas:
-            self.update(name, **facts)
+            self.update(name, **info)
 
-    def update(self, name, ease_in=False, models=("m",), healthy=True, **facts):
-        self.admission.fleet.update(name, Facts(models, healthy, **facts), self.now, ease_in)
-        self.admission.lobby.recall_unplaced()
+    def update(self, name, ease_in=False, models=("m",), healthy=True, **info):
+        self.admission.update(name, ReplicaInfo(models, healthy, **info), self.now, ease_in)
         self.decide()
 
     def send(self, principal=ANONYMOUS, only_replica=None, **size):
         number, service_class = str(next(self._ids)), principal.service_class
-        ticket = Ticket(number, principal, demand(**size), service_class, only_replica)
+        ticket = Ticket(Request(number, principal, demand(**size), service_class, only_replica))
         self._arrive(ticket)
         return ticket
 
@@ -48,19 +49,16 @@ class Desk:
 
     def expire(self, ticket):
         self.now = ticket.deadline
-        self.admission.lobby.review(ticket, self.now)
+        self.admission.scheduler.review(ticket, self.now)
         self.decide()
 
-    def stream(self, ticket, tokens):
-        ticket.generated_tokens += tokens
-        ticket.last_token_at = self.now
-        if ticket.first_token_at is None:
-            self.admission.first_token(ticket, self.now)
+    def stream(self, ticket, events):
+        self.admission.progress(ticket, events, self.now)
         self.decide()
 
     def finish(self, ticket, output=None, outcome=Outcome.COMPLETED, prompt=None):
-        output = ticket.demand.max_new_tokens if output is None else output
-        prompt = prompt or ticket.prompt_tokens
+        output = ticket.request.demand.max_new_tokens if output is None else output
+        prompt = prompt or ticket.size.prompt_tokens
         usage = Usage(prompt, output) if outcome is Outcome.COMPLETED else None
         self.admission.finish(ticket, outcome, usage, self.now)
         self.decide()
@@ -75,18 +73,18 @@ class Desk:
         for _ in range(requests):
             served.append(self.running[0])
             self.finish(served[-1])
-        return [ticket.principal.name for ticket in served]
+        return [ticket.request.principal.name for ticket in served]
 
     @property
     def running(self):
         return [ticket for ticket in self.seated if ticket.outcome is None]
 
     def decide(self, *arrived):
-        for ticket in [*self.admission.lobby.decide(self.now), *arrived]:
+        for ticket in [*self.admission.scheduler.decide(self.now), *arrived]:
             if ticket.refusal:
                 self.admission.finish(ticket, Outcome.REFUSED, None, self.now)
-            elif not ticket.model and not ticket.waiting:
+            elif ticket.state is State.ARRIVING:
                 self._arrive(ticket)
-            elif ticket.replica and ticket.admitted_at is None:
-                ticket.admitted_at = self.now
+            elif ticket.state is State.DISPATCHED:
+                self.admission.run(ticket, self.now)
                 self.seated.append(ticket)

@@ -137,7 +137,9 @@ async def watched_gateway(*replicas, **settings):
         gate.finish = record
         yield gateway
         replicas = gate.fleet.replicas.values()
-        await until(lambda: not gate.admission.lobby.size and not any(r.running for r in replicas))
+        await until(
+            lambda: not gate.admission.scheduler.size and not any(r.running for r in replicas)
+        )
         assert all(each.in_flight == each.forecast_tokens == 0 for each in replicas)
 
 

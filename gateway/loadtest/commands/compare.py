@@ -13,7 +13,7 @@ from gateway.loadtest.commands import options, playing
 from gateway.loadtest.commands.options import positive, positive_seconds, whole
 from gateway.loadtest.comparison import Comparison, Table, as_text
 from gateway.loadtest.fronts import Front, Gateways, NoGateway
-from gateway.loadtest.onlookers import Progress
+from gateway.loadtest.observers import Progress
 from gateway.loadtest.page import report_page
 from gateway.loadtest.replay import replay
 from gateway.loadtest.rivals import families
@@ -24,8 +24,8 @@ from gateway.loadtest.trial import Terms
 from gateway.loadtest.workloads import Lengths, Traffic
 from gateway.simulator.profile import Profile
 from gateway.simulator.profile_file import add_profile_arguments, profile_from_arguments
+from policies.config import Config
 from policies.principal import Principal
-from policies.rules import Rules
 
 _QUESTIONS = Traffic(Lengths(300, 0.6), Lengths(100, 0.5), class_name="question")
 _MIX = (
@@ -51,7 +51,7 @@ def main(argv: list[str]) -> int:
     comparisons, schedules = [], list(_schedules(arguments))
     for title, seed, requests in schedules:
         case = _case(requests, profile, seed, arguments)
-        comparisons.append(_compare(title, case, _rules(requests, arguments), arguments.out))
+        comparisons.append(_compare(title, case, _config(requests, arguments), arguments.out))
         if seed == 0:
             print(as_text(comparisons[-1]), end="\n\n")
         if interrupted := _is_interrupted(comparisons[-1]):
@@ -111,7 +111,7 @@ def _compare(title: str, case: Case, candidates: Iterable[_Candidate], out: Path
             runs.make_room(directory := folder / _folder_name(name))
             with Progress(f"{title}, {name}") as progress:
                 run = replay(
-                    case.requests, case.profiles, front, terms, seed=case.seed, onlooker=progress
+                    case.requests, case.profiles, front, terms, seed=case.seed, observer=progress
                 )
                 runs.write_run(directory, about, run)
             results[name], abouts[name] = run, about
@@ -124,11 +124,11 @@ def _is_interrupted(comparison: Comparison) -> bool:
     return any(run.interrupted for run in comparison.runs.values())
 
 
-def _rules(requests: Sequence[Request], arguments: argparse.Namespace) -> list[_Candidate]:
+def _config(requests: Sequence[Request], arguments: argparse.Namespace) -> list[_Candidate]:
     names = {request.principal for request in requests}
     equal_share = math.ceil(arguments.knee * arguments.replicas / len(names))
     limit = arguments.max_concurrent or equal_share
-    fcfs = Gateways(Rules(queue_max_age_s=arguments.max_age), knee=arguments.knee)
+    fcfs = Gateways(Config(queue_max_age_s=arguments.max_age), knee=arguments.knee)
     limited = replace(fcfs, principals={n: Principal(n, max_concurrent=limit) for n in names})
     settings = {"knee": arguments.knee, "queue_max_age_s": arguments.max_age}
     return [

@@ -14,7 +14,7 @@ from gateway.loadtest.commands.options import whole
 from gateway.loadtest.commands.playing import INTERRUPTED_STATUS
 from gateway.loadtest.comparison import seconds
 from gateway.loadtest.http_sender import Api, Endpoint
-from gateway.loadtest.onlookers import Progress
+from gateway.loadtest.observers import Progress
 from gateway.loadtest.records import Targets
 from gateway.loadtest.schedule import schedule_hash
 from gateway.loadtest.sizing import calibration, verdict
@@ -63,13 +63,13 @@ def main(argv: list[str]) -> int:
     _conclude(sweep, replica, out)
     if sweep.points[1].answered:
         print("Measuring other prompt lengths, to fit a profile.", flush=True)
-        others = [measure(load) for load in calibration.other_lengths(sweep, replica.facts)]
+        others = [measure(load) for load in calibration.other_lengths(sweep, replica.info)]
         _save_profile(sweep, others, replica, out / PROFILE_FILE)
     return 0 if sweep.knee else 1
 
 
 def _warm_up(replica: LiveReplica, load: Load, targets: Targets) -> None:
-    context_tokens = replica.facts.context_tokens
+    context_tokens = replica.info.context_tokens
     tokens = load.prompt_tokens + load.output_tokens * (1 if load.in_step else 2)
     if context_tokens and tokens > context_tokens:
         raise UsageError(
@@ -107,7 +107,7 @@ def _measure(replica: LiveReplica, targets: Targets, out: Path, load: Load) -> P
 
 
 def _conclude(sweep: Sweep, replica: LiveReplica, out: Path) -> None:
-    print("", *verdict.findings(sweep, replica.facts, replica.endpoint.url), "", sep="\n")
+    print("", *verdict.findings(sweep, replica.info, replica.endpoint.url), "", sep="\n")
     if not replica.always_reset:
         print("The replica would not reset its cache, so each run relied on new prompts alone.")
     with options.writing(out):
@@ -117,7 +117,7 @@ def _conclude(sweep: Sweep, replica: LiveReplica, out: Path) -> None:
 
 def _save_profile(sweep: Sweep, others: list[Point], replica: LiveReplica, path: Path) -> None:
     model, is_sglang = replica.endpoint.model or "", replica.engine == "sglang"
-    fit = calibration.fit_profile(sweep, others, replica.facts, model, is_sglang)
+    fit = calibration.fit_profile(sweep, others, replica.info, model, is_sglang)
     with options.writing(path):
         save_profile(fit.profile, path)
     print(f"Profile: {path} (typically {fit.typical_error:.1%} from the figures it was fitted to)")

@@ -8,7 +8,7 @@ from gateway.errors import UsageError
 from gateway.loadtest.callers import principals_named
 from gateway.loadtest.commands import options, playing
 from gateway.loadtest.fronts import Front, Gateways, NoGateway
-from gateway.loadtest.onlookers import Progress
+from gateway.loadtest.observers import Progress
 from gateway.loadtest.records import Targets
 from gateway.loadtest.replay import SpeedChange, replay
 from gateway.loadtest.schedule import Request, schedule_hash
@@ -48,7 +48,7 @@ def main(argv: list[str]) -> int:
                 playing.terms(arguments, targets, seed),
                 changes=arguments.speed_change,
                 seed=seed,
-                onlooker=progress,
+                observer=progress,
             )
             playing.keep(directory, about, run)
         if run.interrupted:
@@ -65,7 +65,7 @@ def _front(
     addresses = () if arguments.sim_replicas else settings.replicas
     path, names = settings.principals_file, {request.principal for request in requests}
     front = Gateways(
-        settings.rules,
+        settings.config,
         knee=[each.knee or settings.knee for each in addresses] or settings.knee,
         kv_tokens=[each.kv_tokens or settings.kv_tokens for each in addresses]
         or settings.kv_tokens,
@@ -76,7 +76,7 @@ def _front(
         "gateway": True,
         "knee": front.knee,
         "kv_tokens": front.kv_tokens,
-        **asdict(front.rules),
+        **asdict(front.config),
         "principals": {name: asdict(each) for name, each in front.principals.items()} or None,
         "streamed": front.streamed,
     }

@@ -12,7 +12,7 @@ from gateway.loadtest.runs import Run
 from gateway.loadtest.schedule import Request
 from gateway.loadtest.trial import Terms
 from gateway.simulator.profile import Profile
-from policies.rules import Order, Rules
+from policies.config import Config, Order
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,5 +60,5 @@ class Case:
 def with_targets(targets: Targets) -> Gateways:
     """Return the gateway as `serve` runs it with `TARGET_TTFT` and `TARGET_TPOT` alone set."""
     return Gateways(
-        Rules(order=Order.GOODPUT, target_ttft_s=targets.ttft_s, target_tpot_s=targets.tpot_s)
+        Config(order=Order.GOODPUT, target_ttft_s=targets.ttft_s, target_tpot_s=targets.tpot_s)
     )

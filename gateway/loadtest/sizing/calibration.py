@@ -9,7 +9,7 @@ from gateway.loadtest.runs import Run
 from gateway.loadtest.sizing.fitting import Fit, fit_costs
 from gateway.loadtest.sizing.sweep import Cause, Load, Point, Sweep, cause_of_misses
 from gateway.simulator.profile import Profile, StepCost
-from policies.replica import Facts
+from policies.engine import ReplicaInfo
 
 UNKNOWN_TOKENS = 1_000_000
 """Stands for a pool or context that the replica does not report: too large to be a limit."""
@@ -19,11 +19,11 @@ _STEP_BUDGETS = (2048, 8192, 512)
 _CLOSE_ENOUGH = 0.02
 
 
-def other_lengths(sweep: Sweep, facts: Facts) -> list[Load]:
+def other_lengths(sweep: Sweep, info: ReplicaInfo) -> list[Load]:
     """Return loads that tell the cost of a token from that of a request, as one length cannot."""
     prompt, output, users = sweep.load.prompt_tokens, sweep.load.output_tokens, max(1, sweep.knee)
     # Leaves a margin for a tokenizer that finds more tokens than were planned.
-    room = min(facts.context_tokens or UNKNOWN_TOKENS, facts.kv_tokens or UNKNOWN_TOKENS) * 9 // 10
+    room = min(info.context_tokens or UNKNOWN_TOKENS, info.kv_tokens or UNKNOWN_TOKENS) * 9 // 10
     longer = max(prompt, min(4 * prompt, room - 2 * output))
     loads = [
         Load(users, max(1, prompt // 8), output, rounds=2),
@@ -43,7 +43,7 @@ def figures(run: Run) -> dict[str, float]:
 
 
 def fit_profile(
-    sweep: Sweep, others: Sequence[Point], facts: Facts, model: str, is_sglang: bool
+    sweep: Sweep, others: Sequence[Point], info: ReplicaInfo, model: str, is_sglang: bool
 ) -> Fit:
     """Fit to the doublings of the sweep and the other lengths. The first must be answered."""
     doublings = [point for users, point in sweep.points.items() if users.bit_count() == 1]
@@ -52,10 +52,10 @@ def fit_profile(
     start = Profile(
         model=model,
         cost=StepCost(base_s=step_s),
-        pool_tokens=facts.kv_tokens or UNKNOWN_TOKENS,
-        context_tokens=facts.context_tokens or UNKNOWN_TOKENS,
-        block_tokens=facts.block_tokens if facts.block_tokens > 1 else 16,
-        max_sequences=facts.knee or _sequences(sweep, facts),
+        pool_tokens=info.kv_tokens or UNKNOWN_TOKENS,
+        context_tokens=info.context_tokens or UNKNOWN_TOKENS,
+        block_tokens=info.block_tokens if info.block_tokens > 1 else 16,
+        max_sequences=info.knee or _sequences(sweep, info),
         scheduler="sglang" if is_sglang else "vllm",
     )
 
@@ -74,9 +74,9 @@ def fit_profile(
     return min(fits, key=lambda fit: fit.typical_error)
 
 
-def _sequences(sweep: Sweep, facts: Facts) -> int:
+def _sequences(sweep: Sweep, info: ReplicaInfo) -> int:
     """Return the cap on running requests that the sweep ran into, else one that it never would."""
     for point in sweep.points.values():
-        if point.held_at and cause_of_misses(point, facts) is Cause.SLOTS:
+        if point.held_at and cause_of_misses(point, info) is Cause.SLOTS:
             return point.held_at
     return max(256, *sweep.points)

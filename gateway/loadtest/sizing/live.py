@@ -11,12 +11,12 @@ from gateway.loadtest.records import Targets
 from gateway.loadtest.runs import Run
 from gateway.loadtest.schedule import DEFAULT_PRINCIPAL
 from gateway.loadtest.sizing.sweep import Load
-from gateway.loadtest.trial import Onlooker, Terms, run_trial
+from gateway.loadtest.trial import Observer, Terms, run_trial
 from gateway.replicas.address import parse_replicas
 from gateway.replicas.client import ProbeError
 from gateway.replicas.probe import Probe
 from gateway.replicas.probing import Probing
-from policies.replica import Facts
+from policies.engine import ReplicaInfo
 
 _RESET_TIMEOUT = aiohttp.ClientTimeout(total=10)
 # A request may take this many times what the targets allow before it counts as lost.
@@ -28,11 +28,11 @@ _SHORTEST_TIMEOUT_S = 60.0
 class LiveReplica:
     endpoint: Endpoint
     engine: str | None
-    facts: Facts
+    info: ReplicaInfo
     pool_is_known: bool
     always_reset: bool = True
 
-    async def run(self, load: Load, targets: Targets, onlooker: Onlooker | None = None) -> Run:
+    async def run(self, load: Load, targets: Targets, observer: Observer | None = None) -> Run:
         allowed_s = targets.ttft_s + load.output_tokens * targets.tpot_s
         terms = Terms(targets, timeout_s=max(_SHORTEST_TIMEOUT_S, _PATIENCE * allowed_s))
         async with open_session() as session:
@@ -40,7 +40,7 @@ class LiveReplica:
             metrics = EngineMetrics(session, [self.endpoint.url], self._headers)
             await metrics.silent_urls()
             send = HttpSender(session, self.endpoint).send
-            return await run_trial(load.requests(), send, metrics.read, terms, onlooker)
+            return await run_trial(load.requests(), send, metrics.read, terms, observer)
 
     @property
     def _headers(self) -> dict[str, str]:
@@ -62,8 +62,8 @@ class LiveReplica:
                 routes = ["/reset_prefix_cache"]
             case "sglang":
                 routes = ["/flush_cache"]
-            case "llamacpp" if self.facts.knee:
-                routes = [f"/slots/{slot}?action=erase" for slot in range(self.facts.knee)]
+            case "llamacpp" if self.info.knee:
+                routes = [f"/slots/{slot}?action=erase" for slot in range(self.info.knee)]
             case _:
                 return False
         try:
@@ -82,4 +82,4 @@ async def connect(endpoint: Endpoint) -> LiveReplica:
         raise UsageError(f"{endpoint.url}: {reason}") from None
     endpoint = replace(endpoint, model=endpoint.model or found.models[0])
     pool_is_known = bool(found.size.kv_tokens and not found.size.pool_advice)
-    return LiveReplica(endpoint, found.engine.owner, probe.facts(healthy=True), pool_is_known)
+    return LiveReplica(endpoint, found.engine.owner, probe.info(healthy=True), pool_is_known)

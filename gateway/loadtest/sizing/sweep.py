@@ -11,7 +11,7 @@ from gateway.loadtest.schedule import Request
 from gateway.loadtest.sizing.search import last_true
 from gateway.loadtest.summary import Service, summarize
 from gateway.loadtest.workloads import closed_loop
-from policies.replica import Facts
+from policies.engine import ReplicaInfo
 
 _FULL_POOL = 0.9
 
@@ -76,13 +76,13 @@ class Cause(Enum):
     FAILURES = auto()
 
 
-def cause_of_misses(point: Point, facts: Facts) -> Cause:
+def cause_of_misses(point: Point, info: ReplicaInfo) -> Cause:
     load, summary = point.load, point.run.summary
-    if facts.knee and load.users > facts.knee:
+    if info.knee and load.users > info.knee:
         return Cause.SLOTS
     wanted_tokens = load.users * (load.prompt_tokens + load.output_tokens)
     is_full = (summary.engines.kv_usage_max or 0) >= _FULL_POOL
-    overflows = facts.kv_tokens is not None and wanted_tokens > facts.kv_tokens
+    overflows = info.kv_tokens is not None and wanted_tokens > info.kv_tokens
     some_left_out = point.held_at or not point.answered
     if summary.engines.retractions or (some_left_out and (is_full or overflows)):
         return Cause.POOL

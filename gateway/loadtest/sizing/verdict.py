@@ -3,7 +3,7 @@
 from gateway.loadtest import charts
 from gateway.loadtest.comparison import seconds
 from gateway.loadtest.sizing.sweep import Cause, Point, Sweep, cause_of_misses
-from policies.replica import Facts
+from policies.engine import ReplicaInfo
 
 _ROW = "{:>5} {:>10} {:>10} {:>12} {:>10} {:>8} {:>9} {:>7} {:>12}"
 HEADING = (
@@ -27,7 +27,7 @@ def row(point: Point) -> str:
     )
 
 
-def findings(sweep: Sweep, facts: Facts, url: str) -> list[str]:
+def findings(sweep: Sweep, info: ReplicaInfo, url: str) -> list[str]:
     knee, beyond = sweep.knee, sweep.past_knee
     if beyond is None:
         return [
@@ -39,7 +39,7 @@ def findings(sweep: Sweep, facts: Facts, url: str) -> list[str]:
         advice = "Loosen the targets, or use a faster replica."
         return [f"There is no knee: {miss} user.", advice if beyond.answered else _failures(beyond)]
     count = str(knee) if beyond.load.users == knee + 1 else f"{knee} to {beyond.load.users - 1}"
-    return [f"The knee is {count}: {miss} users.", _diagnosis(beyond, facts), _setting(url, knee)]
+    return [f"The knee is {count}: {miss} users.", _diagnosis(beyond, info), _setting(url, knee)]
 
 
 def _setting(url: str, knee: int) -> str:
@@ -56,9 +56,9 @@ def _missed(point: Point) -> str:
     return " and ".join(miss for miss, seen in misses.items() if seen)
 
 
-def _diagnosis(point: Point, facts: Facts) -> str:
+def _diagnosis(point: Point, info: ReplicaInfo) -> str:
     sees_pool = point.run.summary.engines.kv_usage_max is not None
-    match cause_of_misses(point, facts):
+    match cause_of_misses(point, info):
         case Cause.POOL:
             return (
                 "The pool is too small: KV memory ran out, so requests waited or were retracted.\n"
@@ -66,9 +66,9 @@ def _diagnosis(point: Point, facts: Facts) -> str:
             )
         case Cause.SLOTS:
             advice = "Raise its limit on sequences or slots, and sweep again."
-            if not (sees_pool or facts.knee):
+            if not (sees_pool or info.knee):
                 advice = "Its limit on sequences or its pool is too small; it does not say which."
-            most = facts.knee or point.held_at
+            most = info.knee or point.held_at
             return f"The engine runs only {most} at once, and the others wait.\n{advice}"
         case Cause.FAILURES:
             return _failures(point)

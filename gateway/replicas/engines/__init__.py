@@ -5,7 +5,7 @@ from gateway.replicas.engines.llamacpp import LlamaCpp
 from gateway.replicas.engines.sglang import Sglang
 from gateway.replicas.engines.vllm import Vllm
 from gateway.replicas.metrics_page import MetricsPage
-from policies.replica import Reading
+from policies.engine import EngineStats
 
 UNKNOWN = Engine()
 _ENGINES = (Vllm(), Sglang(), LlamaCpp())
@@ -19,7 +19,7 @@ def identify(cards: list[Card], page: MetricsPage) -> Engine | None:
     return next((engine for engine in _ENGINES if engine.owner in owners), None)
 
 
-def read_metrics(body: bytes) -> Reading:
+def read_metrics(body: bytes) -> EngineStats:
     """Return the load on any engine's `/metrics` page."""
     page = MetricsPage(body)
     return (identify([], page) or UNKNOWN).read(page)

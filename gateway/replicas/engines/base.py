@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gateway.replicas.metrics_page import MetricsPage
-from policies.replica import Reading
+from policies.engine import EngineStats
 
 Card = dict[str, Any]
 """One entry of `/v1/models`."""
@@ -46,8 +46,8 @@ class Engine:
     async def size(self, fetch: Fetch, cards: list[Card], page: MetricsPage) -> Size:
         return Size(context_tokens=longest_context(cards))
 
-    def read(self, page: MetricsPage) -> Reading:
-        return Reading()
+    def read(self, page: MetricsPage) -> EngineStats:
+        return EngineStats()
 
 
 def count(value: object) -> int | None:

@@ -4,7 +4,7 @@ import math
 
 from gateway.replicas.engines.base import Card, Engine, Fetch, Size, count
 from gateway.replicas.metrics_page import MetricsPage
-from policies.replica import Reading
+from policies.engine import EngineStats
 
 _DEFAULT_SLOTS = 4
 _SPARE_SHARE = 0.25  # Covers a chat template, and text with more tokens than its size suggests.
@@ -43,8 +43,8 @@ class LlamaCpp(Engine):
             f"If you started it with -np {slots}, add kv_tokens={slots * context} to its URL.",
         )
 
-    def read(self, page: MetricsPage) -> Reading:
-        return Reading(
+    def read(self, page: MetricsPage) -> EngineStats:
+        return EngineStats(
             running=page.total(b"llamacpp:requests_processing"),
             waiting=page.total(b"llamacpp:requests_deferred"),
             steps_total=page.total(b"llamacpp:n_decode_total"),

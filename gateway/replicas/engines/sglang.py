@@ -12,7 +12,7 @@ from gateway.replicas.engines.base import (
     mean_share,
 )
 from gateway.replicas.metrics_page import MetricsPage
-from policies.replica import Reading
+from policies.engine import EngineStats
 
 
 class Sglang(Engine):
@@ -46,7 +46,7 @@ class Sglang(Engine):
             context_tokens=count(info.get("max_req_len")) or longest_context(cards),
         )
 
-    def read(self, page: MetricsPage) -> Reading:
+    def read(self, page: MetricsPage) -> EngineStats:
         running = _total(page, b"sglang:num_running_reqs")
         # A counter is absent until it first moves.
         absent = None if running is None else 0
@@ -57,7 +57,7 @@ class Sglang(Engine):
             prompted: int | None = sum(tokens.values())
         else:  # These move only as a request ends.
             generated, prompted = page.total(b"sglang:generation_tokens_total"), queried
-        return Reading(
+        return EngineStats(
             running=running,
             waiting=_total(page, b"sglang:num_queue_reqs"),
             kv_used_share=mean_share(_by_rank(page, b"sglang:token_usage")),

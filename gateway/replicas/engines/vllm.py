@@ -10,7 +10,7 @@ from gateway.replicas.engines.base import (
     mean_share,
 )
 from gateway.replicas.metrics_page import MetricsPage
-from policies.replica import Reading
+from policies.engine import EngineStats
 
 
 class Vllm(Engine):
@@ -34,9 +34,9 @@ class Vllm(Engine):
             context_tokens=longest_context(cards),
         )
 
-    def read(self, page: MetricsPage) -> Reading:
+    def read(self, page: MetricsPage) -> EngineStats:
         usage = page.samples(b"vllm:kv_cache_usage_perc", b"vllm:gpu_cache_usage_perc")
-        return Reading(
+        return EngineStats(
             running=page.total(b"vllm:num_requests_running"),
             waiting=page.total(b"vllm:num_requests_waiting"),
             kv_used_share=mean_share([rank.value for rank in usage]),

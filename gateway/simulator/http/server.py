@@ -8,7 +8,7 @@ from aiohttp import web
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from gateway.errors import UsageError
-from gateway.setting_types import Endpoint
+from gateway.setting_types import ListenAddress
 from gateway.simulator.driver import Driver
 from gateway.simulator.http import dialects
 from gateway.simulator.http.inference import ROUTES, infer
@@ -46,7 +46,7 @@ class SimulatedReplica:
 
     @property
     def url(self) -> str:
-        return Endpoint(self.host, self.port).url
+        return ListenAddress(self.host, self.port).url
 
     async def __aenter__(self) -> Self:
         await self.start()

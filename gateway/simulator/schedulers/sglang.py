@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from gateway.simulator.batch import Batch, Step
 from gateway.simulator.job import Job
 from gateway.simulator.profile import Profile
-from policies.forecast import Footprint, peak_kv_tokens
+from policies.kv.forecast import Footprint, peak_kv_tokens
 
 CLIP_TOKENS = 4096
 START_RATIO = 0.7

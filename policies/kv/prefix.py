@@ -26,12 +26,16 @@ def fingerprint(prompt: bytes) -> list[int]:
 
 
 def tokens_per_byte(ticket: Ticket) -> float:
-    return ticket.prompt_tokens / ticket.demand.prompts / ticket.demand.prefix_bytes
+    return (
+        ticket.size.prompt_tokens
+        / ticket.request.demand.prompts
+        / ticket.request.demand.prefix_bytes
+    )
 
 
 def known_tokens(ticket: Ticket, blocks: Container[int]) -> int:
     """Return how much of the prompt's beginning is among these blocks."""
-    known = len([*takewhile(blocks.__contains__, ticket.demand.prefix)])
+    known = len([*takewhile(blocks.__contains__, ticket.request.demand.prefix)])
     if not known:
         return 0
-    return min(int(BLOCK_ENDS[known - 1] * tokens_per_byte(ticket)), ticket.prompt_tokens - 1)
+    return min(int(BLOCK_ENDS[known - 1] * tokens_per_byte(ticket)), ticket.size.prompt_tokens - 1)

@@ -10,7 +10,7 @@ from gateway.ledger.messages import Owed, Reminder
 _AT_ONCE = 200
 
 
-class Reminders:
+class Resync:
     def __init__(self) -> None:
         self._due: dict[str, tuple[Owed, float, str]] = {}  # With when it was known, and the epoch.
         self._sent: dict[str, tuple[Owed, float, str]] = {}

@@ -14,7 +14,7 @@ class Order(StrEnum):
 
 
 @dataclass(frozen=True, slots=True)
-class Rules:
+class Config:
     max_new_tokens_clip: int = 4096
     queue_size: int = 1000
     queue_max_bytes: int = 256 * 2**20
@@ -25,11 +25,6 @@ class Rules:
     target_ttft_s: float | None = None
     target_tpot_s: float | None = None
     target_itl_s: float | None = None
-
-    @property
-    def learning(self) -> bool:
-        targets = (self.target_ttft_s, self.target_tpot_s, self.target_itl_s)
-        return any(targets) or self.order is Order.GOODPUT
 
     @property
     def targets(self) -> Targets:

@@ -3,7 +3,7 @@
 import math
 from bisect import bisect_right
 
-from policies.habits import Habits
+from policies.kv.habits import Habits
 from policies.recent import GUESSES, Recent
 
 _COMMON_TOKENS = (16, 32, 64, 128, 128, 256, 512, 1024)

@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 
-from policies.prefix import BLOCK_ENDS, known_tokens, tokens_per_byte
+from policies.kv.prefix import BLOCK_ENDS, known_tokens, tokens_per_byte
 from policies.ticket import Ticket
 
 _MOST_BLOCKS = 4096
@@ -12,13 +12,14 @@ _MEMORY = 0.97  # From one reading to the next.
 _EVIDENCE_TOKENS = 4096
 
 
-class Shadow:
+class PrefixIndex:
     """Evicts as engines do: the least recently used prompt first, from its end."""
 
     def __init__(self) -> None:
         self._blocks: OrderedDict[int, float] = OrderedDict()  # Hash to tokens.
         self.believed = True
-        self._asked: Ticket | None = None  # Triage and placement ask the same in turn.
+        self._added_before: dict[Ticket, float] = {}  # For each prompt in flight.
+        self._asked: Ticket | None = None  # SLO admission and placement ask the same in turn.
         self._answer = 0
         self._tokens = self._added_tokens = 0.0
         self._expected_hits = self._reported_hits = 0.0
@@ -29,19 +30,21 @@ class Shadow:
         return self._answer if self.believed else 0
 
     def send(self, ticket: Ticket, pool_tokens: int | None) -> None:
-        self._expected_hits += ticket.cached_tokens or known_tokens(ticket, self._blocks)
+        self._expected_hits += ticket.expected_cached_tokens or known_tokens(ticket, self._blocks)
         self._touch(ticket, pool_tokens)
-        ticket.shadow_mark = self._added_tokens
+        self._added_before[ticket] = self._added_tokens
 
-    def release(self, ticket: Ticket, pool_tokens: int | None) -> None:
+    def release(self, ticket: Ticket, pool_tokens: int | None, was_read: bool) -> None:
         """An engine keeps a prompt for as long as it runs, so its age counts from its end."""
-        if 4 * (self._added_tokens - ticket.shadow_mark) > self._tokens:
+        added_tokens = self._added_tokens - self._added_before.pop(ticket)
+        if not was_read:
+            self._take_back(ticket)
+        elif 4 * added_tokens > self._tokens:
             self._touch(ticket, pool_tokens)
 
-    def take_back(self, ticket: Ticket) -> None:
-        """Forget what a prompt added, since it never reached the replica."""
-        for end, block in zip(BLOCK_ENDS, ticket.demand.prefix, strict=False):
-            if end * tokens_per_byte(ticket) > ticket.cached_tokens + 1:
+    def _take_back(self, ticket: Ticket) -> None:
+        for end, block in zip(BLOCK_ENDS, ticket.request.demand.prefix, strict=False):
+            if end * tokens_per_byte(ticket) > ticket.expected_cached_tokens + 1:
                 self._tokens -= self._blocks.pop(block, 0.0)
 
     def check(self, hit_tokens: int) -> None:
@@ -53,10 +56,10 @@ class Shadow:
     def _touch(self, ticket: Ticket, pool_tokens: int | None) -> None:
         """Note that the replica holds a request's prompt, and room for its answer."""
         self._asked = None
-        prefix, blocks = ticket.demand.prefix, self._blocks
+        prefix, blocks = ticket.request.demand.prefix, self._blocks
         per_byte = tokens_per_byte(ticket) if prefix else 0.0
         # What no later prompt can share still pushes others out. No hash is negative.
-        unshared = max(0.0, ticket.kv_tokens - BLOCK_ENDS[len(prefix) - 1] * per_byte)
+        unshared = max(0.0, ticket.size.kv_tokens - BLOCK_ENDS[len(prefix) - 1] * per_byte)
         total = self._tokens + unshared - blocks.pop(~ticket.number, 0.0)
         blocks[~ticket.number] = unshared
         for index in reversed(range(len(prefix))):

@@ -30,7 +30,7 @@ class EventTooLarge(Exception):
     pass
 
 
-class EventWatch:
+class EventScanner:
     """Passes on whole server-sent events, and looks no further into one that carries output."""
 
     __slots__ = (
@@ -141,7 +141,7 @@ class EventWatch:
         return events
 
 
-class WholeWatch:
+class BodyScanner:
     """Passes on an answer that is not a stream, keeping enough to read its usage."""
 
     __slots__ = ("_cut_off", "_document", "_keep", "_kept", "size")

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from operator import itemgetter
 from typing import NamedTuple
 
-from policies.prefix import known_tokens
+from policies.kv.prefix import known_tokens
 from policies.ticket import Ticket
 
 _FEWEST_SHARED_TOKENS = 1024  # Less is not worth the risk of being wrong.
@@ -37,9 +37,11 @@ def forecast_kv_tokens(
     unseen_tokens = 0
     growing = []
     for ticket in running:
-        sequences, generated = ticket.sequences, int(ticket.generated_tokens)
-        length = ticket.lengths.expect(quantile, generated // sequences)
-        held = ticket.prompt_tokens * ticket.demand.choices + sequences * (block_tokens - 1)
+        sequences, generated = ticket.size.sequences, int(ticket.generated_tokens)
+        length = ticket.size.lengths.expect(quantile, generated // sequences)
+        held = ticket.size.prompt_tokens * ticket.request.demand.choices + sequences * (
+            block_tokens - 1
+        )
         if generated:
             growing.append((max(0, length - generated // sequences), held + generated, ticket))
         else:
@@ -54,10 +56,10 @@ def held_kv_tokens(running: Iterable[Ticket], block_tokens: int) -> tuple[float,
     for ticket in running:
         generated = ticket.generated_tokens
         if generated:  # A prefix that was cached may be shared.
-            least += ticket.prompt_tokens - ticket.cached_tokens + ticket.events
-        unseen = 0 if generated else ticket.sequences * ticket.output_tokens
-        most += ticket.prompt_tokens * ticket.demand.choices + generated + unseen
-        most += ticket.sequences * (block_tokens - 1)
+            least += ticket.size.prompt_tokens - ticket.expected_cached_tokens + ticket.events
+        unseen = 0 if generated else ticket.size.sequences * ticket.size.output_tokens
+        most += ticket.size.prompt_tokens * ticket.request.demand.choices + generated + unseen
+        most += ticket.size.sequences * (block_tokens - 1)
     return least, most
 
 
@@ -65,8 +67,8 @@ def _footprints(growing: list[tuple[int, int, Ticket]], sharing: bool) -> Iterat
     blocks: set[int] = set()
     # A shared prefix is held until the last of its requests ends, so that one is charged for it.
     for remaining, held, ticket in sorted(growing, key=itemgetter(0), reverse=True):
-        if sharing and ticket.prompt_tokens > _FEWEST_SHARED_TOKENS:
+        if sharing and ticket.size.prompt_tokens > _FEWEST_SHARED_TOKENS:
             if (shared := known_tokens(ticket, blocks)) >= _FEWEST_SHARED_TOKENS:
                 held -= shared
-            blocks.update(ticket.demand.prefix)
-        yield Footprint(remaining, held, ticket.sequences)
+            blocks.update(ticket.request.demand.prefix)
+        yield Footprint(remaining, held, ticket.size.sequences)

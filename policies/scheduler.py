@@ -1,4 +1,4 @@
-"""Everyone who waits: the bounds on them, and who is seated next."""
+"""Everyone who waits: the bounds on them, and who is dispatched next."""
 
 import math
 from collections import Counter
@@ -8,7 +8,10 @@ from operator import attrgetter
 
 from policies import budgets
 from policies.claims import Counters, Hold
+from policies.config import Config
+from policies.dispatch import Dispatcher
 from policies.fleet import Fleet
+from policies.lifecycle import State
 from policies.limit import Limit
 from policies.model import Model
 from policies.placement import eligible
@@ -16,9 +19,7 @@ from policies.principal import ServiceClass
 from policies.queue import Lane
 from policies.refusal import Reason, Refused
 from policies.replica import Replica
-from policies.rules import Rules
-from policies.seating import rank, seat
-from policies.slo import Slo
+from policies.sizing import resized
 from policies.ticket import Ticket, Tier
 
 _MOST_PASSED = 3  # Lanes whose head SLO admission holds back, before the rest are taken to be too.
@@ -30,14 +31,16 @@ _EXPIRIES = {
 }
 
 
-class Lobby:
-    def __init__(self, rules: Rules, fleet: Fleet, counters: Counters) -> None:
+class Scheduler:
+    def __init__(
+        self, config: Config, fleet: Fleet, dispatcher: Dispatcher, counters: Counters
+    ) -> None:
         self.size = 0
         self.body_bytes = 0
-        self.decided: list[Ticket] = []  # Seated or refused, and not yet told.
+        self.decided: list[Ticket] = []  # Dispatched or refused, and not yet told.
         self.wake_at = math.inf  # When time alone may have made room.
-        self.slo = Slo()
-        self._rules = rules
+        self._dispatcher = dispatcher
+        self._config = config
         self._fleet = fleet
         self._counters = counters
         self.waiting_models: dict[Model, None] = {}  # Pruned by `fill`.
@@ -47,20 +50,20 @@ class Lobby:
         model = self._fleet.model_of(ticket)
         model.queue.add(ticket)
         self.waiting_models[model] = None
-        ticket.waiting = True
+        ticket.move(State.WAITING)
         self.size += 1
-        self.body_bytes += ticket.demand.body_bytes
+        self.body_bytes += ticket.request.demand.body_bytes
 
-    def leave(self, ticket: Ticket) -> None:
+    def leave(self, ticket: Ticket, state: State) -> None:
         self._fleet.model_of(ticket).queue.remove(ticket)
-        ticket.waiting = False
+        ticket.move(state)
         self.size -= 1
-        self.body_bytes -= ticket.demand.body_bytes
-        if ticket.principal.max_queued is not None:
+        self.body_bytes -= ticket.request.demand.body_bytes
+        if ticket.request.principal.max_queued is not None:
             self._counters.release(budgets.place_lease(ticket))
 
     def refuse(self, ticket: Ticket, reason: Reason, message: str, now: float) -> None:
-        self.leave(ticket)
+        self.leave(ticket, State.REFUSED)
         retry_after_s = self._fleet.model_of(ticket).retry_after_s(ticket, now)
         ticket.refusal = Refused(reason, message, retry_after_s)
         self.decided.append(ticket)
@@ -68,9 +71,9 @@ class Lobby:
     def keep_bounds(self, newcomer: Ticket, now: float) -> None:
         queue = self._fleet.model_of(newcomer).queue
         while newcomer.waiting and (
-            len(queue) > self._rules.queue_size or self.body_bytes > self._rules.queue_max_bytes
+            len(queue) > self._config.queue_size or self.body_bytes > self._config.queue_max_bytes
         ):
-            too_many = len(queue) > self._rules.queue_size
+            too_many = len(queue) > self._config.queue_size
             leaver = queue.last_of_whoever_has_most(newcomer) if too_many else self._bulkiest()
             self.refuse(leaver, Reason.QUEUE_FULL, "The queue is full.", now)
 
@@ -80,28 +83,33 @@ class Lobby:
         self._reorder(ticket, model, now)
         if self._own_limit(ticket, now):
             ticket.held_by = Limit.PRINCIPAL
-        elif self._may_overtake(ticket, model) and self._seat(ticket, model, now):
+        elif self._may_overtake(ticket, model) and self._dispatch(ticket, model, now):
             return
         else:
             ticket.held_by = model.held_by if model.serving else Limit.NO_REPLICA
-        if ticket.service_class is ServiceClass.BATCH:  # A backlog that moves is being served.
+        if (
+            ticket.request.service_class is ServiceClass.BATCH
+        ):  # A backlog that moves is being served.
             moved_at = model.queue.lane_of(ticket).moved_at
-            ticket.deadline = max(ticket.deadline, moved_at + self._rules.batch_max_age_s)
+            ticket.deadline = max(ticket.deadline, moved_at + self._config.batch_max_age_s)
         if now >= ticket.deadline:
             self.refuse(ticket, *_EXPIRIES.get(ticket.held_by, _TIMEOUT), now)
-        elif model.serving and self.slo.is_hopeless(ticket, now):
+        elif model.serving and self._dispatcher.slo.is_hopeless(ticket, now):
             self.refuse(ticket, Reason.OVERLOADED, "The replicas are overloaded.", now)
         else:
-            ticket.review_at = min(ticket.deadline, self.slo.review_at(ticket, now))
+            ticket.review_at = min(ticket.deadline, self._dispatcher.slo.review_at(ticket, now))
 
     def recall_unplaced(self) -> None:
         """Hand back the requests for an unknown model that a replica's word now settles."""
         unknown = self._fleet.unknown_model
         for ticket in sorted(unknown.queue, key=attrgetter("number")):
             with suppress(Refused):
-                if self._fleet.model_for(ticket.demand.model, ticket.principal) is unknown:
+                if (
+                    self._fleet.model_for(ticket.request.demand.model, ticket.request.principal)
+                    is unknown
+                ):
                     continue
-            self.leave(ticket)
+            self.leave(ticket, State.ARRIVING)
             self.decided.append(ticket)
 
     def resume(self, counter: str | None) -> None:
@@ -117,7 +125,7 @@ class Lobby:
         return decided
 
     def fill(self, now: float) -> None:
-        """Seat waiting requests until none fits. Models that share a replica take turns by age."""
+        """Dispatch requests until none fits. Models that share a replica take turns by age."""
         self.wake_at = math.inf
         models = list(self.waiting_models)
         kept: set[Replica] = set()  # For an earlier request of another model.
@@ -125,11 +133,11 @@ class Lobby:
         heads = self._heads(models, now)
         while heads:
             ticket, model = heads.pop()
-            if self._seat(ticket, model, now, kept):
+            if self._dispatch(ticket, model, now, kept):
                 heads = self._heads(models, now)
                 continue
             ticket.held_by = model.held_by = _limit_on(ticket, model)
-            self.wake_at = min(self.wake_at, now + self.slo.retry_in_s(ticket))
+            self.wake_at = min(self.wake_at, now + self._dispatcher.slo.retry_in_s(ticket))
             may_be_passed = ticket.tier is not Tier.FIRST and len(passed) < _MOST_PASSED
             if ticket.is_confined or (may_be_passed and ticket.held_by in _SLO_LIMITS):
                 model.queue.hold(lane := model.queue.lane_of(ticket))
@@ -139,7 +147,7 @@ class Lobby:
                 models.remove(model)
                 # Other gateways stand back only for a request that nothing may overtake.
                 is_first = ticket.tier is Tier.FIRST and model.serving
-                turn = rank(ticket, self._counters) if is_first else math.inf
+                turn = self._dispatcher.rank(ticket) if is_first else math.inf
                 self._counters.post(model.turn_counter, turn)
             if heads and ticket.tier is Tier.FIRST:
                 kept.update(eligible(ticket, model.serving))
@@ -153,19 +161,19 @@ class Lobby:
     def _heads(self, models: list[Model], now: float) -> list[tuple[Ticket, Model]]:
         """Return each model's next request, the earliest last."""
         heads = [(head, model) for model in models if (head := self._head(model, now))]
-        return sorted(heads, key=lambda pair: rank(pair[0], self._counters))[::-1]
+        return sorted(heads, key=lambda pair: self._dispatcher.rank(pair[0]))[::-1]
 
     def _head(self, model: Model, now: float) -> Ticket | None:
         while lane := model.queue.next_lane():
             ticket = lane.tickets[0]
-            model.forecast(ticket)
+            ticket.size = resized(ticket.size)
             if self._reorder(ticket, model, now):
                 continue
             if (hold := self._own_limit(ticket, now)) is None:
                 return ticket
             ticket.held_by = Limit.PRINCIPAL
             if refusal := budgets.overdraft(ticket, self._counters, now):
-                self.leave(ticket)
+                self.leave(ticket, State.REFUSED)
                 ticket.refusal = refusal
                 self.decided.append(ticket)
                 continue
@@ -173,18 +181,18 @@ class Lobby:
             self._held_lanes.setdefault(hold.counter, {})[lane] = model
         return None
 
-    def _seat(
+    def _dispatch(
         self, ticket: Ticket, model: Model, now: float, kept: Collection[Replica] = ()
     ) -> bool:
-        if is_seated := seat(ticket, model, self.slo, self._counters, now, kept):
+        if is_dispatched := self._dispatcher.dispatch(ticket, model, now, kept):
             model.queue.count_admission(ticket, now)
-            self.leave(ticket)
+            self.leave(ticket, State.DISPATCHED)
             self.decided.append(ticket)
-        return is_seated
+        return is_dispatched
 
     def _reorder(self, ticket: Ticket, model: Model, now: float) -> bool:
         """Move a waiting ticket to where it now belongs, and say whether it moved."""
-        standing = self.slo.standing(ticket, model, now)
+        standing = self._dispatcher.slo.standing(ticket, model, now)
         if moved := standing != (ticket.tier, ticket.cost):
             model.queue.move(ticket, *standing)
         return moved
@@ -206,10 +214,14 @@ class Lobby:
         waiting = [ticket for model in self.waiting_models for ticket in model.queue]
         sizes = Counter[str]()
         for ticket in waiting:
-            sizes[ticket.principal.name] += ticket.demand.body_bytes
+            sizes[ticket.request.principal.name] += ticket.request.demand.body_bytes
         return max(
             waiting,
-            key=lambda each: (sizes[each.principal.name], each.demand.body_bytes, each.number),
+            key=lambda each: (
+                sizes[each.request.principal.name],
+                each.request.demand.body_bytes,
+                each.number,
+            ),
         )
 
 

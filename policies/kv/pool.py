@@ -7,15 +7,15 @@ peak, which is mostly lower, and higher when answers outlive their forecasts.
 import math
 
 from policies.claims import Counters, Hold, hold_alone
-from policies.pool_scale import PoolScale
-from policies.forecast import forecast_kv_tokens, held_kv_tokens
+from policies.kv.forecast import forecast_kv_tokens, held_kv_tokens
+from policies.kv.pool_scale import PoolScale
 from policies.ticket import Ticket
 
 _CAUTION_HALF_LIFE_S = 60.0
 _NEARLY_FULL = 0.9
 
 
-class Pool:
+class KvPool:
     def __init__(self, name: str, counters: Counters) -> None:
         self.counter = f"kv:{name}"
         self.reported_tokens: int | None = None
@@ -41,7 +41,10 @@ class Pool:
         return math.inf
 
     def claim(self, ticket: Ticket) -> Hold:
-        tokens, most = ticket.kv_tokens + ticket.sequences * (self.block_tokens - 1), self.tokens
+        tokens, most = (
+            ticket.size.kv_tokens + ticket.size.sequences * (self.block_tokens - 1),
+            self.tokens,
+        )
         return Hold(self.counter, min(tokens, most or tokens), most)
 
     def add(self, ticket: Ticket) -> None:
@@ -72,8 +75,7 @@ class Pool:
         """The peak takes a sort, so between readings it is skipped while there is room to spare."""
         tokens = self.tokens
         if tokens and (always or self._counters.held(self.counter) > _NEARLY_FULL * tokens):
-            from policies.slo import tuning
-            quantile = tuning.KVQ + (0.99 - tuning.KVQ) * self._caution
+            quantile = 0.5 + 0.49 * self._caution
             peak = forecast_kv_tokens(
                 self._claimed, quantile, self.block_tokens, self.shares_prefixes
             )

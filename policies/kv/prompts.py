@@ -1,7 +1,7 @@
 """Estimating a prompt's tokens from its bytes, corrected by the usage that engines report."""
 
-from policies.habits import Habits
-from policies.ticket import Demand
+from policies.kv.habits import Habits
+from policies.request import Demand
 
 _TOKENS_PER_MESSAGE = 5
 _SHORT_CHAT_BYTES = 1024  # Below this, a chat says more of its template than of its text.

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from gateway.ledger.memory import add
-from gateway.ledger.messages import Condition, Draw, Message, News
+from gateway.ledger.messages import Condition, Draw, Message, Update
 from policies.claims import Hold, Spend
 
 
@@ -24,7 +24,7 @@ class Take:
     recalled: str | None = None
 
 
-class Untold:
+class Deltas:
     def __init__(self) -> None:
         self.holds: dict[str, int] = {}
         self.spends: dict[str, Draw] = {}
@@ -88,7 +88,7 @@ class Untold:
             message["recalls"] = recalls
         return message
 
-    def subtract(self, answer: News) -> None:
+    def subtract(self, answer: Update) -> None:
         for counter, change in answer.get("holds", {}).items():
             add(self.holds, counter, -change)
         for counter, (change, refill_per_s) in answer.get("spends", {}).items():

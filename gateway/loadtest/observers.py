@@ -10,12 +10,12 @@ from typing import Self
 from gateway.loadtest import runs, terminal
 from gateway.loadtest.player import Player
 from gateway.loadtest.records import EngineSample, Outcome, Record
-from gateway.loadtest.trial import Onlooker
+from gateway.loadtest.trial import Observer
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
-class Progress(Onlooker):
+class Progress(Observer):
     """Shows how far the run has come. Inside `with`, a signal cuts the run off in good order."""
 
     def __init__(self, name: str) -> None:

@@ -1,0 +1,56 @@
+"""Putting a request on a replica, and taking it off again."""
+
+from collections.abc import Collection
+
+from policies import budgets
+from policies.claims import Counters, Turn
+from policies.model import Model
+from policies.replica import Replica
+from policies.slo import Slo
+from policies.ticket import Ticket
+
+_RANK_STEP_S = 1e8  # Longer than any wait, so that tier and class come before age.
+
+
+class Dispatcher:
+    def __init__(self, counters: Counters) -> None:
+        self.slo = Slo()
+        self.replicas: dict[Ticket, Replica] = {}
+        self._counters = counters
+
+    def rank(self, ticket: Ticket) -> float:
+        """Return a request's place in the order across models and gateways."""
+        steps = 2 * ticket.tier + ticket.request.is_batch
+        return self._counters.epoch_s + ticket.arrived_at + steps * _RANK_STEP_S
+
+    def dispatch(
+        self, ticket: Ticket, model: Model, now: float, kept: Collection[Replica] = ()
+    ) -> bool:
+        """Put a request on the best replica that can take it now, other than those `kept`."""
+        offers = model.placement.offers(ticket)
+        if kept:
+            offers = [offer for offer in offers if offer.replica not in kept]
+        for _, replica, cached_tokens in self.slo.choose(ticket, offers, now):
+            claims = [*replica.claims(ticket), Turn(model.turn_counter, self.rank(ticket))]
+            claims += budgets.running_holds(ticket, self._counters, now)
+            if self._counters.take(ticket.request.id, claims, now) is None:
+                self.replicas[ticket] = replica
+                ticket.replica, ticket.expected_cached_tokens = replica.name, cached_tokens
+                replica.add(ticket)
+                model.placement.note(ticket, replica)
+                self.slo.start(ticket, replica, now)
+                return True
+        return False
+
+    def first_token(self, ticket: Ticket, now: float) -> None:
+        if replica := self.replicas.get(ticket):
+            self.slo.first_token(ticket, replica, now)
+            replica.first_token(now)
+
+    def release(self, ticket: Ticket, output_tokens: int | None, now: float) -> None:
+        """`output_tokens` is None unless the request completed."""
+        if replica := self.replicas.pop(ticket, None):
+            ticket.replica = None
+            self._counters.release(ticket.request.id)
+            replica.remove(ticket, output_tokens, now)
+            self.slo.stop(ticket, replica, output_tokens, now)

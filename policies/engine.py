@@ -1,0 +1,33 @@
+"""What is known of a replica's engine: its limits, and its own figures of its load."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class ReplicaInfo:
+    """What configuration and discovery say of a replica. None is unknown."""
+
+    models: tuple[str, ...] = ()
+    healthy: bool = False
+    draining: bool = False
+    knee: int | None = None  # The configured knee, else the engine's own slot count.
+    kv_tokens: int | None = None
+    kv_tokens_is_set: bool = False  # By the operator.
+    block_tokens: int = 1
+    context_tokens: int | None = None
+    kv_spare_share: float = 0.0  # Left unplanned, where a full pool fails requests outright.
+
+
+@dataclass(frozen=True, slots=True)
+class EngineStats:
+    """What a replica reported of its load. None is unknown."""
+
+    running: int | None = None
+    waiting: int | None = None
+    kv_used_share: float | None = None
+    retractions_total: int | None = None
+    prefix_hit_tokens_total: int | None = None
+    prefix_query_tokens_total: int | None = None
+    steps_total: int | None = None  # This and the next two move whatever the streams show.
+    prompt_tokens_total: int | None = None
+    generated_tokens_total: int | None = None

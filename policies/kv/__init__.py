@@ -1,0 +1,1 @@
+"""KV memory: what requests will hold of a pool, and what a pool has cached."""

@@ -1,0 +1,31 @@
+"""A request's states, the moves between them, and how it may end."""
+
+from enum import IntEnum, StrEnum, auto
+
+
+class State(IntEnum):
+    ARRIVING = auto()
+    WAITING = auto()
+    DISPATCHED = auto()  # It holds a lease on a replica, which other gateways may yet deny.
+    RUNNING = auto()
+    REFUSED = auto()  # Its caller has yet to be told.
+    ENDED = auto()
+
+
+MOVES = {
+    State.ARRIVING: (State.WAITING, State.DISPATCHED, State.ENDED),
+    # One that waited for its model to be known arrives again.
+    State.WAITING: (State.DISPATCHED, State.REFUSED, State.ARRIVING, State.ENDED),
+    State.DISPATCHED: (State.RUNNING, State.WAITING, State.ENDED),
+    # One that its replica never began waits for another.
+    State.RUNNING: (State.WAITING, State.ENDED),
+    State.REFUSED: (State.ENDED,),
+    State.ENDED: (),
+}
+
+
+class Outcome(StrEnum):
+    COMPLETED = "completed"
+    CANCELLED = "cancelled"  # The caller left.
+    FAILED = "failed"  # The replica broke off or answered with an error.
+    REFUSED = "refused"

@@ -1,0 +1,38 @@
+"""What a caller asks for. None of it changes once the request has been read."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from policies.principal import Principal, ServiceClass
+
+
+class Demand(NamedTuple):
+    """The size of a request. Prompt figures are totals over all of its prompts."""
+
+    model: str | None
+    max_new_tokens: int | None  # For each sequence. None: no limit given. 0: embeddings.
+    streamed: bool
+    counted_tokens: int = 0  # Token ids, or text that a tokenizer has counted.
+    text_bytes: int = 0  # Text that nobody has counted, in UTF-8.
+    messages: int = 0  # Each is wrapped in a chat template.
+    media_items: int = 0
+    hidden_context: bool = False  # The engine adds to the prompt or cuts it in ways unseen.
+    exact_longest_prompt: int = 0  # In tokens, where the engine cannot count fewer.
+    prompts: int = 1
+    choices: int = 1
+    forced: bool = False  # It will run to its limit, as with `ignore_eos`.
+    body_bytes: int = 0
+    prefix: Sequence[int] = ()  # `fingerprint` of the first prompt, in the order it is read.
+    prefix_bytes: int = 0  # The length of what was fingerprinted; a token id takes four bytes.
+
+
+class Request(NamedTuple):
+    id: str  # Unique within this gateway.
+    principal: Principal
+    demand: Demand
+    service_class: ServiceClass = ServiceClass.INTERACTIVE
+    only_replica: str | None = None  # Set for a request that builds on one replica's state.
+
+    @property
+    def is_batch(self) -> bool:
+        return self.service_class is ServiceClass.BATCH
