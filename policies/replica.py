@@ -112,8 +112,10 @@ class Replica:
             self.pool.note_use(
                 stats.kv_used_share, own / max(1, everybody) * counted / stats.running
             )
-        has_kv_room = (stats.kv_used_share or 0) < _FULL_POOL_SHARE
-        self._slots.observe(stats.running, stats.waiting if has_kv_room else 0, now)
+        # A queue shows a limit on sequences only if ours are in it, and not for want of memory.
+        is_ours = self._known_sequences > (stats.running or 0)
+        is_telling = is_ours and (stats.kv_used_share or 0) < _FULL_POOL_SHARE
+        self._slots.observe(stats.running, stats.waiting if is_telling else 0, now)
         self._set_knee(now)
         self.pool.reforecast(now, always=True)
         self.take_stock()
@@ -154,7 +156,7 @@ class Replica:
     def take_stock(self) -> None:
         self.in_flight = self._counters.held(self.slot_counter)
         self._other_traffic.note_known(self._known_sequences)
-        knee, others = self._knee, self._other_traffic.sequences
+        knee, others = self._knee, self._other_traffic.sequences if self.info.knee else 0
         self.crowding = (self.in_flight + 1) / (knee or self._ease)
         self._has_slot = not knee or (
             self._counters.room(self.slot_counter, knee) > 0 and self.in_flight + others < knee

@@ -144,9 +144,9 @@ async def test_a_replica_is_drained_and_resumed_only_with_the_key():
         assert (await bench.scrape())("replica_draining") == 0
 
         assert (await bench.ask(path, "POST", headers=KEY))[0] == 200
-        assert {(await bench.admit()).replica.name for _ in range(4)} == {other}
+        assert {(await bench.admit()).replica for _ in range(4)} == {other}
         await bench.ask(f"/replicas/{drained}/resume", "POST", headers=KEY)
-        assert (await bench.admit()).replica.name == drained
+        assert (await bench.admit()).replica == drained
 
 
 async def test_without_an_admin_key_nothing_can_be_changed():

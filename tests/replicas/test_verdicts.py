@@ -9,7 +9,7 @@ from policies.engine import EngineStats
 from policies.health import Ailment, Canary, Fate, Health, Load
 from policies.principal import Principal
 from policies.request import Demand, Request
-from policies.ticket import Ticket
+from policies.ticket import Size, Ticket
 
 TICK_S = 0.5
 
@@ -29,7 +29,7 @@ class Bench:
 
     def send(self, streamed=True, prompt_tokens=100, limit=1000):
         ticket = Ticket(Request("t", Principal("p"), Demand("m", limit, streamed)))
-        ticket.size.prompt_tokens, ticket.admitted_at = prompt_tokens, self.now
+        ticket.size, ticket.admitted_at = Size(prompt_tokens=prompt_tokens), self.now
         self.tickets.append(ticket)
         return ticket
 

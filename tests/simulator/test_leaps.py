@@ -112,6 +112,10 @@ class Listener:
     def __init__(self):
         self.told = {}
 
+    @property
+    def admission(self):
+        return self
+
     def progress(self, ticket, events, now):
         before, _ = self.told.get(ticket, (0, None))
         assert before or (events, now) == (1, asyncio.get_running_loop().time())

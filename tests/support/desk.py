@@ -16,7 +16,7 @@ from policies.ticket import Ticket, Usage
 
 def demand(prompt=100, limit=100, model="m", text=b"", streamed=True, **more):
     prefix = {"prefix": fingerprint(text), "prefix_bytes": len(text)}
-    return Demand(model, limit, streamed, counted_tokens=prompt, **prefix, **more)
+    return Demand(model, limit, streamed, counted_tokens=prompt, **(prefix | more))
 
 
 class Desk:
