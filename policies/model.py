@@ -12,7 +12,7 @@ from policies.refusal import Reason, Refused
 from policies.replica import Replica
 from policies.retry import Departures
 from policies.sizing import learn, size_of, usage_of
-from policies.targets import NO_TARGETS
+from policies.targets import Targets
 from policies.ticket import Ticket, Usage
 
 NO_REPLICA_RETRY_S = 2.0
@@ -56,8 +56,10 @@ class Model:
                 f"The prompt has {demand.exact_longest_prompt} tokens, and the largest replica "
                 f"holds {self._longest_tokens:.0f}.",
             )
-        own = principal.targets
-        ticket.targets = self.targets if own is NO_TARGETS else own.over(self.targets)
+        ticket.targets = self.targets
+        if principal.target_ttft_s or principal.target_tpot_s:
+            own = Targets(principal.target_ttft_s, principal.target_tpot_s)
+            ticket.targets = own.over(self.targets)
         # Under a first-token target, waiting on a cautious guess would be a certain miss.
         if (hopeful := ticket.targets.ttft_s is not None) and not self._config.order_is_fixed:
             self.by_goodput = self.queue.fair = True

@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 from enum import StrEnum
 
-from policies.targets import NO_TARGETS, Targets
-
 
 class ServiceClass(StrEnum):
     INTERACTIVE = "interactive"
@@ -24,7 +22,8 @@ class Principal:
     max_kv_tokens: int | None = None
     max_queued: int | None = None
     models: frozenset[str] | None = None
-    targets: Targets = NO_TARGETS  # They overrule the model's.
+    target_ttft_s: float | None = None  # This and the next overrule the model's.
+    target_tpot_s: float | None = None
 
     @property
     def has_budget(self) -> bool:

@@ -11,7 +11,9 @@ from policies.principal import Principal
 
 _DURATIONS = "target_ttft", "target_tpot", "target_itl"
 _LONGEST_SHOWN = 200
-_NUMBERS = [each.name for each in fields(Principal) if each.type in (float, int | None)]
+_NUMBERS = [
+    each.name for each in fields(Principal) if each.type in (float, int | None, float | None)
+]
 
 
 def terms_of(settings: Settings, principals: Principals | None) -> Terms:

@@ -129,7 +129,7 @@ class HttpSender:
             is_unheard = isinstance(error, aiohttp.ClientConnectorError)
             return _failed(record, "no_connection" if is_unheard else "cut_short")
         if response.status == 200:
-            return _read_whole(body, record, clock)
+            return _read_whole(request, body, record, clock)
         reason = response.headers.get("x-kneegate-reason")
         if api is Api.TEXT and response.status in (404, 405) and not reason:
             self.api = Api.CHAT  # Some servers offer nothing else.
@@ -183,7 +183,7 @@ def _retry_after_s(response: aiohttp.ClientResponse) -> float | None:
     return 0.0
 
 
-def _read_whole(body: bytes, record: Record, clock: Clock) -> Outcome:
+def _read_whole(request: Request, body: bytes, record: Record, clock: Clock) -> Outcome:
     try:
         answer = orjson.loads(body)
         choices = answer.get("choices") or ()
@@ -192,7 +192,7 @@ def _read_whole(body: bytes, record: Record, clock: Clock) -> Outcome:
         if not any(map(_has_content, choices)):
             return _failed(record, "no_output")
         record.output(clock())
-        _note_usage(record, answer.get("usage") or {}, any(map(_has_reasoning, choices)))
+        _note_usage(request, record, answer.get("usage") or {}, any(map(_has_reasoning, choices)))
     except (ValueError, AttributeError, TypeError):
         return _failed(record, "bad_event")
     return Outcome.COMPLETED
@@ -222,7 +222,7 @@ async def _read_stream(
                     return _failed(record, "aborted")
                 finished = finished or bool(choice.get("finish_reason"))
             if usage := event.get("usage"):
-                _note_usage(record, usage, shows_reasoning)
+                _note_usage(request, record, usage, shows_reasoning)
             if record.output_tokens > request.output_tokens and not request.forced:
                 return Outcome.COMPLETED  # This engine could not be told where to stop.
     except (ValueError, AttributeError, TypeError):
@@ -248,9 +248,13 @@ def _message(choice: dict[str, Any]) -> dict[str, Any]:
     return choice.get("delta") or choice.get("message") or {}
 
 
-def _note_usage(record: Record, usage: dict[str, Any], shows_reasoning: bool) -> None:
+def _note_usage(
+    request: Request, record: Record, usage: dict[str, Any], shows_reasoning: bool
+) -> None:
     """Take the server's counts, since one event can carry several tokens."""
     record.output_tokens = int(usage.get("completion_tokens") or record.output_tokens)
+    if record.output_tokens == request.output_tokens + 1 and not request.forced:
+        record.output_tokens -= 1  # The stop token, which is counted and never shown.
     record.counted_prompt_tokens = int(usage.get("prompt_tokens") or 0) or None
     cached_tokens = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
     record.cached_tokens = None if cached_tokens is None else int(cached_tokens)

@@ -5,9 +5,11 @@ import re
 import tomllib
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from gateway.durations import first_token_time, token_time
 from gateway.errors import UsageError
 from gateway.spelling import meant
 from policies.principal import Principal, ServiceClass
@@ -90,9 +92,7 @@ def _fields(
 ) -> dict[str, Any]:
     _check_names(place, table, readers)
     fields = {name: _at(f"{place}.{name}", readers[name], value) for name, value in table.items()}
-    if "class" in fields:
-        fields["service_class"] = fields.pop("class")
-    return fields
+    return {_FIELD_NAMES.get(name, name): value for name, value in fields.items()}
 
 
 def _check_names(place: str, table: dict[str, Any], known: Collection[str]) -> None:
@@ -173,6 +173,12 @@ def _service_class(value: object) -> ServiceClass:
         raise ValueError('must be "interactive" or "batch"') from None
 
 
+def _seconds(read: Callable[[str], float], value: object) -> float:
+    if not (seconds := read(str(value))):
+        raise ValueError("must be above zero; leave it out for the model's target")
+    return seconds
+
+
 def _models(value: object) -> frozenset[str]:
     if not (models := frozenset(_texts(value))) or "" in models:
         raise ValueError("must name a model; leave it out to allow all")
@@ -189,4 +195,11 @@ _LIMITS: dict[str, Callable[[Any], Any]] = {
     "max_kv_tokens": _whole,
     "max_queued": lambda value: _whole(value, least=0),
     "models": _models,
+    "target_ttft": partial(_seconds, first_token_time),
+    "target_tpot": partial(_seconds, token_time),
+}
+_FIELD_NAMES = {
+    "class": "service_class",
+    "target_ttft": "target_ttft_s",
+    "target_tpot": "target_tpot_s",
 }

@@ -40,7 +40,9 @@ class Downstream(asyncio.BufferedProtocol):
         "transport",
     )
 
-    def __init__(self, handler: Handler, connections: Connections, scratch: memoryview) -> None:
+    def __init__(
+        self, handler: Handler, connections: "Connections[Downstream]", scratch: memoryview
+    ) -> None:
         """Every connection of a loop reads through the same `scratch`, of `MAX_READ_BYTES`."""
         self._handler = handler
         self._connections = connections

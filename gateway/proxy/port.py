@@ -17,7 +17,7 @@ _LAST_WORDS_S = 1.0
 
 @asynccontextmanager
 async def listening(front: Front, wanted: ListenAddress) -> AsyncIterator[ListenAddress]:
-    connections = Connections(front.head_timeout_s, _allow_many_sockets())
+    connections = Connections[Downstream](front.head_timeout_s, _allow_many_sockets())
     scratch = memoryview(bytearray(MAX_READ_BYTES))
     try:
         listener = await asyncio.get_running_loop().create_server(
@@ -41,13 +41,13 @@ async def listening(front: Front, wanted: ListenAddress) -> AsyncIterator[Listen
         await _requests_ended(connections)
 
 
-async def _sweep(connections: Connections) -> None:
+async def _sweep(connections: Connections[Downstream]) -> None:
     while True:
         await asyncio.sleep(min(1.0, connections.head_timeout_s / 4))
         connections.close_overdue(asyncio.get_running_loop().time())
 
 
-async def _requests_ended(connections: Connections) -> None:
+async def _requests_ended(connections: Connections[Downstream]) -> None:
     if tasks := [each.task for each in connections.all() if each.task]:
         await asyncio.wait(tasks, timeout=_LAST_WORDS_S)
 

@@ -177,7 +177,8 @@ def _read_limits(output: _Output, fields: Json, route: Route) -> None:
     for name in _MINIMUM_FIELDS:
         if fields.get(name) is not None:
             least = _whole(fields, name)
-            output.forced |= least >= _LONG_ANSWER_TOKENS or bool(limit and least >= limit)
+            long = max(_LONG_ANSWER_TOKENS, (limit or 0) // 2)
+            output.forced |= least >= min(long, limit or long)
     for name in _CHOICE_FIELDS:
         if fields.get(name) is not None:
             output.choices = max(output.choices, _whole(fields, name))

@@ -203,10 +203,9 @@ class ExpectedHarm(Slo):
         itl_s = ticket.targets.itl_s
         if itl_s and plea.waited < 0.5 and batch.would_pass_gap(prefill_s, itl_s, now):
             return 0.0, Limit.PACING
-        if plea.is_batch:
-            if meter.prefills.backlog_s(now) > moment_s:
-                return 0.0, Limit.FIRST_TOKEN
-        elif not plea.is_late:
+        if plea.is_batch and meter.prefills.backlog_s(now) > moment_s:
+            return 0.0, Limit.FIRST_TOKEN
+        if not (plea.is_batch or plea.is_late):
             case.last_moment_at = max(case.last_moment_at, now + spare_s - moment_s)
             # Reading a cached prompt anew is worth it after waiting as long as that takes.
             again_s = (most_cached - offer.cached_tokens) * costs.prefill_tokens

@@ -147,7 +147,7 @@ def test_names_stay_text_on_the_page_and_in_the_terminal(capsys):
 
 
 def test_compare_runs_three_rules_on_two_loads_and_names_the_price(capsys):
-    assert compare.main(["--duration", "90", "--repeat", "1"]) == 0
+    assert compare.main(["--duration", "200", "--repeat", "1"]) == 0
     for load in ("spread-1", "burst-1"):
         alone, fcfs, limited = (
             json.loads(Path("comparison", load, rule, "summary.json").read_text())

@@ -17,7 +17,7 @@ def test_a_later_turn_goes_where_its_conversation_is_cached(replicas):
     firsts = [desk.send(**conversation(number, 2048)) for number in range(2 * replicas)]
     for number in Random(0).sample(range(len(firsts)), 4):
         later = desk.send(**conversation(number, 2200))
-        assert (later.replica, later.cached_tokens) == (firsts[number].replica, 2048)
+        assert (later.replica, later.expected_cached_tokens) == (firsts[number].replica, 2048)
 
 
 @pytest.mark.parametrize("replicas", [2, 20])
@@ -88,6 +88,6 @@ def test_a_request_bound_to_a_full_replica_blocks_nobody_else():
 def test_a_prompt_that_was_never_sent_is_not_taken_for_cached():
     desk = Desk()
     ticket = desk.send(**conversation(0, 2048))
-    desk.admission.requeue(ticket, desk.now, elsewhere=False)
+    desk.admission.requeue(ticket, desk.now)
     desk.decide()
     assert (ticket.replica, ticket.expected_cached_tokens) == ("a", 0)

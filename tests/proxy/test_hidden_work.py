@@ -101,7 +101,9 @@ def prompts_held(route, documents):
     desk.observe("a", EngineStats(prefix_hit_tokens_total=50_000))
     for number, document in enumerate(documents):
         demand = demand_of(route, document, 100_000 + number)
-        ticket = desk.send(prompt=4096, limit=2, prefix=demand.prefix, prefix_bytes=demand.prefix_bytes)
+        ticket = desk.send(
+            prompt=4096, limit=2, prefix=demand.prefix, prefix_bytes=demand.prefix_bytes
+        )
         desk.stream(ticket, 1)
     desk.observe("a", EngineStats(prefix_hit_tokens_total=100_000))
     return round(desk.replicas["a"].forecast_tokens / 4096)

@@ -360,6 +360,6 @@ async def test_the_class_header_only_lowers(principals_file):
     ):
         for key, asked in [("sk-search", "Batch"), ("sk-nightly", "interactive")]:
             await gateway.ask(chat(), headers={"x-api-key": key, "x-kneegate-class": asked})
-        assert [each.service_class for each in gateway.tickets] == [ServiceClass.BATCH] * 2
+        assert [each.request.service_class for each in gateway.tickets] == [ServiceClass.BATCH] * 2
         headers = {"x-api-key": "sk-search", "x-kneegate-class": "bacth"}
         assert (await gateway.ask(chat(), headers=headers)).status == 400

@@ -111,7 +111,7 @@ def test_fitted_profile_predicts_a_load_that_it_was_not_fitted_to(scheduler):
 @pytest.fixture
 def command(tmp_path, capsys, monkeypatch):
     """Runs `knee` in a thread, so that this loop can serve it. Signals stay with pytest."""
-    monkeypatch.setattr("gateway.loadtest.onlookers._STOP_SIGNALS", ())
+    monkeypatch.setattr("gateway.loadtest.observers._STOP_SIGNALS", ())
 
     async def run(url, *flags):
         short = ["--prompt-tokens", "40", "--output-tokens", "8", "--rounds", "1"]
