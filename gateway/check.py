@@ -5,7 +5,9 @@ from collections.abc import Awaitable
 from dataclasses import dataclass, field
 
 from gateway.errors import UsageError
+from gateway.fleet_file import FleetFile, Layout, fleet_file_of, layout_of
 from gateway.ledger import opening
+from gateway.ledger.agreement import Terms
 from gateway.ledger.terms import terms_of
 from gateway.principals import Principals
 from gateway.proxy.tokenizer import Tokenizers
@@ -16,6 +18,7 @@ from gateway.replicas.probe import Discovery, Probe
 from gateway.replicas.probing import Probing
 from gateway.settings import Settings, load_settings
 from gateway.tracing import tracer_from
+from policies.config import Config, ModelConfig
 from policies.engine import EngineStats, ReplicaInfo
 
 
@@ -41,16 +44,18 @@ def main(argv: list[str]) -> int:
     if settings.tokenizer:
         Tokenizers(settings.tokenizer)
     principals = Principals(settings.principals_file) if settings.principals_file else None
-    probed = asyncio.run(_probe_all(settings, principals))
+    fleet_file = fleet_file_of(settings)
+    terms = terms_of(settings, principals, fleet_file)
+    probed = asyncio.run(_probe_all(settings, layout_of(settings, fleet_file), terms))
     served = {model for finding in probed for model in finding.models}
-    findings = [_admission(settings), _callers(settings, principals, served), _state(settings)]
-    findings += probed
+    findings = [Finding("settings", _admission(settings.config))]
+    findings += [_fleet(settings, fleet_file, served)] if fleet_file else []
+    findings += [_callers(settings, principals, served), _state(settings), *probed]
     print(*findings, sep="\n")
     return 0 if all(finding.passed for finding in findings) else 1
 
 
-def _admission(settings: Settings) -> Finding:
-    config = settings.config
+def _admission(config: Config) -> str:
     targets = {
         "first token": config.target_ttft_s,
         "time per token": config.target_tpot_s,
@@ -58,7 +63,22 @@ def _admission(settings: Settings) -> Finding:
     }
     aims = ", ".join(f"{name} {seconds:g} s" for name, seconds in targets.items() if seconds)
     queue = f"{config.order} queue of {config.queue_size} for up to {config.queue_max_age_s:g} s"
-    return Finding("settings", f"{queue}; targets: {aims or 'none'}")
+    return f"{queue}; targets: {aims or 'none'}"
+
+
+def _fleet(settings: Settings, fleet_file: FleetFile, served: set[str]) -> Finding:
+    models = [
+        f"{name}: {_admission(settings.config.overruled_by(own))}"
+        for name, own in fleet_file.content.models.items()
+    ]
+    notes = list(fleet_file.doubts())
+    # This is no failure, since a model may be yet to come.
+    if served and (unserved := fleet_file.unserved_models(served)):
+        notes += [*unserved, f"The replicas list {', '.join(sorted(served))}."]
+    if settings.replicas:
+        notes.append("The replicas of REPLICAS stay, whatever the file lists.")
+    details = [*models, *(f"note: {line}" for line in notes)]
+    return Finding("fleet file", str(fleet_file.path), details=details)
 
 
 def _callers(settings: Settings, principals: Principals | None, served: set[str]) -> Finding:
@@ -79,10 +99,10 @@ def _callers(settings: Settings, principals: Principals | None, served: set[str]
     return Finding("principals", summary, not shut_out, [f"note: {line}" for line in notes])
 
 
-async def _probe_all(settings: Settings, principals: Principals | None) -> list[Finding]:
+async def _probe_all(settings: Settings, layout: Layout, terms: Terms) -> list[Finding]:
     probing = Probing.from_settings(settings)
-    probes: list[Awaitable[list[Finding]]] = [_redis(settings, principals)]
-    probes += [_entry(address, probing, settings) for address in settings.replicas]
+    probes: list[Awaitable[list[Finding]]] = [_redis(settings, terms)]
+    probes += [_entry(address, probing, settings, layout) for address in layout.replicas]
     return [finding for findings in await asyncio.gather(*probes) for finding in findings]
 
 
@@ -93,13 +113,13 @@ def _state(settings: Settings) -> Finding:
         return Finding("state", str(error), passed=False)
 
 
-async def _redis(settings: Settings, principals: Principals | None) -> list[Finding]:
+async def _redis(settings: Settings, terms: Terms) -> list[Finding]:
     if settings.redis_url is None:
         return [Finding("Redis", "none, so limits hold within one gateway")]
     url, namespace = settings.redis_url.get_secret_value(), settings.redis_namespace
     try:
         redis = Finding("Redis", await opening.probe(url, namespace))
-        differences = await opening.differences(url, namespace, terms_of(settings, principals))
+        differences = await opening.differences(url, namespace, terms)
     except UsageError as error:
         return [Finding("Redis", str(error), passed=False)]
     # This is no failure, or no setting could be changed one gateway at a time.
@@ -107,18 +127,22 @@ async def _redis(settings: Settings, principals: Principals | None) -> list[Find
     return [redis]
 
 
-async def _entry(address: Address, probing: Probing, settings: Settings) -> list[Finding]:
+async def _entry(
+    address: Address, probing: Probing, settings: Settings, layout: Layout
+) -> list[Finding]:
     if not address.follow_dns:
-        return [await _replica(address, probing, settings)]
+        return [await _replica(address, probing, settings, layout)]
     try:
         found = await dns.resolve(address)
     except ProbeError as error:
         return [Finding(str(address), str(error), passed=False)]
-    replicas = await asyncio.gather(*(_replica(each, probing, settings) for each in found))
+    replicas = await asyncio.gather(*(_replica(each, probing, settings, layout) for each in found))
     return [Finding(str(address), ", ".join(each.name for each in found)), *replicas]
 
 
-async def _replica(address: Address, probing: Probing, settings: Settings) -> Finding:
+async def _replica(
+    address: Address, probing: Probing, settings: Settings, layout: Layout
+) -> Finding:
     async with Probe(address, probing) as probe:
         try:
             found = await probe.discover()
@@ -131,7 +155,9 @@ async def _replica(address: Address, probing: Probing, settings: Settings) -> Fi
         f"knee {_figure(info.knee, knee_is_set)}, KV pool {_figure(info.kv_tokens, pool_is_set)}"
         f", context {info.context_tokens or 'unknown'}"
     )
-    learns = bool(settings.target_ttft or settings.target_tpot)
+    own = layout.models.get(info.models[0], ModelConfig())
+    targets = own.targets.over(settings.config.targets)
+    learns = bool(targets.ttft_s or targets.tpot_s)
     advice = _advice(found, info, pool_is_set, learns)
     return Finding(
         str(address),

@@ -5,12 +5,12 @@
 
 import asyncio
 import math
-from collections.abc import Callable, Collection, Coroutine
+from collections.abc import Callable, Collection, Coroutine, Mapping
 
 from gateway.ledger import Ledger
 from policies.admission import Admission
 from policies.budgets import arrival_leases
-from policies.config import Config
+from policies.config import Config, ModelConfig
 from policies.engine import EngineStats, ReplicaInfo
 from policies.lifecycle import Outcome, State
 from policies.refusal import Refused
@@ -55,6 +55,11 @@ class Gate:
     ) -> None:
         """Free its slot and settle the budget. It never waits, and only the first call counts."""
         self.admission.finish(ticket, outcome, usage, self._now(), body_bytes)
+        self._decide()
+
+    def configure_models(self, models: Mapping[str, ModelConfig]) -> None:
+        """Say which models have settings of their own, in place of what was said before."""
+        self.admission.configure_models(models, self._now())
         self._decide()
 
     def update(self, name: str, info: ReplicaInfo, ease_in: bool = False) -> None:

@@ -5,14 +5,18 @@ import gc
 import logging
 import signal
 import sys
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import uvloop
 
 from gateway.admin.recorder import Recorder
 from gateway.admin.server import AdminPort
+from gateway.fleet_file import FleetFile, fleet_file_of, layout_of
+from gateway.followed_file import FollowedFile
 from gateway.gate import Gate
 from gateway.ledger.opening import ledger_for
 from gateway.principals import Principals
@@ -36,12 +40,13 @@ class Gateway:
     front: Front
     admin: AdminPort
     principals: Principals | None
+    files: Sequence[FollowedFile[Any]]
 
     async def reload(self) -> None:
-        if self.principals:
-            await self.principals.reload()
-        else:
-            log.info("There is no principals file to read again. Settings are read at the start.")
+        for file in self.files:
+            await file.reload()
+        if not self.files:
+            log.info("There is no principals file or fleet file to read again.")
 
     async def drain(self) -> None:
         """Turn load balancers away, then new requests, and give the open ones time to end."""
@@ -60,23 +65,45 @@ async def running(
     """Serve inside the block. Leaving it ends whatever is still open with an error."""
     if principals is None and settings.principals_file:
         principals = Principals(settings.principals_file)
+    fleet_file = fleet_file_of(settings)
+    files = [file for file in (fleet_file, principals) if file]
     async with AsyncExitStack() as stack:
         enter = stack.enter_async_context
         ledger = await enter(ledger_for(settings, principals))
         gate = Gate(settings.config, ledger)
-        watcher = await enter(Watcher(gate, settings.replicas, Probing.from_settings(settings)))
+        layout = layout_of(settings, fleet_file)
+        gate.configure_models(layout.models)
+        watcher = await enter(Watcher(gate, layout.replicas, Probing.from_settings(settings)))
         recorder = Recorder(gate, fault_reasons=REJECTIONS)
         request_log = RequestLog(descriptor=1) if settings.request_log else None
         if request_log:
             stack.callback(request_log.close)
-        if principals:
-            stack.callback(asyncio.create_task(principals.follow()).cancel)
+        if fleet_file:
+            _log_doubts(fleet_file)
+            fleet_file.on_change = partial(_take_up, fleet_file, gate, watcher)
+        if principals:  # The target that brought a model its order may be gone.
+            principals.on_change = lambda: gate.configure_models(
+                layout_of(settings, fleet_file).models
+            )
+        for file in files:
+            stack.callback(asyncio.create_task(file.follow()).cancel)
         front = Front(settings, gate, watcher, recorder, principals, request_log)
         stack.callback(asyncio.create_task(front.forwarder.keep_watch()).cancel)
         endpoint = await enter(listening(front, settings.listen))
         stack.callback(front.forwarder.cut_short)
         admin = await enter(AdminPort(settings, gate, recorder, watcher, principals))
-        yield Gateway(settings, endpoint, gate, front, admin, principals)
+        yield Gateway(settings, endpoint, gate, front, admin, principals, files)
+
+
+def _take_up(fleet_file: FleetFile, gate: Gate, watcher: Watcher) -> None:
+    _log_doubts(fleet_file)
+    gate.configure_models(fleet_file.content.models)
+    watcher.relist(fleet_file.content.replicas)
+
+
+def _log_doubts(fleet_file: FleetFile) -> None:
+    for doubt in fleet_file.doubts():
+        log.warning("%s", doubt)
 
 
 def main(argv: list[str]) -> int:

@@ -119,12 +119,13 @@ def matching(pattern: str, fix: str) -> AfterValidator:
     return AfterValidator(check)
 
 
+long_time = partial(duration, bare_below_s=10_000)
 _POSITIVE = at_least(1e-9, "give a value above zero, or leave it unset")
 
 Listen = Annotated[ListenAddress, parsed_by(_endpoint)]
 Count = Annotated[int, parsed_by(_count)]
 PositiveCount = Annotated[Count, _POSITIVE]
-Seconds = Annotated[float, parsed_by(partial(duration, bare_below_s=10_000))]
+Seconds = Annotated[float, parsed_by(long_time)]
 PositiveSeconds = Annotated[Seconds, _POSITIVE]
 BriefSeconds = Annotated[float, parsed_by(partial(duration, bare_below_s=200)), _POSITIVE]
 FirstTokenSeconds = Annotated[float, parsed_by(first_token_time), _POSITIVE]

@@ -59,6 +59,7 @@ class Settings(BaseSettings):
     replicas: Annotated[Sequence[Address], parsed_by(parse_replicas)] = Field(
         (), description="Replica URLs, separated by commas, each with its own limits."
     )
+    fleet_file: File | None = _setting(None, "TOML file of replicas and of each model's targets.")
     knee: PositiveCount | None = _setting(None, "Most requests in flight on one replica.")
     kv_tokens: PositiveCount | None = _setting(None, "KV pool of one replica, in tokens.")
     upstream_api_key: Key | None = _setting(None, "The key that the replicas ask for.")
@@ -138,12 +139,12 @@ def load_settings(argv: Sequence[str], prog: str, description: str | None = None
     parser = argparse.ArgumentParser(prog=prog, description=description)
     add_setting_flags(parser)
     settings = settings_from(parser.parse_args(argv))
-    if not settings.replicas:
+    if not (settings.replicas or settings.fleet_file):
         raise UsageError(
             f"{PREFIX}REPLICAS is not set: give your engines' URLs, "
-            "such as http://gpu-1:8000,http://gpu-2:8000"
+            f"such as http://gpu-1:8000,http://gpu-2:8000, or list them in a {PREFIX}FLEET_FILE"
         )
-    for doubt in _doubts(settings):
+    for doubt in doubts(settings.config):
         print(f"kneegate: {doubt}", file=sys.stderr)
     return settings
 
@@ -188,12 +189,12 @@ def settings_from(arguments: argparse.Namespace, **defaults: str) -> Settings:
         raise UsageError(f"{place} is {_shown(name, text)}: {' '.join(fix.split())}") from None
 
 
-def _doubts(settings: Settings) -> Iterator[str]:
+def doubts(config: Config) -> Iterator[str]:
     """Name the values that can be run with, but that contradict each other or their purpose."""
-    ttft_s, tpot_s, itl_s = settings.target_ttft, settings.target_tpot, settings.target_itl
-    if ttft_s and ttft_s > settings.queue_max_age:
+    ttft_s, tpot_s, itl_s = config.targets
+    if ttft_s and ttft_s > config.queue_max_age_s:
         yield (
-            f"TARGET_TTFT is {ttft_s:g}s and QUEUE_MAX_AGE only {settings.queue_max_age:g}s, so "
+            f"TARGET_TTFT is {ttft_s:g}s and QUEUE_MAX_AGE only {config.queue_max_age_s:g}s, so "
             "requests that could still meet the target will be refused"
         )
     if ttft_s and ttft_s < _SHORTEST_TTFT_S:

@@ -3,12 +3,12 @@
 Events come in as method calls. After each, `scheduler.decide` says whose wait is over.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from itertools import count
 
 from policies import budgets
 from policies.claims import Counters, Denial, Spend
-from policies.config import Config
+from policies.config import Config, ModelConfig
 from policies.dispatch import Dispatcher
 from policies.engine import EngineStats, ReplicaInfo
 from policies.fleet import Fleet
@@ -45,10 +45,12 @@ class Admission:
         request = ticket.request
         if not ticket.deadline:
             ticket.number, ticket.arrived_at = next(self._numbers), now
-            ticket.review_at = ticket.deadline = now + self.config.max_age_s(request.service_class)
         if self.draining:
             raise Refused(Reason.DRAINING, _SHUTTING_DOWN, 1.0)
         model = self.fleet.model_for(request.demand.model, request.principal)
+        config = self.fleet.config_of(model.name or request.demand.model)
+        ticket.deadline = ticket.arrived_at + config.max_age_s(request.service_class)
+        ticket.review_at = ticket.deadline
         if model is not self.fleet.unknown_model:
             model.take(ticket)
             self._charge(ticket, now)
@@ -124,6 +126,11 @@ class Admission:
         return budgets.refusal(denial, drain_s)
 
     # The fleet's events.
+
+    def configure_models(self, models: Mapping[str, ModelConfig], now: float) -> None:
+        for model in self.fleet.configure(models):
+            for ticket in list(model.queue):
+                model.queue.move(ticket, *self.dispatcher.slo.standing(ticket, model, now))
 
     def update(self, name: str, info: ReplicaInfo, now: float, ease_in: bool = False) -> None:
         self.fleet.update(name, info, now, ease_in)

@@ -1,16 +1,24 @@
 """What the operator asks of admission."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 
 from policies.principal import ServiceClass
-from policies.targets import Targets
+from policies.targets import NO_TARGETS, Targets
 
 
 class Order(StrEnum):
     FCFS = "fcfs"
     FAIR = "fair"
     GOODPUT = "goodput"
+
+
+@dataclass(frozen=True, slots=True)
+class ModelConfig:
+    """What one model has of its own. None leaves a value as it is for all."""
+
+    targets: Targets = NO_TARGETS
+    queue_max_age_s: float | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +37,20 @@ class Config:
     @property
     def targets(self) -> Targets:
         return Targets(self.target_ttft_s, self.target_tpot_s, self.target_itl_s)
+
+    def order_under(self, ttft_s: float | None) -> Order:
+        return Order.GOODPUT if ttft_s and not self.order_is_fixed else self.order
+
+    def overruled_by(self, own: ModelConfig) -> "Config":
+        ttft_s, tpot_s, itl_s = own.targets.over(self.targets)
+        return replace(
+            self,
+            queue_max_age_s=own.queue_max_age_s or self.queue_max_age_s,
+            order=self.order_under(ttft_s),
+            target_ttft_s=ttft_s,
+            target_tpot_s=tpot_s,
+            target_itl_s=itl_s,
+        )
 
     def max_age_s(self, service_class: ServiceClass) -> float:
         batch = service_class is ServiceClass.BATCH

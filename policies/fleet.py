@@ -1,9 +1,10 @@
 """Which replicas there are, and which models they serve."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 from policies.claims import Counters
-from policies.config import Config
+from policies.config import Config, ModelConfig
 from policies.engine import ReplicaInfo
 from policies.model import Model
 from policies.principal import Principal
@@ -19,7 +20,23 @@ class Fleet:
         self.unknown_model = Model("", config)  # One that a loading replica may serve.
         self.by_counter: dict[str, Replica] = {}
         self._config = config
+        self._model_configs: dict[str | None, Config] = {}
         self._counters = counters
+
+    def configure(self, models: Mapping[str, ModelConfig]) -> list[Model]:
+        """Give these models their own settings, and take the others' away.
+
+        Return the models whose order has changed.
+        """
+        self._model_configs = {name: self._config.overruled_by(own) for name, own in models.items()}
+        orders = {model: model.order for model in self.models.values()}
+        for model in orders:
+            model.configure(self.config_of(model.name))
+        return [model for model, order in orders.items() if model.order is not order]
+
+    def config_of(self, model: str | None) -> Config:
+        """It need not be served yet."""
+        return self._model_configs.get(model, self._config)
 
     def update(self, name: str, info: ReplicaInfo, now: float, ease_in: bool) -> None:
         replica = self.replicas.get(name)
@@ -65,6 +82,6 @@ class Fleet:
         # A model outlives its replicas: its callers get 503 through a redeployment, not 404.
         for name in sorted(names):
             if name not in self.models:
-                self.models[name] = Model(name, self._config)
+                self.models[name] = Model(name, self.config_of(name))
             replicas = [each for each in self.replicas.values() if name in each.info.models]
             self.models[name].set_replicas(replicas)

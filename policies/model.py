@@ -21,20 +21,25 @@ NO_REPLICA_RETRY_S = 2.0
 class Model:
     def __init__(self, name: str, config: Config) -> None:
         self.name = name
-        self.queue = Queue(fair=config.order is not Order.FCFS)
+        self.queue = Queue(fair=False)
         self.held_by = Limit.NONE  # What last kept its next request waiting.
         self.placement = Placement()
-        self.targets = config.targets
-        self.by_goodput = config.order is Order.GOODPUT
         self.replicas_needed: float | None = None  # For the demand of late, where that is known.
         self.turn_counter = f"queue:{name}"
         self.replicas: list[Replica] = []
         self.serving: list[Replica] = []
         self._longest_tokens = self._longest_tokens_for_all = math.inf
-        self._config = config
         self._habits = HabitsByPrincipal()
         self._mean_run_s = 0.0
         self._departures: Departures | None = None
+        self.configure(config)
+
+    def configure(self, config: Config) -> None:
+        """Requests that are here keep their targets. A principal's target keeps its order."""
+        self.config = config
+        self.targets = config.targets
+        own_ttfts_s = (ticket.request.principal.target_ttft_s for ticket in self.queue)
+        self._set_order(config.order_under(next(filter(None, own_ttfts_s), None)))
 
     def set_replicas(self, replicas: list[Replica]) -> None:
         for replica in self.replicas:
@@ -61,9 +66,9 @@ class Model:
             own = Targets(principal.target_ttft_s, principal.target_tpot_s)
             ticket.targets = own.over(self.targets)
         # Under a first-token target, waiting on a cautious guess would be a certain miss.
-        if (hopeful := ticket.targets.ttft_s is not None) and not self._config.order_is_fixed:
-            self.by_goodput = self.queue.fair = True
-        habits, clip = self._habits[principal.name], self._config.max_new_tokens_clip
+        if (hopeful := ticket.targets.ttft_s is not None) and not self.by_goodput:
+            self._set_order(self.config.order_under(ticket.targets.ttft_s))
+        habits, clip = self._habits[principal.name], self.config.max_new_tokens_clip
         size = ticket.size = size_of(demand, habits, clip, self._longest_tokens, hopeful)
         tokens: float = size.prompt_tokens // demand.prompts + (demand.max_new_tokens or 0)
         if tokens > self._longest_tokens_for_all and not ticket.request.only_replica:
@@ -110,3 +115,8 @@ class Model:
             self._departures = Departures(running, usual_s, now)
         own_share = max(1, own) / max(1, in_flight)
         return self._departures.retry_after_s(ticket, len(self.queue) * own_share, now)
+
+    def _set_order(self, order: Order) -> None:
+        self.order = order
+        self.by_goodput = order is Order.GOODPUT
+        self.queue.fair = order is not Order.FCFS

@@ -4,9 +4,11 @@ import hashlib
 from collections.abc import Iterable
 from dataclasses import fields
 
+from gateway.fleet_file import FleetFile, layout_of
 from gateway.ledger.agreement import Terms
 from gateway.principals import Principals
 from gateway.settings import Settings
+from policies.config import ModelConfig
 from policies.principal import Principal
 
 _DURATIONS = "target_ttft", "target_tpot", "target_itl"
@@ -16,19 +18,22 @@ _NUMBERS = [
 ]
 
 
-def terms_of(settings: Settings, principals: Principals | None) -> Terms:
-    terms = {}
+def terms_of(
+    settings: Settings, principals: Principals | None, fleet_file: FleetFile | None = None
+) -> Terms:
+    layout, terms = layout_of(settings, fleet_file), {}
     for name in _DURATIONS:
         seconds = getattr(settings, name)
         terms[name.upper()] = f"{seconds:g}s" if seconds else "unset"
     terms["QUEUE_ORDER"] = settings.config.order.value
     # KNEE and KV_TOKENS count through each replica, so that two spellings of one limit agree.
-    replicas = sorted(
+    replicas = (
         f"{each.name}{_limits(each.knee or settings.knee, each.kv_tokens or settings.kv_tokens)}"
-        for each in settings.replicas
+        for each in layout.replicas
     )
-    shown = ", ".join(replicas)
-    terms["REPLICAS"] = shown if len(shown) <= _LONGEST_SHOWN else _digest(replicas, "replicas")
+    terms["REPLICAS"] = _listed(replicas, "replicas")
+    models = (f"{name} ({given})" for name, own in layout.models.items() if (given := _given(own)))
+    terms["FLEET_FILE"] = _listed(models, "models") or "without targets"
     terms["PRINCIPALS_FILE"] = (
         _digest(map(_limits_of, principals.listed.values()), "principals")
         if principals
@@ -42,9 +47,20 @@ def _limits(knee: int | None, kv_tokens: int | None) -> str:
     return f" ({', '.join(given)})" if given else ""
 
 
+def _given(own: ModelConfig) -> str:
+    named = zip((*_DURATIONS, "queue_max_age"), (*own.targets, own.queue_max_age_s), strict=True)
+    return ", ".join(f"{name} {seconds:g}s" for name, seconds in named if seconds)
+
+
 def _limits_of(principal: Principal) -> str:
     """Keys are no part of it, so nothing can be learned of them from the digest."""
     return repr([principal.name, *(getattr(principal, name) for name in _NUMBERS)])
+
+
+def _listed(lines: Iterable[str], noun: str) -> str:
+    ordered = sorted(lines)
+    shown = ", ".join(ordered)
+    return shown if len(shown) <= _LONGEST_SHOWN else _digest(ordered, noun)
 
 
 def _digest(lines: Iterable[str], noun: str) -> str:

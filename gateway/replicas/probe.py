@@ -37,11 +37,11 @@ NOTHING = Discovery(UNKNOWN, [], Size(), EngineStats(), has_metrics=False)
 
 class Probe:
     def __init__(self, address: Address, probing: Probing) -> None:
-        self.endpoint = probing.endpoint(address)
         self.found = NOTHING
-        self._knee = address.knee or probing.knee
-        self._kv_tokens = address.kv_tokens or probing.kv_tokens
+        self._probing = probing
+        self.point_at(address)
         self._client = Client(self.endpoint, probing.timeout_s)
+        self._client_endpoint = self.endpoint
         self._size_is_fresh = False
         self._lacks_heartbeat = False
 
@@ -58,6 +58,13 @@ class Probe:
 
     async def __aexit__(self, *_: object) -> None:
         await self._client.aclose()
+
+    def point_at(self, address: Address) -> None:
+        """Take the same replica's new limits, scheme or credentials. What was found stays."""
+        self.address = address
+        self.endpoint = self._probing.endpoint(address)
+        self._knee = address.knee or self._probing.knee
+        self._kv_tokens = address.kv_tokens or self._probing.kv_tokens
 
     async def reconnect(self) -> None:
         """An open connection says nothing of whether a new one would succeed, or where it leads."""
@@ -122,11 +129,20 @@ class Probe:
         self._lacks_heartbeat = status != 200 and not _is_passing(status)
         return status == 200
 
+    async def _get(self, path: str) -> tuple[int, bytes]:
+        if self._client_endpoint is not self.endpoint:  # Only here is no request under way.
+            await self._client.aclose()
+            client = Client(self.endpoint, self._probing.timeout_s)
+            client.heard_at = self.heard_at
+            self._client, self._client_endpoint = client, self.endpoint
+        return await self._client.get(path)
+
     async def _cards(self) -> list[Card]:
-        status, body = await self._client.get("/v1/models")
+        status, body = await self._get("/v1/models")
         if status in (401, 403):
             raise ProbeError(
-                f"It answered /v1/models with {status}. Set KNEEGATE_UPSTREAM_API_KEY to its key."
+                f"It answered /v1/models with {status}. Set KNEEGATE_UPSTREAM_API_KEY to its key, "
+                "or add ?api_key=KEY to its URL."
             )
         if status != 200:
             hint = "It is loading or busy." if _is_passing(status) else "Is the URL right?"
@@ -143,7 +159,7 @@ class Probe:
 
     async def _require_ready(self, engine: Engine) -> None:
         if path := engine.health_path:
-            status, _ = await self._client.get(path)
+            status, _ = await self._get(path)
             if status >= 500 and _is_passing(status):
                 raise ProbeError(
                     f"It answered {path} with {status}, so it is not ready.", Trouble.UNREADY
@@ -156,7 +172,7 @@ class Probe:
         return _json_object(await self._optional(path))
 
     async def _optional(self, path: str) -> bytes:
-        status, body = await self._client.get(path)
+        status, body = await self._get(path)
         if _is_passing(status):
             raise ProbeError(f"It answered {path} with {status}.")
         return body if status == 200 else b""

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from gateway.settings import Settings
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)  # Looked up for each request, by identity.
 class Endpoint:
     host: str
     port: int

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Self
 
@@ -22,31 +23,41 @@ _REVIEW_S = 0.5
 log = logging.getLogger(__name__)
 
 
+@dataclass(slots=True, eq=False)
+class _Followed:
+    """A `dns+` entry, and what its last lookup gave."""
+
+    address: Address
+    ips: list[str | None] = field(default_factory=list)
+    problem: str | None = None
+    looked_up: asyncio.Event = field(default_factory=asyncio.Event)
+
+    @property
+    def replicas(self) -> list[Address]:
+        return [replace(self.address, follow_dns=False, ip=ip) for ip in self.ips]
+
+
 class Watcher:
     def __init__(self, gate: Gate, addresses: Sequence[Address], probing: Probing) -> None:
         self.replicas: dict[str, Watch] = {}
-        self.problems: dict[str, str] = {}  # By the URL of a name that does not resolve.
         self._gate = gate
         self._probing = probing
-        self._listed = {each.name: each for each in addresses if not each.follow_dns}
-        self._followed = {each: asyncio.Event() for each in addresses if each.follow_dns}
-        self._resolved: dict[Address, list[Address]] = {}
-        self._tasks: dict[Watch | Address | str, asyncio.Task[None]] = {}
+        self._addresses = addresses
+        self._followed: dict[str, _Followed] = {}
+        self._tasks: dict[Watch | _Followed | str, asyncio.Task[None]] = {}
 
     def __getitem__(self, name: str) -> Watch:
         return self.replicas[name]
 
     async def __aenter__(self) -> Self:
         """Start watching, and give the replicas a moment to answer. A dead one delays nothing."""
-        self._reconcile()
+        self.relist(self._addresses, ease_in=False)
         self._start("membership", self._keep_in_step)
         self._start("review", self._keep_reviewing)
-        for address in self._followed:
-            self._start(address, partial(self._follow, address))
         with suppress(TimeoutError):
             async with asyncio.timeout(_FIRST_LOOK_S):
-                for looked_up in self._followed.values():
-                    await looked_up.wait()
+                for followed in self._followed.values():
+                    await followed.looked_up.wait()
                 for watch in list(self.replicas.values()):
                     await watch.first_round_done.wait()
         return self
@@ -55,6 +66,24 @@ class Watcher:
         for task in self._tasks.values():
             task.cancel()
         await asyncio.wait(self._tasks.values())
+
+    @property
+    def problems(self) -> dict[str, str]:
+        """Return them by the URL of a name that does not resolve."""
+        return {str(each.address): each.problem for each in self._followed.values() if each.problem}
+
+    def relist(self, addresses: Sequence[Address], ease_in: bool = True) -> None:
+        """Watch these from now on. One that stays keeps its state, and one that goes drains."""
+        self._addresses = addresses
+        names = {each.name: each for each in addresses if each.follow_dns}
+        for name in self._followed.keys() - names.keys():
+            self._tasks.pop(self._followed.pop(name)).cancel()
+        for name, address in names.items():
+            if name not in self._followed:
+                followed = self._followed[name] = _Followed(address)
+                self._start(followed, partial(self._follow, followed, ease_in))
+            self._followed[name].address = address
+        self._reconcile(ease_in)
 
     def models(self) -> list[Card]:
         """Return one card for each model, from a replica that is up where there is one."""
@@ -70,7 +99,7 @@ class Watcher:
         self._reconcile()
         return told
 
-    def _start(self, key: Watch | Address | str, work: Callable[[], Awaitable[None]]) -> None:
+    def _start(self, key: Watch | _Followed | str, work: Callable[[], Awaitable[None]]) -> None:
         async def keep_going() -> None:
             while True:
                 try:
@@ -81,22 +110,21 @@ class Watcher:
 
         self._tasks[key] = asyncio.create_task(keep_going())
 
-    async def _follow(self, address: Address) -> None:
+    async def _follow(self, followed: _Followed, ease_in: bool) -> None:
         while True:
             try:
-                self._resolved[address] = await dns.resolve(address)
-                self.problems.pop(str(address), None)
+                followed.ips = [each.ip for each in await dns.resolve(followed.address)]
+                followed.problem = None
             except ProbeError as error:
-                if str(address) not in self.problems:
-                    log.warning("%s: %s", address, error)
-                self.problems[str(address)] = str(error)
+                if not followed.problem:
+                    log.warning("%s: %s", followed.address, error)
+                followed.problem = str(error)
                 # An outage of DNS must not take working replicas with it.
-                known = self._resolved.get(address, [])
-                self._resolved[address] = [
-                    each for each in known if self[each.name].replica.info.healthy
+                followed.ips = [
+                    each.ip for each in followed.replicas if self[each.name].replica.info.healthy
                 ]
-            self._reconcile(ease_in=self._followed[address].is_set())
-            self._followed[address].set()
+            self._reconcile(ease_in or followed.looked_up.is_set())
+            followed.looked_up.set()
             await asyncio.sleep(_ROUNDS_PER_LOOKUP * self._probing.interval_s)
 
     async def _keep_in_step(self) -> None:
@@ -115,8 +143,8 @@ class Watcher:
                 watch.review()
 
     def _reconcile(self, ease_in: bool = False) -> None:
-        wanted = {each.name: each for found in self._resolved.values() for each in found}
-        wanted |= self._listed
+        wanted = {each.name: each for found in self._followed.values() for each in found.replicas}
+        wanted |= {each.name: each for each in self._addresses if not each.follow_dns}
         # With nothing else to take the load, holding a new replica back would only refuse it.
         ease_in = ease_in and any(
             watch.replica.serving and name in wanted for name, watch in self.replicas.items()
@@ -125,6 +153,9 @@ class Watcher:
             if name not in self.replicas:
                 watch = self.replicas[name] = Watch(self._gate, address, self._probing, ease_in)
                 self._start(watch, watch.run)
+            elif (watch := self.replicas[name]).probe.address != address:
+                watch.probe.point_at(address)
+                watch.publish()
         flags = self._gate.ledger.flags
         for name, watch in self.replicas.items():
             standing = name not in wanted, _drain_flag(watch) in flags
