@@ -25,13 +25,18 @@ def store_for(settings: Settings) -> Store | None:
     """Return None for a gateway with neither budgets nor a fleet to remember."""
     if not (settings.principals_file or settings.redis_url):
         return None
-    directory = settings.state_dir
-    if directory is None:
-        # One user may run unrelated gateways, whose principals happen to have the same names.
-        owner = os.fsencode(settings.principals_file.absolute() if settings.principals_file else "")
-        home = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
-        directory = Path(home, "kneegate", hashlib.sha256(owner).hexdigest()[:12])
+    directory = settings.state_dir or _default_directory(settings)
     return Store(directory / f"{settings.redis_namespace}.sqlite3", secrets.token_hex(6))
+
+
+def _default_directory(settings: Settings) -> Path:
+    """One user may run unrelated gateways, whose principals happen to have the same names."""
+    file = settings.principals_file.absolute() if settings.principals_file else ""
+    url = settings.redis_url.get_secret_value() if settings.redis_url else ""
+    server = url.rpartition("@")[2].partition("?")[0]  # So that a new password changes nothing.
+    home = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
+    name = hashlib.sha256(os.fsencode(f"{file}{server}")).hexdigest()[:12]
+    return Path(home if os.path.isabs(home) else "/var/lib", "kneegate", name)
 
 
 def load(store: Store | None, required: bool) -> Saved:

@@ -71,14 +71,17 @@ async def differences(redis_url: str, namespace: str, own: Terms) -> list[str]:
 
 
 def describe_state(settings: Settings) -> str:
-    """Say where budgets outlive a restart, or raise `UsageError`."""
+    """Say where budgets outlive a restart, or raise `UsageError` where `serve` would."""
     if (store := store_for(settings)) is None:
         return "none, since there are no budgets"
     # Nothing is created, since the user who checks may not be the one who serves.
     nearest = next(filter(os.path.exists, [store.path, *store.path.absolute().parents]))
-    if not os.access(nearest, os.W_OK) or nearest.is_dir() == (nearest == store.path):
-        raise UsageError(f"STATE_DIR: {store.path} cannot be written, because of {nearest}")
-    return f"budgets are saved in {store.path}"
+    if os.access(nearest, os.W_OK) and nearest.is_dir() != (nearest == store.path):
+        return f"budgets are saved in {store.path}"
+    problem = f"{store.path} cannot be written, because of {nearest}"
+    if settings.state_dir:
+        raise UsageError(f"STATE_DIR: {problem}")
+    return f"none, so a restart may refill budgets: {problem}; set STATE_DIR to keep them"
 
 
 def _session(redis_url: str, namespace: str, lease_ttl_s: float, gateways: int) -> Session:

@@ -67,6 +67,18 @@ async def test_the_default_directory_is_the_users_and_one_for_each_principals_fi
     assert store_for(Settings()) is None
 
 
+def test_fleets_on_different_servers_share_no_default_directory(settings):
+    urls = "redis://:old@a:1", "redis://:new@a:1", "redis://a:2", "redis://a:1/3"
+    paths = [store_for(settings(state_dir=None, redis_url=url)).path for url in urls]
+    assert paths[0] == paths[1] and len(set(paths)) == 3
+
+
+def test_a_user_with_no_home_gets_no_directory_named_tilde(settings, monkeypatch):
+    monkeypatch.delenv("XDG_STATE_HOME")
+    monkeypatch.setattr(os.path, "expanduser", lambda path: path)
+    assert store_for(settings(state_dir=None)).path.is_relative_to("/var/lib/kneegate")
+
+
 @pytest.mark.parametrize("damage", [lambda data: b"x" * 5000, lambda data: data[:5000]])
 async def test_a_damaged_file_is_set_aside_and_begun_again(settings, caplog, damage):
     path = store_for(settings()).path
@@ -92,6 +104,7 @@ async def test_a_directory_that_cannot_be_written_stops_the_start_only_if_it_was
         describe_state(settings(state_dir=obstacle / "state"))
     assert describe_state(settings()) and not settings().state_dir.exists()
     monkeypatch.setenv("XDG_STATE_HOME", str(obstacle))
+    assert "a restart may refill budgets" in describe_state(settings(state_dir=None))
     async with ledger_for(settings(state_dir=None), None) as ledger:
         await take_all(ledger, DAILY, 4)
         await until(lambda: "A restart may refill budgets" in caplog.text)
