@@ -42,6 +42,14 @@ def is_overdue(ticket: Ticket, now: float) -> bool:
     return ticket.first_token_at is None and now - ticket.arrived_at > allowed_s
 
 
+def is_crawling(ticket: Ticket) -> bool:
+    """Whether a stream has fallen further behind its time per token than one pause explains."""
+    if ticket.first_token_at is None or not (tpot_s := ticket.targets.tpot_s):
+        return False
+    allowed_s = tpot_s * ticket.generated_tokens / ticket.size.sequences
+    return ticket.last_token_at - ticket.first_token_at > allowed_s + patience_s(ticket)
+
+
 def delayed_by(ticket: Ticket, now: float) -> Limit:
     """Return what held a request that came late, if its wait was a large part of that."""
     if ticket.request.is_batch and ticket.admitted_at is not None:

@@ -35,9 +35,14 @@ class Parts:
     def replicas(self) -> list[Replica]:
         return list(self.gate.fleet.replicas.values())
 
+    def has_targets(self, model: Model) -> bool:
+        """Whether it has its own, or has served a principal that has."""
+        record = self.recorder.models.get(model.name)
+        return any(model.targets) or bool(record and record.saw_targets)
+
     def replicas_needed(self, model: Model) -> float | None:
         """Without targets nothing says how much a replica can take."""
-        is_known = model.by_goodput or any(model.targets)
+        is_known = model.by_goodput or self.has_targets(model)
         return model.replicas_needed or 0.0 if is_known else None
 
     def unserved_models(self) -> list[str]:

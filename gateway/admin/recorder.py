@@ -40,6 +40,7 @@ class ModelRecord:
     def __init__(self) -> None:
         self.outcomes = dict.fromkeys(Outcome, 0)
         self.good = 0
+        self.saw_targets = False
         self.engine_refusals = 0  # Those of the failed that got a 4xx.
         self.prompt_tokens = 0
         self.output_tokens = 0
@@ -96,7 +97,10 @@ class Recorder:
     def admitted(self, ticket: Ticket) -> None:
         assert ticket.admitted_at is not None
         waited_s = ticket.admitted_at - ticket.arrived_at
-        self.models[ticket.model].queue_times[ticket.request.service_class].observe(waited_s)
+        model = self.models[ticket.model]
+        model.queue_times[ticket.request.service_class].observe(waited_s)
+        if any(ticket.targets):
+            model.saw_targets = True
         record = self.callers[caller_of(ticket)]
         record.admitted += 1
         record.queue_time_s += waited_s

@@ -1,15 +1,18 @@
 """The gateway's present state as one document, for the status page, scripts and the demo."""
 
 from heapq import nlargest
-from itertools import pairwise
+from itertools import pairwise, product
+from operator import itemgetter
 from typing import Any
 
 from gateway.admin.parts import Parts, known_retractions, kv_used_tokens, longest_wait_s
 from gateway.admin.recent import Recent
 from gateway.admin.recorder import Caller, CallerRecord
 from gateway.admin.symptoms import findings
+from policies.config import Order
 from policies.diagnosis import Finding
 from policies.lifecycle import Outcome
+from policies.principal import ServiceClass
 from policies.replica import Replica
 
 Document = dict[str, Any]
@@ -21,13 +24,16 @@ def status(parts: Parts, recent: Recent, now: float) -> Document:
     """None is unknown throughout."""
     settings, ledger = parts.settings, parts.gate.ledger
     sampled = recent.samples[-1].models
+    models = parts.models
     redis = {"degraded": ledger.degraded, "gateways": ledger.gateways}
     finding, *other_findings = map(_finding, findings(parts, recent, now))
     return {
         "finding": finding,
         "other_findings": other_findings,
         "problems": _problems(parts),
-        "order": settings.config.order,
+        "order": Order.GOODPUT
+        if any(each.by_goodput for each in models)
+        else settings.config.order,
         "targets": {
             "ttft_s": settings.target_ttft,
             "tpot_s": settings.target_tpot,
@@ -42,12 +48,13 @@ def status(parts: Parts, recent: Recent, now: float) -> Document:
                 "model": model.name,
                 "waiting": len(model.queue),
                 "size": settings.queue_size,
+                "has_targets": parts.has_targets(model),
                 "oldest_s": longest_wait_s(model, now),
                 "replicas_serving": len(model.serving),
                 "replicas_needed": parts.replicas_needed(model),
                 "last_minute": recent.service(model.name) if model.name in sampled else {},
             }
-            for model in parts.models
+            for model in models
         ],
         "rejections_last_minute": dict(recent.rejections().most_common()),
         **_principals(parts, recent),
@@ -100,13 +107,20 @@ def _principals(parts: Parts, recent: Recent) -> Document:
     waiting, running = parts.waiting_by_caller(), parts.running_by_caller()
     harmed = recent.harmed_principals()
 
-    def rank(caller: Caller) -> tuple[int, int, int]:
-        record = records.get(caller)
-        requests = record.admitted + record.refused if record else 0
-        return harmed.get(caller[0], 0), waiting.get(caller, 0) + running.get(caller, 0), requests
+    def rank(caller: Caller) -> tuple[int, int]:
+        return harmed[caller[0]], waiting[caller] + running[caller]
 
+    # Ranking thousands of idle principals by that key too would pause the streams.
+    requests = [each.admitted + each.refused for each in records.values()]
+    busiest = map(
+        itemgetter(0),
+        nlargest(_PRINCIPALS_SHOWN, zip(records, requests, strict=True), key=itemgetter(1)),
+    )
+    hit = filter(records.__contains__, product(harmed, ServiceClass))
     rows = []
-    for caller in nlargest(_PRINCIPALS_SHOWN, records | waiting, key=rank):
+    for caller in nlargest(
+        _PRINCIPALS_SHOWN, dict.fromkeys([*busiest, *hit, *waiting, *running]), key=rank
+    ):
         record = records.get(caller) or CallerRecord()
         rows.append(
             {
@@ -125,7 +139,8 @@ def _principals(parts: Parts, recent: Recent) -> Document:
                 "unused_tokens": record.unused_tokens,
             }
         )
-    return {"principals": rows, "principals_not_shown": len(records | waiting) - len(rows)}
+    callers = len(records) + sum(caller not in records for caller in waiting)
+    return {"principals": rows, "principals_not_shown": callers - len(rows)}
 
 
 def _history(recent: Recent) -> Document:

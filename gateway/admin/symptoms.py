@@ -13,11 +13,11 @@ from gateway.admin.recorder import GAP_BOUNDS_S, NO_MODEL, caller_of
 from gateway.replicas.watch import State
 from policies.diagnosis import Finding, diagnose
 from policies.diagnosis.symptoms import Fate, GatewaySymptoms, Harm, ModelSymptoms, Service
-from policies.lateness import delayed_by, is_overdue
+from policies.lateness import delayed_by, is_crawling, is_overdue
 from policies.limit import Limit
 from policies.model import Model
 from policies.principal import ServiceClass
-from policies.targets import Targets
+from policies.ticket import Ticket
 
 _MOMENT = 5  # Samples. A limit comes and goes with each request, so this many are looked at.
 _SILENT_S = 5.0
@@ -62,6 +62,7 @@ def _of_model(
     known_shares = [share for share in shares if share is not None]
     # One that has never answered lists no model, and may be this model's.
     replicas = [*model.replicas, *(each for each in parts.replicas if not each.info.models)]
+    ledger = parts.gate.ledger
     silent_s = max(_SILENT_S, 3 * parts.settings.probe_interval)  # Counters move only when read.
     return ModelSymptoms(
         serving=len(model.serving),
@@ -70,7 +71,9 @@ def _of_model(
         drained=sum(each.info.draining for each in model.replicas),
         silent=[each.name for each in model.serving if recent.silence_s(each, now) > silent_s],
         producing=any(gaps) or seen[-1].output_tokens > seen[0].output_tokens,
-        slow_tokens=_are_slow(gaps, service, model.targets),
+        long_gaps=_share_above(gaps, model.targets.itl_s) > 0.01,
+        crawling=_crawling(model),
+        outage_shares=ledger.gateways if ledger.degraded else 1,
         waiting=Counter(caller_of(ticket)[0] for ticket in waiting_for(model)),
         # An interactive request that is caught passing through a batch queue does not count.
         only_batch_waits=classes[ServiceClass.BATCH] > 2 * classes[ServiceClass.INTERACTIVE],
@@ -78,24 +81,32 @@ def _of_model(
         retractions_per_minute=sum(recent.retractions(each.name) for each in model.replicas),
         engine_waiting=min(each.engine_waiting for each in seen),
         kv_used_share=fmean(known_shares) if known_shares else None,
-        targets_set=any(model.targets),
+        targets_set=parts.has_targets(model),
     )
 
 
 def _overdue(model: Model, now: float) -> Iterator[Harm]:
-    running = (ticket for replica in model.replicas for ticket in replica.running)
-    for ticket in chain(waiting_for(model), running):
-        if ticket.model == model.name and is_overdue(ticket, now):
+    for ticket in chain(waiting_for(model), _running(model)):
+        if is_overdue(ticket, now):
             yield Harm(Fate.LATE, delayed_by(ticket, now), caller_of(ticket)[0])
 
 
-def _are_slow(gaps: Sequence[int], service: Service, targets: Targets) -> bool:
-    """Long streams may be late for minutes before one ends and is counted."""
+def _crawling(model: Model) -> Counter[str]:
+    """Long streams may be late for minutes before one ends and is counted.
 
-    def share_above(target_s: float | None) -> float:
-        longer = gaps[bisect_left(GAP_BOUNDS_S, target_s) + 1 :] if target_s else ()
-        return sum(longer) / (sum(gaps) or 1)
+    One in a few may only be holding its output back, so it takes most of a principal's.
+    """
+    judged = [each for each in _running(model) if each.targets.tpot_s and each.events > 1]
+    streams = Counter(caller_of(ticket)[0] for ticket in judged)
+    slow = Counter(caller_of(ticket)[0] for ticket in judged if is_crawling(ticket))
+    return Counter({name: count for name, count in slow.items() if 2 * count > streams[name]})
 
-    # An event may carry several tokens, so answers that end on target overrule the gaps.
-    slow = not service.served and share_above(targets.tpot_s) > 0.5
-    return slow or share_above(targets.itl_s) > 0.01
+
+def _running(model: Model) -> Iterator[Ticket]:
+    tickets = (ticket for replica in model.replicas for ticket in replica.running)
+    return (ticket for ticket in tickets if ticket.model == model.name)
+
+
+def _share_above(gaps: Sequence[int], target_s: float | None) -> float:
+    longer = gaps[bisect_left(GAP_BOUNDS_S, target_s) + 1 :] if target_s else ()
+    return sum(longer) / (sum(gaps) or 1)

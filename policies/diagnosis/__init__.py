@@ -89,7 +89,7 @@ def _of_model(symptoms: ModelSymptoms) -> Iterator[Finding]:
         if fate is Fate.FAILED:
             return causes.of_failure(failing)
         if fate is Fate.REFUSED:
-            return causes.of_refusal(cause)
+            return causes.in_outage(causes.of_refusal(cause), symptoms)
         if fate is Fate.SHED:
             return causes.of_delay(symptoms.limit if cause == Limit.NONE else cause, symptoms)
         return causes.of_delay(cause, symptoms, otherwise=causes.SLOW_ENGINES)
@@ -104,8 +104,8 @@ def _of_model(symptoms: ModelSymptoms) -> Iterator[Finding]:
         why = f"engines retracted {count:.0f} running requests in the last minute"
         remedy = "stop traffic that bypasses the gateway, or lower KV_TOKENS"
         yield _state(Cause("retractions", why, remedy))
-    if symptoms.slow_tokens:
-        yield _because("Tokens come late", causes.SLOW_ENGINES, Severity.WARNING, Counter())
+    if symptoms.long_gaps or symptoms.crawling:
+        yield _because("Tokens come late", causes.SLOW_ENGINES, Severity.WARNING, symptoms.crawling)
     if symptoms.waiting or symptoms.limit is not Limit.NONE:
         yield _of_waiting(symptoms)
     elif symptoms.engine_waiting:

@@ -10,6 +10,7 @@ ENGINE_REFUSED = "engine_refused"  # A 4xx of the engine's, which has no reason 
 UNKNOWN_KEY = "unknown_key"
 
 _FORECAST_FAR_ABOVE_USE = 0.5
+_DIVIDED_IN_AN_OUTAGE = {"knee", "kv_pool", "forecast", "budget", "own_limit"}
 
 
 class Cause(NamedTuple):
@@ -43,17 +44,17 @@ _OF_A_LIMIT = {
     Limit.TIME_PER_TOKEN: Cause(
         "gpu",
         "the GPUs are full and one more stream would slow the rest",
-        "add a replica, or relax TARGET_TPOT",
+        "add a replica, or relax the target for time per token",
     ),
     Limit.FIRST_TOKEN: Cause(
         "gpu",
         "the GPUs are busy with the prompts ahead of them",
-        "add a replica, or relax TARGET_TTFT",
+        "add a replica, or relax the first-token target",
     ),
     Limit.PACING: Cause(
         "pacing",
         "prompts are spaced out to keep token gaps short",
-        "add a replica, or relax TARGET_ITL",
+        "add a replica, or relax the target for token gaps",
     ),
     Limit.FAIR_SHARE: Cause(
         "fair_share",
@@ -68,7 +69,7 @@ _OF_A_LIMIT = {
     Limit.PRINCIPAL: Cause(
         "own_limit",
         "the principal is at its own limit",
-        "raise its max_concurrent or max_kv_tokens if it should get more",
+        "raise its max_concurrent, max_kv_tokens or token budget if it should get more",
     ),
     Limit.NO_REPLICA: _NONE_FOR_THEM,
 }
@@ -138,7 +139,7 @@ def of_delay(held_by: str, symptoms: ModelSymptoms, otherwise: Cause = _OVERLOAD
         return of_silence(symptoms.silent[0])
     if held_by == Limit.NONE:
         return otherwise
-    cause = _of_limit(Limit(held_by), symptoms)
+    cause = in_outage(_of_limit(Limit(held_by), symptoms), symptoms)
     if held_by in (Limit.PRINCIPAL, Limit.NO_REPLICA) or not (symptoms.down or symptoms.drained):
         return cause
     replicas = symptoms.serving + symptoms.down + symptoms.drained
@@ -146,6 +147,15 @@ def of_delay(held_by: str, symptoms: ModelSymptoms, otherwise: Cause = _OVERLOAD
     if symptoms.down:
         return Cause("replica_down", why, "bring back those that are down")
     return Cause("replica_drained", why, "resume those that are drained, or add a replica")
+
+
+def in_outage(cause: Cause, symptoms: ModelSymptoms) -> Cause:
+    """A limit that is reached while Redis is away may be far from reached in the fleet."""
+    if symptoms.outage_shares == 1 or cause.name not in _DIVIDED_IN_AN_OUTAGE:
+        return cause
+    share = f"1/{symptoms.outage_shares}"
+    why = f"Redis is out of reach, and this gateway has used its {share} of a limit"
+    return Cause("redis_degraded", why, "bring Redis back")
 
 
 def _of_limit(limit: Limit, symptoms: ModelSymptoms) -> Cause:

@@ -49,7 +49,8 @@ class ModelSymptoms:
     drained: int = 0
     silent: Sequence[str] = ()  # Replicas that hold requests and have stopped producing tokens.
     producing: bool = True  # Whether any token was seen.
-    slow_tokens: bool = False  # Running streams miss a target for the time between tokens.
+    long_gaps: bool = False  # Running streams miss the target for the P99 gap.
+    crawling: Counter[str] = field(default_factory=Counter)  # Streams that are slow, by principal.
     waiting: Counter[str] = field(default_factory=Counter)  # By principal.
     only_batch_waits: bool = False
     limit: Limit = Limit.NONE  # The one that bound most often.
@@ -57,6 +58,7 @@ class ModelSymptoms:
     engine_waiting: int = 0  # The fewest seen, so that a request passing through does not count.
     kv_used_share: float | None = None
     targets_set: bool = False
+    outage_shares: int = 1  # Into how many each limit is divided while Redis is out of reach.
 
 
 @dataclass(frozen=True, slots=True)

@@ -40,7 +40,15 @@ def finding(gateway=UP, serving=2, **symptoms):
         ({"limit": Limit.KNEE, "retractions_per_minute": 4}, "retractions", WARNING),
         ({"limit": Limit.KNEE, "silent": ["a:1"]}, "stalled", WARNING),
         ({"engine_waiting": 3}, "engine_queue", WARNING),
-        ({"slow_tokens": True}, "slow_engines", WARNING),
+        ({"long_gaps": True}, "slow_engines", WARNING),
+        ({"crawling": WAITING}, "slow_engines", WARNING),
+        ({"limit": Limit.KNEE, "outage_shares": 3}, "redis_degraded", BUSY),
+        ({"limit": Limit.TIME_PER_TOKEN, "outage_shares": 3}, "gpu", BUSY),
+        (
+            {"service": harmed(Fate.REFUSED, Reason.TOKEN_BUDGET, 100), "outage_shares": 3},
+            "redis_degraded",
+            WARNING,
+        ),
         ({"service": harmed(Fate.SHED, Limit.KNEE, 1)}, "knee", WARNING),
         ({"service": harmed(Fate.SHED, Limit.NONE, 50)}, "overload", CRITICAL),
         ({"service": harmed(Fate.FAILED, "a:1", 1)}, "failures", WARNING),
@@ -70,7 +78,9 @@ def test_every_limit_has_its_own_sentence_with_a_remedy():
 
 def test_a_fairness_hold_is_not_called_time_per_token():
     sentence = finding(service=harmed(Fate.SHED, Limit.FAIR_SHARE, 20, principal="flood")).sentence
-    assert "fair share" in sentence and "Hit: flood" in sentence and "TPOT" not in sentence
+    assert (
+        "fair share" in sentence and "Hit: flood" in sentence and "time per token" not in sentence
+    )
 
 
 def test_refusals_come_before_the_lost_replica_that_explains_them():

@@ -126,9 +126,36 @@ async def test_no_request_meets_its_target_which_shows_before_it_ends():
         assert finding(gateway)["sentence"].startswith("A request missed a target because")
 
 
-@pytest.mark.parametrize("target", ["target_tpot", "target_itl"])
-async def test_streams_that_crawl_show_before_they_end(target):
-    async with admin_bench(**{target: "100ms"}) as bench:
+@pytest.mark.parametrize("of_the_principal", [False, True])
+async def test_streams_that_crawl_show_before_they_end(of_the_principal):
+    principal = Principal("chat", target_tpot_s=0.1 if of_the_principal else None)
+    async with admin_bench(**{} if of_the_principal else {"target_tpot": "100ms"}) as bench:
+        ticket = await bench.admit(principal)
+        for seconds, cause, hit in (
+            (0, "none", ()),
+            (0.9, "none", ()),
+            (9, "slow_engines", ("chat",)),
+        ):
+            bench.gate.progress(ticket, 10, ticket.admitted_at + seconds)
+            found = bench.admin.status()["finding"]
+            assert (found["cause"], found["hit"]) == (cause, hit)
+
+
+@pytest.mark.parametrize(
+    ("target", "order"), [("target_ttft_s", "goodput"), ("target_tpot_s", "fcfs")]
+)
+async def test_a_target_that_only_a_principal_has_shows_in_the_status(target, order):
+    async with admin_bench() as bench:
+        bench.finish(await bench.admit())
+        assert bench.admin.status()["queues"][0]["replicas_needed"] is None
+        bench.finish(await bench.admit(Principal("chat", **{target: 60})))
+        (queue,) = (status := bench.admin.status())["queues"]
+        assert status["order"] == order
+        assert queue["has_targets"] and queue["replicas_needed"] is not None
+
+
+async def test_long_gaps_show_before_a_stream_ends():
+    async with admin_bench(target_itl="100ms") as bench:
         gaps = bench.recorder.gaps(await bench.admit())
         gaps.observe(0.09)
         assert bench.admin.status()["finding"]["cause"] != "slow_engines"

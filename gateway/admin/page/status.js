@@ -68,12 +68,13 @@ function rates(counts) {
   });
 }
 
-function showSetup({ order, targets, redis }) {
+function showSetup({ order, targets, queues, redis }) {
   const named = { "first token": targets.ttft_s, "per token": targets.tpot_s, "P99 gap": targets.itl_s };
   const set = Object.entries(named).filter(([, seconds]) => seconds);
+  const otherwise = queues.some((q) => q.has_targets) ? "targets by principal or model" : "no targets";
   const parts = [
     `${order} order`,
-    set.map(([name, seconds]) => `${name} ${time(seconds)}`).join(", ") || "no targets",
+    set.map(([name, seconds]) => `${name} ${time(seconds)}`).join(", ") || otherwise,
     !redis ? "no Redis" : redis.degraded ? "Redis out of reach" : `gateways on Redis: ${redis.gateways}`,
   ];
   show(byId("setup"), parts.join(" · "));
@@ -95,8 +96,8 @@ function showProblems({ other_findings, problems }) {
   show(byId("problems"), ...others, ...problems.map((text) => keyed(text, element("li", "warning", text))));
 }
 
-function showTiles({ history, targets, running, waiting }) {
-  const judged = targets.ttft_s || targets.tpot_s;
+function showTiles({ history, queues, running, waiting }) {
+  const judged = queues.some((q) => q.has_targets);
   show(
     byId("tiles"),
     tile("Running", "busy", [...history.running, running], whole),
