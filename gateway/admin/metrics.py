@@ -28,6 +28,7 @@ from policies.replica import Replica
 
 Row = tuple[Sequence[str], float | None]
 
+_TARGETS = "ttft", "tpot", "itl"
 _NOT_OF_A_REPLICA = (Limit.NONE, Limit.PRINCIPAL, Limit.NO_REPLICA)
 _OF_A_REPLICA: dict[str, tuple[str, Callable[[Replica], float | None]]] = {
     "replica_up": ("1 if the replica answers.", lambda r: r.info.healthy),
@@ -138,6 +139,16 @@ class FleetCollector:
             [([model.name], len(model.serving)) for model in models],
         )
         yield _family(
+            "model_target_seconds",
+            "The latency targets of a model.",
+            ["model", "target"],
+            [
+                ([model.name, name], seconds)
+                for model in models
+                for name, seconds in zip(_TARGETS, model.targets, strict=True)
+            ],
+        )
+        yield _family(
             "replicas_needed",
             "Replicas that recent demand would keep busy.",
             ["model"],
@@ -166,13 +177,13 @@ class FleetCollector:
 
     def _gateway(self) -> Iterator[Metric]:
         parts = self._parts
-        settings, ledger, principals = parts.settings, parts.gate.ledger, parts.principals
+        settings, ledger = parts.settings, parts.gate.ledger
         yield _family("build_info", "The running version.", ["version"], [([__version__], 1)])
         yield _family(
             "target_seconds",
             "The latency targets that are set.",
             ["target"],
-            [([each], getattr(settings, f"target_{each}")) for each in ("ttft", "tpot", "itl")],
+            [([each], getattr(settings, f"target_{each}")) for each in _TARGETS],
         )
         for name, meaning, value in (
             ("redis_degraded", "1 while Redis is out of reach.", ledger.degraded),
@@ -182,12 +193,13 @@ class FleetCollector:
             ("settings_differ", "1 while another gateway's differ.", bool(ledger.differences)),
         ):
             yield _family(name, meaning, [], [([], value if settings.redis_url else None)])
-        yield _family(
-            "principals_file_rejected",
-            "1 while the principals file has a mistake and the last good one is in use.",
-            [],
-            [([], principals.fault is not None if principals else None)],
-        )
+        for kind, file in parts.files.items():
+            yield _family(
+                f"{kind}_file_rejected",
+                f"1 while the {kind} file has a mistake and the last good one is in use.",
+                [],
+                [([], file.fault is not None if file else None)],
+            )
         yield _family(
             "queue_bytes",
             "Bytes of the bodies that wait.",

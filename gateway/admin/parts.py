@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from gateway.admin.recorder import Caller, Recorder, caller_of
+from gateway.fleet_file import FleetFile
 from gateway.gate import Gate
 from gateway.principals import Principals
 from gateway.replicas.watcher import Watcher
@@ -21,6 +22,11 @@ class Parts:
     recorder: Recorder
     watcher: Watcher
     principals: Principals | None
+    fleet_file: FleetFile | None
+
+    @property
+    def files(self) -> dict[str, Principals | FleetFile | None]:
+        return {"principals": self.principals, "fleet": self.fleet_file}
 
     @property
     def models(self) -> list[Model]:
@@ -46,9 +52,9 @@ class Parts:
         return model.replicas_needed or 0.0 if is_known else None
 
     def unserved_models(self) -> list[str]:
-        """Say which models the principals file names in vain, once any model is known."""
-        served = self.gate.fleet.models
-        return self.principals.unserved_models(served) if self.principals and served else []
+        """Say which models the files name in vain, once any model is known."""
+        served, files = self.gate.fleet.models, filter(None, self.files.values())
+        return [line for file in files if served for line in file.unserved_models(served)]
 
     def waiting_by_caller(self) -> Counter[Caller]:
         return Counter(caller_of(ticket) for model in self.models for ticket in waiting_for(model))

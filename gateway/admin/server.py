@@ -19,6 +19,7 @@ from gateway.admin.recent import INTERVAL_S, Recent
 from gateway.admin.recorder import Recorder
 from gateway.admin.status import Document, status
 from gateway.errors import UsageError
+from gateway.fleet_file import FleetFile
 from gateway.gate import Gate
 from gateway.principals import Principals
 from gateway.replicas.watcher import Watcher
@@ -53,9 +54,10 @@ class AdminPort:
         recorder: Recorder,
         watcher: Watcher,
         principals: Principals | None = None,
+        fleet_file: FleetFile | None = None,
     ) -> None:
         self.ready = True
-        self._parts = Parts(settings, gate, recorder, watcher, principals)
+        self._parts = Parts(settings, gate, recorder, watcher, principals, fleet_file)
         self._recent = Recent(self._parts)
         self._collector = FleetCollector(self._parts)
         self._unserved: set[str] = set()

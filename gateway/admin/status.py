@@ -9,7 +9,6 @@ from gateway.admin.parts import Parts, known_retractions, kv_used_tokens, longes
 from gateway.admin.recent import Recent
 from gateway.admin.recorder import Caller, CallerRecord
 from gateway.admin.symptoms import findings
-from policies.config import Order
 from policies.diagnosis import Finding
 from policies.lifecycle import Outcome
 from policies.principal import ServiceClass
@@ -25,20 +24,15 @@ def status(parts: Parts, recent: Recent, now: float) -> Document:
     settings, ledger = parts.settings, parts.gate.ledger
     sampled = recent.samples[-1].models
     models = parts.models
+    orders = {model.order for model in models}
     redis = {"degraded": ledger.degraded, "gateways": ledger.gateways}
     finding, *other_findings = map(_finding, findings(parts, recent, now))
     return {
         "finding": finding,
         "other_findings": other_findings,
         "problems": _problems(parts),
-        "order": Order.GOODPUT
-        if any(each.by_goodput for each in models)
-        else settings.config.order,
-        "targets": {
-            "ttft_s": settings.target_ttft,
-            "tpot_s": settings.target_tpot,
-            "itl_s": settings.target_itl,
-        },
+        "order": orders.pop() if len(orders) == 1 else settings.config.order,
+        "targets": settings.config.targets._asdict(),
         "redis": redis if settings.redis_url else None,
         "running": sum(len(replica.running) for replica in parts.replicas),
         "waiting": parts.gate.admission.scheduler.size,
@@ -48,6 +42,8 @@ def status(parts: Parts, recent: Recent, now: float) -> Document:
                 "model": model.name,
                 "waiting": len(model.queue),
                 "size": settings.queue_size,
+                "order": model.order,
+                "targets": model.targets._asdict(),
                 "has_targets": parts.has_targets(model),
                 "oldest_s": longest_wait_s(model, now),
                 "replicas_serving": len(model.serving),
@@ -74,8 +70,9 @@ def _finding(finding: Finding) -> Document:
 
 def _problems(parts: Parts) -> list[str]:
     problems = [f"{name}: {problem}" for name, problem in parts.watcher.problems.items()]
-    if parts.principals and parts.principals.fault:
-        problems.append(f"The last good principals file is in use. {parts.principals.fault}")
+    for kind, file in parts.files.items():
+        if file and file.fault:
+            problems.append(f"The last good {kind} file is in use. {file.fault}")
     return problems + parts.unserved_models()
 
 

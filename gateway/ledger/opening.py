@@ -2,10 +2,13 @@
 
 import asyncio
 import os
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
+from operator import is_not
 
 from gateway.errors import UsageError
+from gateway.fleet_file import FleetFile
 from gateway.ledger import Ledger, agreement
 from gateway.ledger.agreement import Terms
 from gateway.ledger.keeping import keeping, load, store_for
@@ -18,11 +21,13 @@ from gateway.principals import Principals
 from gateway.settings import Settings
 
 _PROBE_S = 3.0
-_ROSTER_EVERY_S = 0.5
+_FILES_EVERY_S = 0.5
 
 
 @asynccontextmanager
-async def ledger_for(settings: Settings, principals: Principals | None) -> AsyncIterator[Ledger]:
+async def ledger_for(
+    settings: Settings, principals: Principals | None, fleet_file: FleetFile | None = None
+) -> AsyncIterator[Ledger]:
     """Open the ledger of a gateway, with the budgets that its last run left."""
     store = store_for(settings)
     saved = load(store, required=settings.state_dir is not None)
@@ -35,12 +40,13 @@ async def ledger_for(settings: Settings, principals: Principals | None) -> Async
     url, namespace = settings.redis_url.get_secret_value(), settings.redis_namespace
     session = _session(url, namespace, settings.lease_ttl, settings.expected_gateways)
     session.restore(saved)
-    session.state_terms(terms_of(settings, principals))
+    terms = partial(terms_of, settings, principals, fleet_file)
+    session.state_terms(terms())
     saving = SharedSaving(session.ledger, saved, now)
     # The last save comes after the leaving, and so holds just what Redis was never told.
     async with keeping(saving, store), _joined(session), AsyncExitStack() as stack:
-        if principals:
-            stack.callback(asyncio.create_task(_restate(session, settings, principals)).cancel)
+        if files := [file for file in (principals, fleet_file) if file]:
+            stack.callback(asyncio.create_task(_restate(session, files, terms)).cancel)
         yield session.ledger
 
 
@@ -102,13 +108,15 @@ async def _joined(session: Session) -> AsyncIterator[Ledger]:
         await session.close()
 
 
-async def _restate(session: Session, settings: Settings, principals: Principals) -> None:
-    stated = principals.listed
+async def _restate(
+    session: Session, files: Sequence[Principals | FleetFile], terms: Callable[[], Terms]
+) -> None:
+    stated = [file.content for file in files]
     while True:
-        await asyncio.sleep(_ROSTER_EVERY_S)
-        if principals.listed is not stated:
-            stated = principals.listed
-            session.state_terms(await asyncio.to_thread(terms_of, settings, principals))
+        await asyncio.sleep(_FILES_EVERY_S)
+        if any(map(is_not, stated, contents := [file.content for file in files])):
+            stated = contents
+            session.state_terms(await asyncio.to_thread(terms))
 
 
 async def _describe(redis_url: str, namespace: str) -> tuple[dict[str, str], list[Terms], float]:

@@ -68,13 +68,19 @@ function rates(counts) {
   });
 }
 
-function showSetup({ order, targets, queues, redis }) {
+function aims({ order, targets, has_targets }) {
   const named = { "first token": targets.ttft_s, "per token": targets.tpot_s, "P99 gap": targets.itl_s };
   const set = Object.entries(named).filter(([, seconds]) => seconds);
-  const otherwise = queues.some((q) => q.has_targets) ? "targets by principal or model" : "no targets";
+  const shown = set.map(([name, seconds]) => `${name} ${time(seconds)}`).join(", ");
+  return `${order} order · ${shown || (has_targets ? "targets by principal" : "no targets")}`;
+}
+
+const aimsDiffer = (queues) => new Set(queues.map(aims)).size > 1;
+
+function showSetup(status) {
+  const { queues, redis } = status;
   const parts = [
-    `${order} order`,
-    set.map(([name, seconds]) => `${name} ${time(seconds)}`).join(", ") || otherwise,
+    aimsDiffer(queues) ? "targets by model" : aims(queues[0] ?? status),
     !redis ? "no Redis" : redis.degraded ? "Redis out of reach" : `gateways on Redis: ${redis.gateways}`,
   ];
   show(byId("setup"), parts.join(" · "));
@@ -137,8 +143,9 @@ function showReplicas({ replicas }) {
 function showQueues({ queues, rejections_last_minute }) {
   const spread = (name) => ({ last_minute: minute }) =>
     `${time(minute[`${name}_p50_s`])} / ${time(minute[`${name}_p99_s`])}`;
+  const byModel = aimsDiffer(queues);
   table("queues", queues, (q) => q.model, {
-    Model: (q) => q.model,
+    Model: (q) => [q.model, byModel ? small(aims(q)) : ""],
     Waiting: (q) => `${whole(q.waiting)} of ${whole(q.size)}`,
     Oldest: (q) => (q.waiting ? time(q.oldest_s) : UNKNOWN),
     "Queue time": spread("queue_time"),
