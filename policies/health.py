@@ -62,6 +62,13 @@ class Load:
     slots: int  # It runs at least so many at once.
     slowest_prefill_tokens_per_s: float
     has_stand_in: bool
+    is_mute: bool = False  # To probes too.
+
+    @property
+    def may_be_full(self) -> bool:
+        """Whether requests whose work does not show could fill its slots."""
+        unstreamed = sum(not ticket.request.demand.streamed for ticket in self.tickets)
+        return unstreamed + self.other_requests >= self.slots
 
 
 def has_stand_in(replica: Replica, fleet: Fleet) -> bool:
@@ -87,6 +94,7 @@ class Health:
         self.canary_s = CANARY_S * scale
         self._quiet_s, self._rest_s = QUIET_S * scale, REST_S * scale
         self._quiet_since = self._doubted_at = self._hung_at = math.inf
+        self._room_at = math.inf  # When a canary first had a free slot, since the doubt.
         self._turned_one_away = False
         self._failures = 0
         self._first_failed_at = math.inf
@@ -108,7 +116,7 @@ class Health:
         """The engine took a step."""
         if at > self.worked_at:
             self.worked_at = at
-            self._quiet_since = self._doubted_at = self._hung_at = math.inf
+            self._quiet_since = self._doubted_at = self._room_at = self._hung_at = math.inf
             self._turned_one_away = False
 
     def turned_away(self, now: float) -> None:
@@ -168,7 +176,9 @@ class Health:
             if now - self._quiet_since >= self._quiet_s:
                 self._doubted_at = min(self._doubted_at, now)
         elif not self._takes_canaries:
-            self._quiet_since = self._doubted_at = math.inf
+            self._quiet_since = self._doubted_at = self._room_at = math.inf
+        if now >= self._doubted_at and not load.may_be_full:
+            self._room_at = min(self._room_at, now)
         if (self.usable or self._hung_at > now) and self._is_hung(load, now):
             self._hung_at = now
             self._fall(Ailment.HUNG, now)
@@ -195,6 +205,9 @@ class Health:
         """Whether its silence has outlasted the canary, and every innocent cause."""
         if now - self._doubted_at < self.canary_s:
             return False
+        # An engine that counts steps serves its probes apart from them, so no work mutes it.
+        if load.is_mute and self._counted_at > -math.inf:
+            return True
         # Later requests excuse nothing, or a flow of them would excuse it for ever.
         silent_s = {
             ticket: now - self._owed_since(ticket)
@@ -210,15 +223,13 @@ class Health:
             return False
         if counts_steps or self._goes_by_heartbeat:
             return True
-        unstreamed = sum(not ticket.request.demand.streamed for ticket in load.tickets)
-        may_be_full = unstreamed + load.other_requests >= load.slots
         excused = [
             ticket
             for ticket, seconds in silent_s.items()
             if not ticket.request.demand.streamed
             and seconds < self._quiet_s + _answer_s(ticket, load)
         ]
-        if excused and may_be_full:
+        if excused and now - self._room_at < self.canary_s:
             return False
         return self._takes_canaries or any(
             seconds >= self._quiet_s + self.canary_s and ticket not in excused

@@ -21,12 +21,13 @@ class Reach:
     def __init__(self, interval_s: float) -> None:
         self.up = False
         self.misses = 0
+        self.is_mute = False  # It neither answers probes nor refuses them.
         self._patience_s = (MISSES_TO_FALL - 1) * interval_s
         self._unheard_s = UNHEARD_S * max(1, interval_s)
         self._first_miss_at = 0.0
 
     def passed(self) -> None:
-        self.up, self.misses = True, 0
+        self.up, self.is_mute, self.misses = True, False, 0
 
     def lost(self) -> None:
         """A request could not connect."""
@@ -41,5 +42,6 @@ class Reach:
         # Failed requests bring probes forward, so the count alone could run out in an instant.
         lasting = self.misses >= MISSES_TO_FALL and now - self._first_miss_at >= self._patience_s
         unheard = now - max(heard_at, output_at) >= self._unheard_s
+        self.is_mute = unheard and trouble is Trouble.SILENT
         if lasting or unheard or trouble is Trouble.CLOSED:
             self.up = False

@@ -5,6 +5,7 @@ from typing import Any
 
 BUSY = 503
 ENGINE_ERROR = 500
+TURNED_AWAY = (429, BUSY)
 
 # A quote inside a JSON string is escaped, so generated text cannot pass for this.
 CUT_OFF = re.compile(rb'"finish_reason": ?(?:\{[^{}]*"type": ?)?"(?:abort|error)"')

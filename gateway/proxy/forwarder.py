@@ -7,7 +7,7 @@ from gateway.admin.recorder import Recorder
 from gateway.gate import Gate
 from gateway.proxy.call import Call
 from gateway.proxy.errors import Fault, error_event
-from gateway.proxy.failures import BUSY, ENGINE_ERROR
+from gateway.proxy.failures import ENGINE_ERROR, TURNED_AWAY
 from gateway.proxy.headers import rate_limits
 from gateway.proxy.outbound import Outbound
 from gateway.proxy.pool import ConnectionPool
@@ -118,9 +118,7 @@ class Forwarder:
             ):
                 await relay.outlast_caller(lag_s)
             # Clients hang up on a stream's last event or on an error, before the replica does.
-            if isinstance(relay.scanner, EventScanner) and (
-                relay.scanner.finished or relay.scanner.failed
-            ):
+            if isinstance(relay.scanner, EventScanner) and relay.scanner.is_over:
                 outcome = _judge(relay, replica)
             else:
                 outcome = Outcome.CANCELLED
@@ -173,7 +171,7 @@ def _judge(relay: Relay, replica: Watch) -> Outcome:
     failure = relay.status if relay.status >= 300 else relay.scanner.failure
     if failure is None:
         return Outcome.COMPLETED
-    if failure == BUSY:
+    if failure in TURNED_AWAY:
         replica.turned_away()
     elif failure >= ENGINE_ERROR:
         replica.broke_off()
@@ -192,5 +190,5 @@ def _tell_of_break(call: Call, route: Route, relay: Relay, end: End) -> None:
         return
     call.reason = fault
     call.keep_alive = False
-    if isinstance(relay.scanner, EventScanner) and not relay.scanner.failed:
+    if isinstance(relay.scanner, EventScanner) and not relay.scanner.failure:
         call.send(error_event(fault, message, route.named_events), last=False)

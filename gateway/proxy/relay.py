@@ -114,18 +114,16 @@ class Relay:
             self.stop(End.BROKEN)
             return
         if (held := self._held) is not None:
-            if (failure := scanner.failure) == BUSY and not self._outbound.body.is_forgotten:
+            if scanner.failure == BUSY and not self._outbound.body.is_forgotten:
                 self.stop(End.BUSY)
                 return
             held += data
-            if not (tokens or last or scanner.finished or failure or len(held) > _MOST_HELD_BYTES):
+            if not (tokens or last or scanner.is_over or len(held) > _MOST_HELD_BYTES):
                 self.heard_at = self._loop.time()
                 self._call.keep(scanner.kept_bytes + len(held))
                 return
             data = self._release(held)
-        whole = last and (
-            isinstance(scanner, BodyScanner) or scanner.finished or bool(scanner.failure)
-        )
+        whole = last and scanner.is_over
         unread_bytes = self._call.send(data, whole)
         self.heard_at = now = self._loop.time()
         if tokens:

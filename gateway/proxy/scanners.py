@@ -23,7 +23,7 @@ _DATA_LINE = re.compile(rb"^data:(.*)", re.MULTILINE)
 _A_CHOICE = re.compile(rb'"choices": ?\[\s*\{')
 
 Keep = Callable[[int], object]
-"""Is told how many bytes a watch now keeps, whenever that may be more than a few thousand."""
+"""Is told how many bytes a scanner now keeps, whenever that may be more than a few thousand."""
 
 
 class EventTooLarge(Exception):
@@ -72,8 +72,8 @@ class EventScanner:
         return self._failure
 
     @property
-    def failed(self) -> bool:
-        return self.failure is not None
+    def is_over(self) -> bool:
+        return self.finished or self.failure is not None
 
     def feed(self, data: bytes, last: bool) -> tuple[bytes, int]:
         """Return the bytes for the caller, and how many events among them carry output."""
@@ -105,12 +105,18 @@ class EventScanner:
             return opening and replace(opening, output_tokens=usage.output_tokens)
         return usage
 
+    @property
+    def _has_only_opened(self) -> bool:
+        return not self._last or (b'"role"' in self._last and not self.finished)
+
     def _note(self, event: bytes) -> bool:
         """Take note of an event without output, and return whether the caller should get it."""
         if not _DATA_LINE.search(event):
             return True
-        self._last = event
         failure = failure_in(_document(event)) if may_tell_of_failure(event) else None
+        if not self._last_output and _DONE.match(event) and self._has_only_opened:
+            failure = ENGINE_ERROR
+        self._last = event
         self._failure = self._failure or failure
         if b'_tokens":' not in event and b'"timings"' not in event:
             return True
@@ -146,7 +152,7 @@ class BodyScanner:
 
     __slots__ = ("_cut_off", "_document", "_keep", "_kept", "size")
 
-    finished = False  # Only HTTP can tell.
+    is_over = True  # Wherever HTTP says that it ends.
 
     def __init__(self, keep: Keep = lambda _: None) -> None:
         self._keep = keep
@@ -161,7 +167,7 @@ class BodyScanner:
 
     @property
     def failure(self) -> int | None:
-        if self._cut_off:
+        if self._cut_off or not self.size:
             return ENGINE_ERROR
         return failure_in(self.document()) if may_tell_of_failure(self._kept) else None
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import orjson
 
-from gateway.proxy.failures import BUSY, ENGINE_ERROR, failure_in
+from gateway.proxy.failures import ENGINE_ERROR, TURNED_AWAY, failure_in
 from gateway.proxy.routes import CHAT, COMPLETIONS, EMBEDDINGS, Route
 from gateway.proxy.scanners import EventScanner
 from gateway.proxy.usage import parse
@@ -19,7 +19,7 @@ _REQUESTS: dict[Route, dict[str, Any]] = {
     COMPLETIONS: {"prompt": "Hi", **_TWO_TOKENS},
     EMBEDDINGS: {"input": "Hi"},
 }
-_TOO_MANY, _NOT_SERVED = 429, 501
+_NOT_SERVED = 501
 
 
 async def send_canary(client: Client, model: str) -> Canary:
@@ -33,7 +33,7 @@ async def send_canary(client: Client, model: str) -> Canary:
         began = status == 200
         if began and not (status := _failure(route, body)):
             return Canary.PASSED
-        if status in (BUSY, _TOO_MANY):
+        if status in TURNED_AWAY:
             return Canary.UNANSWERED
         if status >= ENGINE_ERROR and status != _NOT_SERVED:
             result = Canary.FAILED
@@ -45,6 +45,6 @@ async def send_canary(client: Client, model: str) -> Canary:
 def _failure(route: Route, body: bytes) -> int:
     if (document := parse(body)) is not None:
         return failure_in(document) or 0
-    watch = EventScanner(route, hide_usage=False)
-    watch.feed(body, last=True)
-    return watch.failure or (0 if watch.finished else ENGINE_ERROR)
+    scanner = EventScanner(route, hide_usage=False)
+    scanner.feed(body, last=True)
+    return scanner.failure or (0 if scanner.finished else ENGINE_ERROR)

@@ -213,4 +213,5 @@ class Watch:
             slots=self.probe.found.size.slots or replica.info.knee or 1,
             slowest_prefill_tokens_per_s=self.engine.slowest_prefill_tokens_per_s,
             has_stand_in=has_stand_in(replica, self._gate.fleet),
+            is_mute=self._reach.is_mute,
         )

@@ -43,7 +43,7 @@ def a_stream_reads_the_same_however_it_is_cut(data, size):
         watch = EventScanner(route, hide_usage)
         results = [*(watch.feed(chunk, False) for chunk in chunks), watch.feed(b"", True)]
         passed, outputs = zip(*results, strict=True)
-        return b"".join(passed), sum(outputs), watch.usage(), watch.finished, watch.failed
+        return b"".join(passed), sum(outputs), watch.usage(), watch.finished, watch.failure
 
     for route in ROUTES.values():
         assert watched(route, True, pieces(data, size)) == watched(route, True, [data])

@@ -128,4 +128,4 @@ def test_each_engines_stream_is_understood(route, stream, expected):
     watch = EventScanner(route, hide_usage=False)
     passed, outputs = watch.feed(stream, last=True)
     assert (outputs, watch.usage()) == expected
-    assert passed == stream and watch.finished and not watch.failed
+    assert passed == stream and watch.finished and not watch.failure

@@ -8,6 +8,7 @@ import pytest
 from policies.engine import EngineStats
 from policies.health import Ailment, Canary, Fate, Health, Load
 from policies.principal import Principal
+from policies.reach import Reach, Trouble
 from policies.request import Demand, Request
 from policies.ticket import Size, Ticket
 
@@ -21,7 +22,7 @@ class Bench:
         self.health = Health(interval_s)
         self.canary, self.slots, self.stand_in = canary, slots, stand_in
         self.reading = reading or (lambda now: EngineStats())
-        self.heartbeat = False
+        self.heartbeat = self.is_mute = False
         self.now = 100.0
         self.tickets = []
         self.canaries = 0
@@ -42,7 +43,7 @@ class Bench:
         health = self.health
         if now % 1 == 0:
             health.observe(self.reading(now), self.slots, now)
-        health.review(Load(self.tickets, 0, self.slots, 500, self.stand_in), now)
+        health.review(Load(self.tickets, 0, self.slots, 500, self.stand_in, self.is_mute), now)
         if self.heartbeat and health.wants_heartbeat(now):
             health.worked(now)
         if self._canary_until is None and health.wants_canary(now):
@@ -154,6 +155,44 @@ def test_an_unstreamed_answer_excuses_no_more_than_its_limit_and_its_slot():
         bench = Bench(slots=slots)
         bench.send(streamed=False, limit=limit)
         assert bench.seconds_until_out() == seconds
+
+
+def test_requests_sent_after_the_canary_cannot_have_kept_it_waiting():
+    bench = Bench(slots=12)
+    assert bench.seconds_until_out(lambda: bench.send(streamed=False, limit=None)) == 11
+
+
+@pytest.mark.parametrize(("is_refilled", "seconds"), [(False, 7.5), (True, math.inf)])
+def test_a_canary_gets_its_time_from_when_a_slot_is_free(is_refilled, seconds):
+    bench = Bench(slots=2)
+    for _ in range(2):
+        bench.send(streamed=False, limit=None)
+    assert bench.seconds_until_out() == math.inf
+    bench.tickets.pop()
+    if is_refilled:
+        bench.send(streamed=False, limit=None)
+    assert bench.seconds_until_out() == seconds
+
+
+@pytest.mark.parametrize(("reading", "seconds"), [(frozen(0), 11), (None, math.inf)])
+def test_nothing_excuses_an_engine_that_counted_steps_and_has_gone_mute(reading, seconds):
+    bench = Bench(slots=1, reading=reading)
+    bench.tick()
+    bench.tick()
+    bench.reading, bench.is_mute = lambda now: EngineStats(), True
+    bench.send(streamed=False, prompt_tokens=30_000, limit=None)
+    assert bench.seconds_until_out() == seconds
+
+
+@pytest.mark.parametrize("trouble", Trouble)
+def test_a_replica_is_mute_only_while_probes_hear_nothing_at_all(trouble):
+    reach = Reach(interval_s=1)
+    reach.missed(trouble, heard_at=0, output_at=0, now=5)
+    assert not reach.is_mute
+    reach.missed(trouble, heard_at=0, output_at=0, now=10)
+    assert reach.is_mute == (trouble is Trouble.SILENT)
+    reach.passed()
+    assert not reach.is_mute
 
 
 @pytest.mark.parametrize("reading", [None, frozen(1)])

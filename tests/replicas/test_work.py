@@ -61,6 +61,10 @@ async def erring(_):
     return web.json_response({"error": "out of memory"}, status=500)
 
 
+async def empty(_):
+    return web.Response()
+
+
 async def resetting(received):
     await received.hang_up()
 
@@ -108,8 +112,11 @@ async def test_a_lone_replica_that_hangs_ends_its_streams_and_refuses_the_rest(
 
 @pytest.mark.parametrize(
     "failure",
-    [erring, resetting, sending(token()), sending(token("", "error"), DONE)],
-    ids=["500", "reset", "cut short", "inside 200"],
+    [
+        *(erring, resetting, sending(token()), sending(token("", "error"), DONE)),
+        *(sending(ROLE, DONE), empty),
+    ],
+    ids=["500", "reset", "cut short", "inside 200", "no output", "no body"],
 )
 async def test_a_replica_that_fails_every_request_is_out_until_it_gives_a_token(failure):
     async with MockReplica(failure) as replica, watched_gateway(replica, **OFTEN) as gateway:
@@ -124,6 +131,15 @@ async def test_a_replica_that_fails_every_request_is_out_until_it_gives_a_token(
         assert "fails every request" in watch_of(gateway, replica).problem
         replica.answer = MockReplica().answer
         assert (await waiting).status == 200
+
+
+async def test_a_replica_that_says_429_to_everything_is_taken_out(soon_hung):
+    async def too_many(_):
+        return web.json_response({"error": "overloaded"}, status=429)
+
+    async with MockReplica(too_many) as replica, watched_gateway(replica, **OFTEN) as gateway:
+        assert (await gateway.ask(chat())).status == 429
+        await until(lambda: not serves(gateway, replica))
 
 
 @pytest.mark.parametrize("served", [CHAT, "/v1/completions", "/v1/embeddings"])
