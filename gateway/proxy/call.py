@@ -71,6 +71,8 @@ class Call:
     def begin(self, status: int, headers: bytes, length: int | None) -> None:
         """Prepare the head, which goes out with the first `send`."""
         self.status = status
+        if not self.connection.is_reusable:
+            self.keep_alive = False
         if length is not None:
             headers += b"content-length: %d\r\n" % length
         elif self.request.is_http_1_1:
@@ -127,8 +129,6 @@ class Call:
             headers += retry_after(retry_after_s)
         if reason is Fault.UNKNOWN_KEY:
             headers += b"www-authenticate: Bearer\r\n"
-        if not self.connection.is_reusable:
-            self.keep_alive = False
         self.answer(reason.status, error_body(reason, message, self.route is MESSAGES), headers)
 
     def abort(self) -> None:

@@ -17,7 +17,8 @@ _FIRST_READ_BYTES = 128 * 1024  # Most requests come whole in one such read.
 _KEEP_ALIVE_S = 620.0  # Longer than any cloud's load balancer keeps an idle connection.
 _LINGER_S = 10.0
 
-# Called as a head arrives. What it returns answers, and says whether to keep the connection.
+# Called as a head arrives. What it returns answers, and says whether to keep the connection,
+# which it may only if that `is_reusable`.
 Handler = Callable[["Downstream", HttpRequest], Coroutine[None, None, bool]]
 
 
@@ -69,9 +70,7 @@ class Downstream(asyncio.BufferedProtocol):
     @property
     def is_reusable(self) -> bool:
         """Whether it is known where the next request begins."""
-        if self._chunks:
-            return self._chunks.ended and not self._chunks.overran
-        return self._unread_bytes <= len(self._inbox)
+        return self._chunks.ended if self._chunks else self._unread_bytes <= len(self._inbox)
 
     def vouch(self) -> None:
         """Say that a principal's share now pays for this connection, until its request ends."""
@@ -79,13 +78,14 @@ class Downstream(asyncio.BufferedProtocol):
 
     def take(self, most_bytes: int) -> bytes:
         """Return what has arrived of the body."""
-        size = most_bytes if self._chunks else min(most_bytes, self._unread_bytes)
-        data = bytes(memoryview(self._inbox)[:size])
+        if self._chunks:
+            data, size = self._chunks.feed(bytes(memoryview(self._inbox)[:most_bytes]))
+        else:
+            data = bytes(memoryview(self._inbox)[: min(most_bytes, self._unread_bytes)])
+            size = len(data)
+            self._unread_bytes -= size
         del self._inbox[:size]
         self._read_up_to(READ_AHEAD_BYTES)
-        if self._chunks:
-            return self._chunks.feed(data)
-        self._unread_bytes -= len(data)
         return data
 
     async def read(self, most_bytes: int) -> bytes:
@@ -183,7 +183,7 @@ class Downstream(asyncio.BufferedProtocol):
         if self.transport.is_closing():
             return
         self._connections.rest(self)
-        if keep_alive and self.is_reusable:
+        if keep_alive:
             del self._inbox[: self._unread_bytes]
             self.deadline = self._loop.time() + _KEEP_ALIVE_S
             self._read_up_to(_FIRST_READ_BYTES)

@@ -57,12 +57,14 @@ class Front:
         self._stall_timeout_s = settings.stall_timeout
         self._loop = asyncio.get_running_loop()
         self._ids = map((secrets.token_hex(6) + "{:08x}").format, count())
-        self._open_calls = 0
+        self._open_calls: set[Call] = set()
         self._emptied: asyncio.Event | None = None
 
     async def emptied(self) -> None:
         """Wait until no request is open. From now on, each answer closes its connection."""
         self._emptied = asyncio.Event()
+        for call in self._open_calls:
+            call.keep_alive = False
         if self._open_calls:
             await self._emptied.wait()
 
@@ -77,7 +79,7 @@ class Front:
             call.keep_alive = False
         if self._tracer and call.route:
             call.trace = self._tracer.start(request.headers, call.route.path)
-        self._open_calls += 1
+        self._open_calls.add(call)
         try:
             try:
                 if request.fault:
@@ -101,7 +103,7 @@ class Front:
             if call.holding:
                 call.holding.release()
                 call.holding = None
-            self._open_calls -= 1
+            self._open_calls.remove(call)
             if self._emptied and not self._open_calls:
                 self._emptied.set()
             if self._log and not request.fault:

@@ -1,6 +1,8 @@
 """The framing of a caller's request: its head, and the chunks of its body."""
 
+import re
 from contextlib import suppress
+from itertools import chain
 from urllib.parse import unquote
 
 from httptools import HttpParserError, HttpParserUpgrade, HttpRequestParser, parse_url
@@ -15,6 +17,7 @@ MAX_TARGET_BYTES = 8190
 
 _HEAD_COPIES = 4  # As bytes, as text of up to two bytes a character, and for the replica.
 _HEADER_OBJECT_BYTES = 320
+_BLANK_LINE = re.compile(rb"\n\r\n")
 _NO_HEADERS: CIMultiDict[str] = CIMultiDict()
 
 
@@ -108,30 +111,33 @@ class Chunks:
 
     def __init__(self) -> None:
         self.ended = False
-        self.overran = False  # Bytes of another request followed, and are lost.
         self._data = bytearray()
         self._parser: HttpRequestParser | None = HttpRequestParser(self)
         self.feed(b"POST / HTTP/1.1\r\ntransfer-encoding: chunked\r\n\r\n")
 
-    def feed(self, framed: bytes) -> bytes:
+    def feed(self, framed: bytes) -> tuple[bytes, int]:
+        """Return the data, and how many of the bytes were this body's and not the next request's.
+
+        The parser does not say where it ended, so it is fed up to each place where it could:
+        a blank line, which may have begun in the bytes before these.
+        """
         assert self._parser
-        try:
-            self._parser.feed_data(framed)
-        except (HttpParserError, HttpParserUpgrade):
-            if not self.ended:
+        used = 0
+        for end in chain((1, 2), map(re.Match.end, _BLANK_LINE.finditer(framed)), [len(framed)]):
+            try:
+                self._parser.feed_data(framed[used:end])
+            except (HttpParserError, HttpParserUpgrade):
                 raise Rejected(Fault.MALFORMED, "The body's chunks are not valid.") from None
-            self.overran = True
+            used = end
+            if self.ended:
+                break
         data, self._data = self._data, bytearray()
-        return bytes(data)
+        return bytes(data), used
 
     def close(self) -> None:
         self._parser = None  # It refers back to this object.
 
     # The parser calls what follows.
-
-    def on_message_begin(self) -> None:
-        if self.ended:
-            raise HttpParserError("the next request")
 
     def on_body(self, data: bytes) -> None:
         self._data += data

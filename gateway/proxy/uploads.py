@@ -40,7 +40,8 @@ class Uploads:
             await self._receive_in_steps(call, holding, body, decoder)
             holding.try_hold_body(body.size)
         # What was counted as buffered is now in the body, and the decoder is gone.
-        holding.try_add(call_bytes + connection.buffered_bytes - holding.call_bytes)
+        if not holding.try_add(call_bytes + connection.buffered_bytes - holding.call_bytes):
+            raise no_room()
         return body
 
     async def _receive_in_steps(

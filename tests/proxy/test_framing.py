@@ -11,6 +11,7 @@ import pytest
 
 from gateway.proxy.decoding import Decoder, zstd
 from gateway.proxy.errors import Rejected
+from gateway.proxy.request import Chunks
 from tests.support.gateways import gateway_process, raw_connection, raw_post, until, watched_gateway
 from tests.support.replica import MockReplica, chat
 
@@ -38,7 +39,7 @@ async def test_pipelined_requests_are_read_alike_wherever_the_wire_cuts_them(see
     rng = random.Random(seed)
     bodies = [chat("\r\n\r\n" + "a b" * rng.choice([1, 9000, 200_000])) for _ in range(4)]
     wire = raw_post(bodies[0]) + b"\r\n" + b"GET /nowhere HTTP/1.1\r\n\r\n"
-    wire += raw_post(bodies[1]) + raw_post(bodies[2])
+    wire += chunked(bodies[1]) + raw_post(bodies[2])
     wire += chunked(bodies[3], b"Connection: Upgrade, close\r\nUpgrade: h2c\r\n")
     async with MockReplica() as replica, watched_gateway(replica) as gateway:
         reader, writer = await raw_connection(gateway)
@@ -52,6 +53,48 @@ async def test_pipelined_requests_are_read_alike_wherever_the_wire_cuts_them(see
     assert [each.json for each in replica.received] == bodies
 
 
+@pytest.mark.parametrize("trailers", [b"", b"A: b\r\n"])
+def test_chunks_leave_the_next_request_whole_wherever_the_wire_cuts_them(trailers):
+    wire = b"4\r\n\r\n\r\n\r\n2\r\na\n\r\n0\r\n" + trailers + b"\r\n" + POST + b"\r\n"
+    for cut in range(1, len(wire)):
+        chunks, rest, body = Chunks(), wire, b""
+        while not chunks.ended:
+            data, used = chunks.feed(rest[:cut])
+            body, rest = body + data, rest[used:]
+        assert (body, rest) == (b"\r\n\r\na\n", POST + b"\r\n")
+
+
+async def test_what_is_read_behind_a_chunked_body_counts_toward_the_share(monkeypatch):
+    monkeypatch.setattr("gateway.proxy.memory._LEAST_CALL_BYTES", 0)
+    limits = {"max_body_bytes": "64KiB", "max_upload_bytes": "64KiB"}
+    head, blank, body = chunked(chat(), b"Expect: 100-continue\r\n").partition(b"\r\n\r\n")
+    async with MockReplica() as replica, watched_gateway(replica, **limits) as gateway:
+        reader, writer = await raw_connection(gateway, head + blank)
+        assert statuses(await reader.readuntil(blank)) == [100]
+        writer.write(body + raw_post(chat("a " * 12_000)))
+        assert statuses(await reader.readline()) == [503]
+        writer.close()
+
+
+async def test_an_answer_that_was_open_when_a_drain_began_says_that_it_closes():
+    async with MockReplica() as replica, watched_gateway(replica) as gateway:
+        replica.go.clear()
+        asking = asyncio.create_task(gateway.ask(chat()))
+        await until(lambda: replica.open)
+        asyncio.get_running_loop().call_soon(replica.go.set)
+        await gateway.parts.front.emptied()
+        assert (await asking).headers["connection"] == "close"
+
+
+async def test_an_answer_that_leaves_a_body_unread_says_that_it_closes():
+    wire = b"GET /v1/models HTTP/1.1\r\nContent-Length: 9\r\n\r\n"
+    async with MockReplica() as replica, watched_gateway(replica) as gateway:
+        reader, writer = await raw_connection(gateway, wire)
+        answer = await reader.read()
+        writer.close()
+    assert statuses(answer) == [200] and b"connection: close" in answer
+
+
 @pytest.mark.parametrize(
     ("wire", "status"),
     [
@@ -62,13 +105,16 @@ async def test_pipelined_requests_are_read_alike_wherever_the_wire_cuts_them(see
         (POST + b"Content-Length: -2\r\n\r\n{}", 400),
         (POST + b"Transfer-Encoding: gzip, chunked\r\n\r\n0\r\n\r\n", 400),
         (POST + b"Transfer-Encoding: chunked\r\n\r\nzz\r\n", 400),
+        (POST + b"Transfer-Encoding: chunked\r\n\r\n2\r\n{}\r\n0\r\n\n" + raw_post(chat()), 400),
+        (POST + b"Transfer-Encoding: chunked\r\n\r\n2\r\n{}\r\n0\n\r\n" + raw_post(chat()), 400),
+        (POST + b"Content-Length: 5\r\nTransfer-Encoding: chunked\r\n\r\n0\r\n\r\n", 400),
         (b"GET /%b HTTP/1.1\r\n\r\n" % (b"a" * 9000), 400),
         (b"OPTIONS * HTTP/1.0\r\n\r\n", 404),
         (b"CONNECT a:1 HTTP/1.0\r\n\r\n", 404),
         (b"GET /%ff HTTP/1.0\r\n\r\n", 404),
         (b"POST /nowhere HTTP/1.1\r\nContent-Length: 99999\r\n\r\n" + raw_post(chat()), 404),
     ],
-    ids=range(12),
+    ids=range(15),
 )
 async def test_what_cannot_be_framed_gets_one_json_error_and_is_closed(wire, status):
     async with MockReplica() as replica, watched_gateway(replica) as gateway:
