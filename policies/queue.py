@@ -95,9 +95,7 @@ class Queue:
         waiting = self.waiting_by_principal
         name = max([newcomer.request.principal.name, *waiting], key=waiting.__getitem__)
         lasts = [lane.tickets[-1] for key, lane in self.lanes.items() if key[0] == name]
-        return max(
-            lasts, key=lambda last: (last.request.service_class is ServiceClass.BATCH, last.number)
-        )
+        return max(lasts, key=lambda last: (last.request.is_batch, last.tier, last.number))
 
     def lane_of(self, ticket: Ticket) -> Lane:
         return self.lanes[_lane_key(ticket)]
@@ -132,7 +130,7 @@ class Queue:
         served = self._served_by(head.request.principal.name) if self.fair else 0.0
         lane.rank = (
             head.tier,
-            head.request.service_class is ServiceClass.BATCH,
+            head.request.is_batch,
             served,
             head.cost,
             head.number,

@@ -8,7 +8,7 @@ from policies.config import Config
 from policies.lifecycle import Outcome
 from policies.principal import Principal, ServiceClass
 from policies.refusal import Reason
-from policies.ticket import Usage
+from policies.ticket import Tier, Usage
 from tests.support.desk import Desk
 
 A, B = Principal("a"), Principal("b")
@@ -170,3 +170,12 @@ def test_a_principals_classes_count_together_in_a_full_queue():
     batch = Principal("a", service_class=ServiceClass.BATCH)
     tickets = [desk.send(each) for each in (batch, batch, A, A, B, B, B)]
     assert [ticket for ticket in tickets if ticket.refusal] == tickets[1:2]
+
+
+def test_a_full_queue_loses_a_late_request_before_a_newer_one_that_can_be_on_time():
+    desk = Desk(Config(queue_size=2), knee=1)
+    _, late, timely = (desk.send(A) for _ in range(3))
+    queue = desk.admission.fleet.models["m"].queue
+    queue.move(late, Tier.LATE, 0)
+    queue.move(timely, Tier.TIMELY, 0)
+    assert queue.last_of_whoever_has_most(timely) is late
