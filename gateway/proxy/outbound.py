@@ -8,6 +8,7 @@ from gateway.proxy.body import Body
 from gateway.proxy.editing import UsageAsk
 from gateway.proxy.memory import Holding, no_room
 from gateway.proxy.routes import Route
+from gateway.replicas.probing import Endpoint
 from gateway.replicas.watch import Watch
 from policies.ticket import Ticket
 
@@ -37,7 +38,7 @@ class Outbound:
             self.usage_ask, self.hide_usage = None, True
             if ask.has_options and not self.holding.try_hold_body(body.size):
                 raise no_room()  # Written anew, it has grown.
-        opening, fixed_headers = _framing(replica, self.authenticated)
+        opening, fixed_headers = _framing(replica.endpoint, self.authenticated)
         head = b"%b%b HTTP/1.1\r\n%b%bx-request-id: %b\r\ncontent-length: %d\r\n\r\n" % (
             opening,
             self.target.encode("latin-1"),
@@ -56,12 +57,11 @@ class Outbound:
 
 
 @lru_cache(maxsize=2048)
-def _framing(replica: Watch, authenticated: bool) -> tuple[bytes, bytes]:
+def _framing(endpoint: Endpoint, authenticated: bool) -> tuple[bytes, bytes]:
     """Return what comes before the target, and the headers that every request has.
 
     The gateway's own key is lent only to a caller whom it knows.
     """
-    endpoint = replica.endpoint
     lines = f"host: {endpoint.host_header}\r\ncontent-type: application/json\r\n"
     if authenticated and endpoint.authorization:
         lines += f"authorization: {endpoint.authorization}\r\n"

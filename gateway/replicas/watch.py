@@ -13,7 +13,7 @@ from gateway.replicas.address import Address
 from gateway.replicas.client import ProbeError
 from gateway.replicas.engines.base import Engine
 from gateway.replicas.probe import Probe
-from gateway.replicas.probing import Probing
+from gateway.replicas.probing import Endpoint, Probing
 from policies.engine import EngineStats
 from policies.health import Ailment, Fate, Health, Load, has_stand_in
 from policies.reach import Reach
@@ -40,10 +40,8 @@ class State(StrEnum):
 
 class Watch:
     def __init__(self, gate: Gate, address: Address, probing: Probing, ease_in: bool) -> None:
-        self.address = address
         self.name = address.name
         self.probe = Probe(address, probing)
-        self.endpoint = self.probe.endpoint
         self.unread: set[Ticket] = set()  # Answers that wait for their callers, not for it.
         self.drained_by_hand = False
         self.leaving = False
@@ -59,6 +57,10 @@ class Watch:
         self._logged_state = State.STARTING
         gate.update(self.name, self.probe.info(healthy=False), ease_in)
         self.replica = gate.fleet.replicas[self.name]
+
+    @property
+    def endpoint(self) -> Endpoint:
+        return self.probe.endpoint
 
     @property
     def engine(self) -> Engine:

@@ -79,7 +79,7 @@ def test_credentials_are_used_and_never_shown():
 
 
 @pytest.mark.parametrize(
-    "text", ["me:hunter2@a:x", "http://me:hunter2,x@a", "me:1/hunter2@a", "a?api_key=hunter2"]
+    "text", ["me:hunter2@a:x", "http://me:hunter2,x@a", "me:1/hunter2@a", "a?token=hunter2"]
 )
 def test_errors_leave_credentials_out(text):
     with pytest.raises(ValueError) as error:
