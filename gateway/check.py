@@ -1,11 +1,11 @@
 """`kneegate check`: what `serve` would find with these settings, without serving."""
 
 import asyncio
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 
 from gateway.errors import UsageError
-from gateway.fleet_file import FleetFile, Layout, fleet_file_of, layout_of
+from gateway.fleet_file import FleetFile, fleet_file_of, layout_of
 from gateway.ledger import opening
 from gateway.ledger.agreement import Terms
 from gateway.ledger.terms import terms_of
@@ -20,6 +20,8 @@ from gateway.settings import Settings, load_settings
 from gateway.tracing import tracer_from
 from policies.config import Config, ModelConfig
 from policies.engine import EngineStats, ReplicaInfo
+
+Learns = Callable[[str], bool]  # Whether a model's requests have targets, which teach its knee.
 
 
 @dataclass(slots=True)
@@ -45,8 +47,14 @@ def main(argv: list[str]) -> int:
         Tokenizers(settings.tokenizer)
     principals = Principals(settings.principals_file) if settings.principals_file else None
     fleet_file = fleet_file_of(settings)
-    terms = terms_of(settings, principals, fleet_file)
-    probed = asyncio.run(_probe_all(settings, layout_of(settings, fleet_file), terms))
+    layout, terms = layout_of(settings, fleet_file), terms_of(settings, principals, fleet_file)
+    callers_have_targets = bool(principals and principals.with_targets())
+
+    def learns(model: str) -> bool:
+        config = settings.config.overruled_by(layout.models.get(model, ModelConfig()))
+        return callers_have_targets or bool(config.target_ttft_s or config.target_tpot_s)
+
+    probed = asyncio.run(_probe_all(settings, layout.replicas, terms, learns))
     served = {model for finding in probed for model in finding.models}
     findings = [Finding("settings", _admission(settings.config))]
     findings += [_fleet(settings, fleet_file, served)] if fleet_file else []
@@ -85,6 +93,8 @@ def _callers(settings: Settings, principals: Principals | None, served: set[str]
     if principals is None:
         return Finding("principals", "none, so each caller's own key goes to the replica")
     summary = f"{len(principals.listed)} in {settings.principals_file}"
+    if with_targets := principals.with_targets():
+        summary += f", {len(with_targets)} with targets that overrule the model's"
     if not (served and (unserved := principals.unserved_models(served))):
         return Finding("principals", summary)
     # A model may be yet to come, such as an adapter. Only a principal with no other is shut out.
@@ -99,10 +109,12 @@ def _callers(settings: Settings, principals: Principals | None, served: set[str]
     return Finding("principals", summary, not shut_out, [f"note: {line}" for line in notes])
 
 
-async def _probe_all(settings: Settings, layout: Layout, terms: Terms) -> list[Finding]:
+async def _probe_all(
+    settings: Settings, replicas: Sequence[Address], terms: Terms, learns: Learns
+) -> list[Finding]:
     probing = Probing.from_settings(settings)
     probes: list[Awaitable[list[Finding]]] = [_redis(settings, terms)]
-    probes += [_entry(address, probing, settings, layout) for address in layout.replicas]
+    probes += [_entry(address, probing, settings, learns) for address in replicas]
     return [finding for findings in await asyncio.gather(*probes) for finding in findings]
 
 
@@ -128,20 +140,20 @@ async def _redis(settings: Settings, terms: Terms) -> list[Finding]:
 
 
 async def _entry(
-    address: Address, probing: Probing, settings: Settings, layout: Layout
+    address: Address, probing: Probing, settings: Settings, learns: Learns
 ) -> list[Finding]:
     if not address.follow_dns:
-        return [await _replica(address, probing, settings, layout)]
+        return [await _replica(address, probing, settings, learns)]
     try:
         found = await dns.resolve(address)
     except ProbeError as error:
         return [Finding(str(address), str(error), passed=False)]
-    replicas = await asyncio.gather(*(_replica(each, probing, settings, layout) for each in found))
+    replicas = await asyncio.gather(*(_replica(each, probing, settings, learns) for each in found))
     return [Finding(str(address), ", ".join(each.name for each in found)), *replicas]
 
 
 async def _replica(
-    address: Address, probing: Probing, settings: Settings, layout: Layout
+    address: Address, probing: Probing, settings: Settings, learns: Learns
 ) -> Finding:
     async with Probe(address, probing) as probe:
         try:
@@ -155,10 +167,7 @@ async def _replica(
         f"knee {_figure(info.knee, knee_is_set)}, KV pool {_figure(info.kv_tokens, pool_is_set)}"
         f", context {info.context_tokens or 'unknown'}"
     )
-    own = layout.models.get(info.models[0], ModelConfig())
-    targets = own.targets.over(settings.config.targets)
-    learns = bool(targets.ttft_s or targets.tpot_s)
-    advice = _advice(found, info, pool_is_set, learns)
+    advice = _advice(found, info, pool_is_set, learns(info.models[0]))
     return Finding(
         str(address),
         f"{found.engine.name} serving {', '.join(info.models)}",

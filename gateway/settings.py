@@ -45,6 +45,7 @@ PREFIX = "KNEEGATE_"
 _INJECTED = re.compile(r"(.*_)?(port(_\d+_\w+)?|service_(host|port)(_\w+)?|name|env_\w+)")
 _OUR_LINE = re.compile(rf"\s*(?:export\s+|set\s+|-\s*)?({PREFIX}\w+)\b\s*\S", re.IGNORECASE)
 _SHORTEST_TTFT_S, _SHORTEST_GAP_S, _LONGEST_GAP_S = 0.02, 0.001, 10.0
+_REPLICAS = parsed_by(lambda text: parse_replicas(text) if text else ())
 _LOWER_CASE = parsed_by(str.lower)
 
 
@@ -56,7 +57,7 @@ def _setting(default: str | None, meaning: str) -> Any:
 class Settings(BaseSettings):
     model_config = SettingsConfigDict(frozen=True, hide_input_in_errors=True)
 
-    replicas: Annotated[Sequence[Address], parsed_by(parse_replicas)] = Field(
+    replicas: Annotated[Sequence[Address], _REPLICAS] = Field(
         (), description="Replica URLs, separated by commas, each with its own limits."
     )
     fleet_file: File | None = _setting(None, "TOML file of replicas and of each model's targets.")
@@ -75,7 +76,7 @@ class Settings(BaseSettings):
     queue_size: Count = _setting("1000", "Most requests that wait for one model.")
     queue_max_bytes: Bytes = _setting("256MiB", "Most bytes of bodies that wait.")
     queue_max_age: PositiveSeconds = _setting("30s", "Longest wait of an interactive request.")
-    batch_max_age: PositiveSeconds = _setting("5m", "Longest wait of a batch request.")
+    batch_max_age: PositiveSeconds = _setting("5m", "Longest standstill of waiting batch work.")
     queue_order: Annotated[Order, _LOWER_CASE] | None = _setting(None, "fcfs, fair or goodput.")
 
     principals_file: File | None = _setting(None, "TOML file of callers, keys and budgets.")

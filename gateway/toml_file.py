@@ -3,6 +3,7 @@
 import math
 import re
 import tomllib
+import unicodedata
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
@@ -21,7 +22,8 @@ def read_toml(path: Path, read: Callable[[Table], Content], most_bytes: int) -> 
     try:
         if path.stat().st_size > most_bytes:
             raise ValueError(f"larger than {most_bytes >> 20} MiB")
-        return read(tomllib.loads(path.read_text(encoding="utf-8-sig")))
+        text = path.read_text(encoding="utf-8-sig")
+        return read(tomllib.loads(text))
     except OSError as error:
         raise UsageError(f"{path}: {error.strerror}") from None
     except UnicodeError:
@@ -29,7 +31,7 @@ def read_toml(path: Path, read: Callable[[Table], Content], most_bytes: int) -> 
     except RecursionError:
         raise UsageError(f"{path}: nested too deeply") from None
     except tomllib.TOMLDecodeError as error:
-        raise UsageError(f"{path}: {error}{_likely_fix(str(error))}") from None
+        raise UsageError(f"{path}: {error}{_likely_fix(str(error), text)}") from None
     except ValueError as error:
         raise UsageError(f"{path}: {error}") from None
 
@@ -79,9 +81,15 @@ def as_seconds(parse: Callable[[str], float], value: object) -> float:
     return seconds
 
 
-def _likely_fix(error: str) -> str:
+def _likely_fix(error: str, text: str) -> str:
+    if place := re.search(r"line (\d+), column (\d+)\)$", error):
+        rest = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :]
+        if rest.startswith("```"):
+            return "; remove the Markdown fence"
+        if not rest[:1].isascii():
+            return f"; retype the {unicodedata.name(rest[0], 'character').lower()} there"
     if "end of a table declaration" in error:
         return '; a name with / or : needs quotes, as in [table."a/b"]'
     if error.startswith(("Invalid value", "Expected newline")):
-        return '; text and durations need straight quotes, as in "2s"'
+        return '; text and durations need quotes, as in "2s"'
     return ""

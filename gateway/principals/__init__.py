@@ -34,6 +34,12 @@ class Principals(FollowedFile[Roster]):
         allowed = {name: each.models for name, each in self.content.listed.items()}
         return allowed | {"[unlisted]": self.content.unlisted_limits.get("models")}
 
+    def with_targets(self) -> list[str]:
+        """Name the principals that have targets of their own."""
+        unlisted = Principal("[unlisted]", **self.content.unlisted_limits)
+        everyone = *self.listed.values(), unlisted
+        return [each.name for each in everyone if each.target_ttft_s or each.target_tpot_s]
+
     def unserved_models(self, served: Container[str]) -> list[str]:
         """Return a line for each model that the file names and no replica lists."""
         return [

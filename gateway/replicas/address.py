@@ -5,7 +5,7 @@ from base64 import b64encode
 from contextlib import suppress
 from dataclasses import dataclass, field
 from ipaddress import ip_address
-from urllib.parse import parse_qsl, quote, unquote_to_bytes, urlsplit
+from urllib.parse import SplitResult, parse_qsl, quote, unquote_to_bytes, urlsplit
 
 _EXAMPLE = "http://host:8000?knee=16&kv_tokens=24096"
 _DEFAULT_PORTS = {"http": 80, "https": 443}
@@ -17,6 +17,8 @@ _PASTED_ROUTE = re.compile(
     r"|/metrics|/health|/docs)?/*$",
     re.IGNORECASE,
 )
+_CREDENTIAL = re.compile(r"@|api.key", re.IGNORECASE)
+_KEY = re.compile(r"[!-~]+")
 _LIMIT = re.compile(r"0*[1-9]\d{0,11}", re.ASCII)
 
 
@@ -58,8 +60,9 @@ def parse_replicas(text: str) -> tuple[Address, ...]:
         try:
             address = _parse(entry)
         except ValueError as error:
-            # A separator inside a password leaves part of it in an entry that has no "@".
-            shown = f"entry {number}" if "@" in text else ascii(_without_unknown_values(entry))
+            # A separator inside a credential leaves part of it in an entry of its own.
+            is_secret = _CREDENTIAL.search(text)
+            shown = f"entry {number}" if is_secret else ascii(_without_unknown_values(entry))
             raise ValueError(f"{shown} {error}") from None
         if addresses.setdefault(address.name, address) != address:
             raise ValueError(f"{address.name} is listed twice, differently: keep one entry")
@@ -96,20 +99,16 @@ def _parse(entry: str) -> Address:
         raise ValueError("needs a port from 1 to 65535")
     if re.search(r"[=&@]", url.path) or re.search(r"[=@]", url.fragment):
         raise ValueError(f"has a misplaced =, & or @: write it as {_EXAMPLE}")
-    authorization = None
-    if url.username or url.password:
-        pair = unquote_to_bytes(f"{url.username}:{url.password or ''}")
-        authorization = f"Basic {b64encode(pair).decode()}"
-    limits = _limits(url.query)
+    options = _options(url.query)
     return Address(
         host=_host(url.hostname or ""),
         port=port or _DEFAULT_PORTS[scheme],
         tls=scheme == "https",
         path_prefix=quote(_PASTED_ROUTE.sub("", re.sub("/+", "/", url.path), 1), safe="/%:+"),
         follow_dns=scheme != url.scheme,
-        knee=limits.get("knee"),
-        kv_tokens=limits.get("kv_tokens"),
-        authorization=authorization,
+        knee=_limit(options, "knee"),
+        kv_tokens=_limit(options, "kv_tokens"),
+        authorization=_authorization(url, options.get("api_key")),
     )
 
 
@@ -121,15 +120,37 @@ def _host(text: str) -> str:
     return text
 
 
-def _limits(query: str) -> dict[str, int]:
-    limits: dict[str, int] = {}
-    for key, value in parse_qsl(query.replace("?", "&"), keep_blank_values=True):
+def _options(query: str) -> dict[str, list[str]]:
+    options: dict[str, list[str]] = {}
+    query = query.replace("?", "&").replace("+", "%2B")  # A key may hold a plus, but no space.
+    for key, value in parse_qsl(query, keep_blank_values=True):
         name = key.lower().replace("-", "_")
-        if name not in ("knee", "kv_tokens"):
-            raise ValueError("has an unknown option: the options are knee and kv_tokens")
-        digits = re.sub(r"(/v1)?/?$|_", "", value)
-        if not _LIMIT.fullmatch(digits):
-            raise ValueError(f"needs a whole number above 0 for {name}")
-        if limits.setdefault(name, int(digits)) != int(digits):
-            raise ValueError(f"sets {name} twice: keep one")
-    return limits
+        if name not in ("knee", "kv_tokens", "api_key"):
+            raise ValueError(
+                "has an unknown option: the options are knee and kv_tokens, and api_key for its key"
+            )
+        options.setdefault(name, []).append(value)
+    return options
+
+
+def _limit(options: dict[str, list[str]], name: str) -> int | None:
+    texts = [re.sub(r"(/v1)?/?$|_", "", value) for value in options.get(name, ())]
+    if not all(map(_LIMIT.fullmatch, texts)):
+        raise ValueError(f"needs a whole number above 0 for {name}")
+    if len(set(map(int, texts))) > 1:
+        raise ValueError(f"sets {name} twice: keep one")
+    return int(texts[0]) if texts else None
+
+
+def _authorization(url: SplitResult, keys: list[str] | None) -> str | None:
+    has_password = url.username or url.password
+    if keys:
+        if len(keys) > 1 or has_password:
+            raise ValueError("has two credentials: keep one")
+        if not _KEY.fullmatch(keys[0]) or url.fragment:
+            raise ValueError("needs an api_key in ASCII, without spaces, and with %23 for #")
+        return f"Bearer {keys[0]}"
+    if has_password:
+        pair = unquote_to_bytes(f"{url.username}:{url.password or ''}")
+        return f"Basic {b64encode(pair).decode()}"
+    return None
