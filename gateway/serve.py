@@ -69,7 +69,7 @@ async def running(
     files = [file for file in (fleet_file, principals) if file]
     async with AsyncExitStack() as stack:
         enter = stack.enter_async_context
-        ledger = await enter(ledger_for(settings, principals))
+        ledger = await enter(ledger_for(settings, principals, fleet_file))
         gate = Gate(settings.config, ledger)
         layout = layout_of(settings, fleet_file)
         gate.configure_models(layout.models)
@@ -91,7 +91,7 @@ async def running(
         stack.callback(asyncio.create_task(front.forwarder.keep_watch()).cancel)
         endpoint = await enter(listening(front, settings.listen))
         stack.callback(front.forwarder.cut_short)
-        admin = await enter(AdminPort(settings, gate, recorder, watcher, principals))
+        admin = await enter(AdminPort(settings, gate, recorder, watcher, principals, fleet_file))
         yield Gateway(settings, endpoint, gate, front, admin, principals, files)
 
 

@@ -4,9 +4,11 @@ from contextlib import asynccontextmanager
 
 import pytest
 
+from gateway.ledger.opening import differences
 from policies.config import Order
 from policies.targets import NO_TARGETS, Targets
 from tests.support.gateways import gateway_process, until, watched_gateway
+from tests.support.redis import RedisServer
 from tests.support.replica import DONE, MockReplica, chat
 
 
@@ -96,8 +98,11 @@ async def test_targets_change_and_a_bad_file_changes_nothing(path, caplog):
             assert await in_force() == (Targets(20), Order.GOODPUT)
             assert gateway.gate.fleet.replicas[replica.name].info.knee is None
             assert "Keeping the last good fleet file" in caplog.text
+            assert await gateway.metric("kneegate_fleet_file_rejected") == 1
+            assert 'models."m": entry 1' in gateway.parts.admin.status()["problems"][0]
             await gateway.change(listing(replica.url))
             assert await in_force() == (NO_TARGETS, Order.FCFS)
+            assert await gateway.metric("kneegate_fleet_file_rejected") == 0
 
 
 async def test_a_request_waits_only_for_its_models_age(path):
@@ -118,3 +123,16 @@ async def test_serve_needs_no_other_replicas_and_follows_the_file(path):
             path.write_text(listing(old.url, new.url))
             await until(lambda: f"{new.name} is up" in gateway.stderr.read_text())
             assert (await gateway.ask(chat(model="n"))).status == 200
+
+
+async def test_other_gateways_are_told_of_a_change(path):
+    with RedisServer() as redis:
+        async with (
+            MockReplica() as replica,
+            serving(path, listing(replica.url), redis_url=redis.url) as gateway,
+        ):
+            await gateway.change(listing(replica.url, more="[models.m]\ntarget_ttft = 1"))
+            own = {"FLEET_FILE": "without targets"}
+            assert await until(lambda: differences(redis.url, "kneegate", own)) == [
+                "FLEET_FILE is without targets here and m (target_ttft 1s) on another gateway"
+            ]
