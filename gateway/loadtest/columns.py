@@ -40,7 +40,7 @@ COLUMNS = {name.replace("_", ""): name for name in _NAMES} | {
 
 
 @dataclass(frozen=True, slots=True)
-class EngineStats:
+class Reading:
     """What a file does not say of itself. Each field is a flag of `schedule import`.
 
     `spacing_s` starts each session, or each request, that long after the last, whatever times

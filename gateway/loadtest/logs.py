@@ -9,7 +9,7 @@ from random import Random
 from typing import Any
 
 from gateway.errors import UsageError
-from gateway.loadtest.columns import LENGTHS, EngineStats
+from gateway.loadtest.columns import LENGTHS, Reading
 from gateway.loadtest.rows import Row
 
 Tell = Callable[[str], object]
@@ -22,7 +22,7 @@ def is_gateway_log(columns: set[str]) -> bool:
     return columns >= {"time", "total_ms"} and not columns.isdisjoint({"route", "outcome"})
 
 
-def gateway_log(rows: list[Row], reading: EngineStats, tell: Tell) -> list[Row]:
+def gateway_log(rows: list[Row], reading: Reading, tell: Tell) -> list[Row]:
     """Keep the requests for text that a fleet with room would have answered."""
     has_routes = any("route" in row.cells for row in rows)
     kept = [row for row in rows if _asks_for_text(row, has_routes)]
@@ -72,7 +72,7 @@ def bench_result(path: Path, document: dict[str, Any]) -> list[Row]:
     return rows
 
 
-def with_unanswered(rows: list[Row], reading: EngineStats, tell: Tell) -> list[Row]:
+def with_unanswered(rows: list[Row], reading: Reading, tell: Tell) -> list[Row]:
     """Give a request that got no answer the lengths that it lacks, from one like it that did.
 
     It was part of the load, and without it an overload would read as a fleet that just coped.

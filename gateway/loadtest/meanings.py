@@ -13,7 +13,7 @@ from gateway.loadtest.columns import (
     DURATIONS_S,
     OFFSETS_S,
     STAMPS,
-    EngineStats,
+    Reading,
 )
 from gateway.loadtest.rows import Row, numbers
 from gateway.loadtest.schedule import MAX_TOKENS
@@ -27,7 +27,7 @@ _HIGHEST_LIKELY_RATE = 500
 _LONGEST_LIKELY_PAUSE_S = 600
 
 
-def offsets_s(rows: list[Row], columns: set[str], reading: EngineStats) -> list[float]:
+def offsets_s(rows: list[Row], columns: set[str], reading: Reading) -> list[float]:
     """Return when each request arrived."""
     if name := next((name for name in OFFSETS_S if name in columns), None):
         return _given_offsets_s(rows, name)
@@ -86,7 +86,7 @@ def _mooncake_unit(rows: list[Row], name: str) -> str | None:
     return "ms" if is_alike else None
 
 
-def block_tokens(rows: list[Row], reading: EngineStats) -> int:
+def block_tokens(rows: list[Row], reading: Reading) -> int:
     """Return how many tokens each of `hash_ids` stands for."""
     if reading.block_tokens:
         return reading.block_tokens
@@ -143,7 +143,7 @@ def _add_cache_parts(rows: list[Row]) -> None:
             row.cells["prompt_tokens"] = row.tokens("prompt_tokens") + tokens
 
 
-def settle_turns(sessions: list[list[Row]], reading: EngineStats) -> None:
+def settle_turns(sessions: list[list[Row]], reading: Reading) -> None:
     """Check the turns of conversations, and make `prompt_tokens` the whole of each prompt."""
     pairs = [pair for session in sessions for pair in pairwise(session)]
     if reading.prompts == "added":

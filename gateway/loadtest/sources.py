@@ -8,7 +8,7 @@ from typing import Any
 
 from gateway.errors import UsageError
 from gateway.loadtest import logs, weka
-from gateway.loadtest.columns import COLUMNS, LENGTHS, OFFSETS_S, EngineStats
+from gateway.loadtest.columns import COLUMNS, LENGTHS, OFFSETS_S, Reading
 from gateway.loadtest.logs import Tell
 from gateway.loadtest.rows import Row, columns_of, parse_rows, past_comments, read_text
 from gateway.loadtest.schedule import MAX_REQUESTS, MAX_TOKENS
@@ -16,7 +16,7 @@ from gateway.loadtest.schedule import MAX_REQUESTS, MAX_TOKENS
 _MODELS_NAMED = 5
 
 
-def read_source(path: Path, reading: EngineStats, tell: Tell) -> tuple[list[Row], EngineStats]:
+def read_source(path: Path, reading: Reading, tell: Tell) -> tuple[list[Row], Reading]:
     """Return the rows, and `reading` with what the kind of file settles."""
     if path.is_dir():
         rows = weka.recordings((file, _recording(file)) for file in sorted(path.glob("*.json")))

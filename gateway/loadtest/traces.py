@@ -10,7 +10,7 @@ from unicodedata import normalize
 
 from gateway.loadtest import meanings, sharing
 from gateway.loadtest.answers import undeclared, with_length
-from gateway.loadtest.columns import OFFSETS_S, EngineStats
+from gateway.loadtest.columns import OFFSETS_S, Reading
 from gateway.loadtest.rows import Row, columns_of, numbers
 from gateway.loadtest.schedule import DEFAULT_CLASS, DEFAULT_PRINCIPAL, MAX_TOKENS, Request
 from gateway.loadtest.sessions import Session, split
@@ -26,26 +26,26 @@ def read_schedule(
 
     A file with offsets is a schedule, and stands as it is. A trace's lengths go undeclared.
     """
-    requests, is_schedule = _read(path, EngineStats(time_unit, spacing_s))
+    requests, is_schedule = _read(path, Reading(time_unit, spacing_s))
     return requests if is_schedule else undeclared(requests)
 
 
-def read_trace(path: Path, reading: EngineStats | None = None) -> list[Request]:
+def read_trace(path: Path, reading: Reading | None = None) -> list[Request]:
     """Return a file's requests in order of offset, with only the limits that it gives them."""
-    return _read(path, reading or EngineStats())[0]
+    return _read(path, reading or Reading())[0]
 
 
 def read_lengths(path: Path) -> list[Request]:
     """Return a file's requests to draw lengths from. It needs no times."""
-    return read_trace(path, EngineStats(spacing_s=0.0, answered_only=True))
+    return read_trace(path, Reading(spacing_s=0.0, answered_only=True))
 
 
 def read_sessions(path: Path) -> list[Session]:
     """Return the sessions in a file, or in a directory of WEKA's. It needs no times."""
-    return split(read_trace(path, EngineStats(spacing_s=0.0)))
+    return split(read_trace(path, Reading(spacing_s=0.0)))
 
 
-def _read(path: Path, reading: EngineStats) -> tuple[list[Request], bool]:
+def _read(path: Path, reading: Reading) -> tuple[list[Request], bool]:
     rows, reading = read_source(
         path, reading, lambda note: print(f"{path}: {note}", file=sys.stderr)
     )

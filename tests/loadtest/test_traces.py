@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from gateway.errors import UsageError
 from gateway.loadtest import workloads
-from gateway.loadtest.columns import EngineStats
+from gateway.loadtest.columns import Reading
 from gateway.loadtest.schedule import Request, schedule_hash, write_schedule
 from gateway.loadtest.traces import read_schedule, read_trace
 from gateway.loadtest.workloads import Lengths, Traffic
@@ -20,7 +20,7 @@ def read(tmp_path):
     def read(text, **options):
         path = tmp_path / "trace"
         path.write_bytes(text if isinstance(text, bytes) else text.encode())
-        return read_trace(path, EngineStats(**options))
+        return read_trace(path, Reading(**options))
 
     return read
 

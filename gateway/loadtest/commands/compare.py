@@ -51,7 +51,7 @@ def main(argv: list[str]) -> int:
     comparisons, schedules = [], list(_schedules(arguments))
     for title, seed, requests in schedules:
         case = _case(requests, profile, seed, arguments)
-        comparisons.append(_compare(title, case, _config(requests, arguments), arguments.out))
+        comparisons.append(_compare(title, case, _rules(requests, arguments), arguments.out))
         if seed == 0:
             print(as_text(comparisons[-1]), end="\n\n")
         if interrupted := _is_interrupted(comparisons[-1]):
@@ -124,7 +124,7 @@ def _is_interrupted(comparison: Comparison) -> bool:
     return any(run.interrupted for run in comparison.runs.values())
 
 
-def _config(requests: Sequence[Request], arguments: argparse.Namespace) -> list[_Candidate]:
+def _rules(requests: Sequence[Request], arguments: argparse.Namespace) -> list[_Candidate]:
     names = {request.principal for request in requests}
     equal_share = math.ceil(arguments.knee * arguments.replicas / len(names))
     limit = arguments.max_concurrent or equal_share

@@ -11,7 +11,7 @@ from gateway.errors import UsageError
 from gateway.loadtest import rates, sessions, workloads
 from gateway.loadtest.agents import Agent, agent_sessions
 from gateway.loadtest.answers import with_length
-from gateway.loadtest.columns import EngineStats
+from gateway.loadtest.columns import Reading
 from gateway.loadtest.commands import answer_flags
 from gateway.loadtest.commands.options import (
     positive,
@@ -128,7 +128,7 @@ def _sessions(arguments: argparse.Namespace) -> list[sessions.Session]:
 
 
 def _import(arguments: argparse.Namespace) -> list[Request]:
-    reading = EngineStats(
+    reading = Reading(
         arguments.time_unit,
         arguments.spacing,
         arguments.time_marks,
