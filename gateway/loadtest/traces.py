@@ -17,6 +17,11 @@ from gateway.loadtest.sessions import Session, split
 from gateway.loadtest.sources import read_source
 
 _TOOL_STOPS = ("tool", "tool_use", "tool_calls", "function_call")
+# Ours, and every other finish reason of OpenAI's and Anthropic's.
+_USER_STOPS = (
+    *("user", "stop", "length", "content_filter", "end_turn", "stop_sequence", "max_tokens"),
+    *("pause_turn", "refusal", "model_context_window_exceeded"),
+)
 
 
 def read_schedule(
@@ -103,7 +108,6 @@ def _request(
         raise row.error("output_tokens must exceed hidden_tokens, by held_tokens or more")
     if (also_after := row.items("also_after")) and "after" not in row.cells:
         raise row.error("also_after needs after")
-    is_for_tool = held_tokens or str(row.cells.get("stop")).lower() in _TOOL_STOPS
     request = Request(
         id=row.text("id") or f"r{index}",
         offset_s=offset_s,
@@ -118,7 +122,7 @@ def _request(
         if "hash_ids" in row.cells
         else sharing.listed(row, prompt_tokens),
         session=row.text("session"),
-        stop="tool" if is_for_tool else "user",
+        stop="tool" if _stops_for_tool(row) or held_tokens else "user",
         hidden_tokens=hidden_tokens,
         held_tokens=held_tokens,
         event_tokens=row.tokens("event_tokens") or 1,
@@ -127,6 +131,15 @@ def _request(
         regardless=row.flag("regardless", False),
     )
     return with_length(request, output_tokens)
+
+
+def _stops_for_tool(row: Row) -> bool:
+    if isinstance(row.cells.get("stop"), list):  # A logged request's own stop sequences.
+        return False
+    stop = row.text("stop") or "user"
+    if stop.lower() not in _TOOL_STOPS + _USER_STOPS:
+        raise row.error(f"stop must be user or tool, not {stop!r:.40}")
+    return stop.lower() in _TOOL_STOPS
 
 
 def _sessions(rows: list[Row]) -> list[list[int]]:
