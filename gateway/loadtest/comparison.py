@@ -99,22 +99,24 @@ class Comparison:
         return sorted(notable, key=lambda loss: (-loss.requests, -loss.share))
 
     def groups(self, kind: str) -> dict[str, int]:
-        """Return the groups to show in their own order, with how many requests each has.
+        """Return the groups to show in their own order, with how many requests are judged in each.
 
         Where there are too many, those who pay, the worst served and the largest take turns.
         """
         services = GROUPINGS[kind](self.ranked[0][1])
         losses = self.losses(kind)
-        missing = {name: each for name, each in services.items() if each.good < each.planned}
+        missing = {name: each for name, each in services.items() if each.good < each.judged}
         rankings = (
             [loss.group for loss in losses],
             [loss.group for loss in sorted(losses, key=lambda loss: -loss.share)],
-            sorted(missing, key=lambda name: (missing[name].good_share, -missing[name].planned)),
-            sorted(services, key=lambda name: -services[name].planned),
+            sorted(missing, key=lambda name: (missing[name].good_share, -missing[name].judged)),
+            sorted(services, key=lambda name: -services[name].judged),
         )
         in_turn = dict.fromkeys(chain.from_iterable(zip_longest(*rankings)))
         shown = {*islice((name for name in in_turn if name is not None), _MOST_GROUPS)}
-        return {name: each.planned for name, each in services.items() if name in shown}
+        return {
+            name: each.judged for name, each in services.items() if name in shown and each.judged
+        }
 
     def heading(self, kind: str) -> str:
         if (count := len(self._services(kind))) > _MOST_GROUPS:
@@ -138,7 +140,7 @@ def verdict(comparison: Comparison) -> list[str]:
     ranked = comparison.ranked
     (label, best), others = ranked[0], dict(ranked[1:])
     total = best.total
-    score = f"{total.good:,} of {total.planned:,} on target ({total.good_share:.0%})"
+    score = f"{total.good:,} of {total.judged:,} on target ({total.good_share:.0%})"
     if not others:
         return [f"{label}: {score}."]
     if cut := [name for name, run in comparison.runs.items() if run.interrupted]:
@@ -268,7 +270,7 @@ def _tables_text(comparison: Comparison) -> Iterator[str]:
     yield f"{table_text(overall_table(comparison))}\n{PERCENTILES_NOTE}"
     for kind in comparison.kinds:
         table = [[f"on target by {comparison.heading(kind)}", *comparison.runs]]
-        for group, planned in comparison.groups(kind).items():
+        for group, judged in comparison.groups(kind).items():
             services = (GROUPINGS[kind](each)[group] for each in comparison.summaries.values())
-            table.append([f"{group} ({planned:,})", *(f"{s.good_share:.0%}" for s in services)])
+            table.append([f"{group} ({judged:,})", *(f"{s.good_share:.0%}" for s in services)])
         yield table_text(table)

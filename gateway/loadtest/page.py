@@ -136,7 +136,7 @@ def _latency_chart(
         completed = [record for record in run.records if record.outcome is Outcome.COMPLETED]
         measured = (latency for latency in map(latency_of, completed) if latency is not None)
         latencies = sorted(max(target / 100, latency) for latency in measured)
-        requests = len(latencies) + len(run.records) - len(completed)
+        requests = len(latencies) + run.summary.total.judged - len(completed)
         curve = [(latency, rank / requests) for rank, latency in enumerate(latencies, start=1)]
         thinned = [*curve[: -1 : len(curve) // _MOST_POINTS + 1], *curve[-1:]]
         curves[f"{label} ({len(curve):,})"] = thinned
@@ -154,15 +154,13 @@ def _latency_chart(
 def _group_chart(comparison: Comparison, kind: str) -> str:
     grouping, summaries = GROUPINGS[kind], comparison.summaries
     groups = {
-        f"{group} ({planned:,})": {
+        f"{group} ({judged:,})": {
             label: grouping(summary)[group].good_share for label, summary in summaries.items()
         }
-        for group, planned in comparison.groups(kind).items()
+        for group, judged in comparison.groups(kind).items()
     }
     title = f"By {comparison.heading(kind)}"
-    chart = charts.bars(
-        title, groups, "% on target (requests planned are in brackets)", percent=True
-    )
+    chart = charts.bars(title, groups, "% on target (of the requests in brackets)", percent=True)
     return _figure(title, chart, height_in=1.3 + len(groups) * (0.08 + 0.15 * len(summaries)))
 
 

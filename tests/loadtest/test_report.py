@@ -11,7 +11,7 @@ from xml.etree import ElementTree
 from gateway.loadtest import charts, terminal
 from gateway.loadtest.comparison import Comparison, as_text
 from gateway.loadtest.page import report_page
-from gateway.loadtest.records import EngineSample, Outcome, Record, Targets
+from gateway.loadtest.records import NEVER_DUE, EngineSample, Outcome, Record, Targets
 from gateway.loadtest.runs import About, Run
 
 ODD = "_[red]$\\x^$<b>&模型"
@@ -116,3 +116,20 @@ def test_without_the_extra_a_replay_keeps_its_run_and_report_says_what_to_instal
     reported = kneegate("report", "run")
     [line] = reported.stderr.splitlines()
     assert reported.returncode == 2 and line.endswith("pip install 'kneegate[lab]'")
+
+
+def test_turns_that_never_came_due_are_in_no_count_beside_a_share(monkeypatch):
+    played = run({"a": 3, "b": 1}, {"a": 1})
+    played.records.extend(Record(f"x{n}", "a", "default", 100, reason=NEVER_DUE) for n in range(6))
+    text = as_text(comparison_of(one=played))
+    assert "3 of 4 on target (75%)" in text and re.search(r"a \(3\) +67%", text)
+    tops, lines = [], charts.lines
+
+    def note_top(title, curves, *others, **options):
+        tops.extend(curve[-1][1] for curve in curves.values() if title.startswith("First"))
+        return lines(title, curves, *others, **options)
+
+    monkeypatch.setattr(charts, "lines", note_top)
+    monkeypatch.setattr(charts, "svg", lambda chart, **_: "")
+    report_page([comparison_of(one=played)])
+    assert tops == [0.75]
