@@ -1,5 +1,8 @@
 import json
 
+import pytest
+
+from gateway.errors import UsageError
 from gateway.loadtest.commands import compare
 from gateway.loadtest.schedule import write_schedule
 from gateway.loadtest.workloads import Lengths, Traffic, generate, poisson
@@ -18,3 +21,13 @@ def test_compare_races_tuned_rivals_on_a_users_schedule(tmp_path, monkeypatch, c
     assert good["cap-and-cut-off"] >= good["cap"] > good["no-gateway"]
     assert (tmp_path / "spread-1/fcfs").is_dir() and "ThunderAgent" in capsys.readouterr().out
     assert (tmp_path / "report.html").read_text() == "Rivals"
+
+
+def test_clients_that_never_give_up_need_a_cutoff(tmp_path, monkeypatch):
+    monkeypatch.setattr(compare, "report_page", lambda *_: "")
+    flags = ["--duration", "9", "--repeat", "1", "--retries", "forever", "--out", str(tmp_path)]
+    with pytest.raises(UsageError, match="add --cutoff"):
+        compare.main(flags)
+    assert compare.main([*flags, "--cutoff", "5"]) == 0
+    summary = json.loads((tmp_path / "spread-1/fcfs/summary.json").read_text())
+    assert (summary["duration_s"], summary["settings"]["retries"]) == (5, "forever")

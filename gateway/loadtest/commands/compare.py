@@ -20,7 +20,6 @@ from gateway.loadtest.rivals import families
 from gateway.loadtest.rivals.race import Case, with_targets
 from gateway.loadtest.schedule import MAX_REQUESTS, Request, schedule_hash, write_schedule
 from gateway.loadtest.traces import read_schedule
-from gateway.loadtest.trial import Terms
 from gateway.loadtest.workloads import Lengths, Traffic
 from gateway.simulator.profile import Profile
 from gateway.simulator.profile_file import add_profile_arguments, profile_from_arguments
@@ -46,8 +45,6 @@ def main(argv: list[str]) -> int:
     profile = profile_from_arguments(arguments)
     if arguments.rate * arguments.duration > MAX_REQUESTS:
         raise UsageError(f"--rate times --duration is more than {MAX_REQUESTS:,} requests")
-    if arguments.retries == math.inf:
-        raise UsageError("--retries forever may never end here: give a number")
     comparisons, schedules = [], list(_schedules(arguments))
     for title, seed, requests in schedules:
         case = _case(requests, profile, seed, arguments)
@@ -92,16 +89,13 @@ def _schedules(arguments: argparse.Namespace) -> Iterator[tuple[str, int, list[R
 def _case(
     requests: list[Request], profile: Profile, seed: int, arguments: argparse.Namespace
 ) -> Case:
-    retries = playing.retries(arguments, seed)
-    terms = Terms(options.targets(arguments), timeout_s=arguments.timeout, retries=retries)
+    terms = playing.terms(arguments, seed=seed)
     return Case(requests, [profile] * arguments.replicas, terms, requests[-1].offset_s, seed)
 
 
 def _compare(title: str, case: Case, candidates: Iterable[_Candidate], out: Path) -> Comparison:
     folder, terms = out / _folder_name(title), case.terms
-    shared = {"replicas": len(case.profiles), "timeout_s": terms.timeout_s, "seed": case.seed}
-    if terms.retries.most:
-        shared["retries"] = terms.retries.most
+    shared = {"replicas": len(case.profiles), **playing.recorded(terms), "seed": case.seed}
     sha256 = schedule_hash(case.requests)
     results, abouts = {}, {}
     with options.writing(folder):
@@ -194,6 +188,7 @@ def _parser() -> argparse.ArgumentParser:
         help="most in flight for one principal (an equal share of all the knees)",
     )
     add("--timeout", type=positive_seconds, default=120.0, metavar="TIME", help="of clients (2m)")
+    playing.add_cutoff(parser)
     playing.add_retries(parser)
     options.add_targets(parser)
     add_profile_arguments(parser)

@@ -26,12 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("schedule", type=Path, help="a file from `kneegate schedule`, or a trace")
     add("--out", type=Path, required=True, metavar="DIR", help="where to keep the run")
     add("--name", help="what reports call the run (default: the name of DIR)")
-    add(
-        "--cutoff",
-        type=options.positive_seconds,
-        metavar="SECONDS",
-        help="stop observing this long after the start (default: when every request has ended)",
-    )
+    add_cutoff(parser)
     add(
         "--timeout",
         type=options.positive_seconds,
@@ -47,6 +42,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add_retries(parser)
     options.add_force_lengths(parser)
+
+
+def add_cutoff(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--cutoff",
+        type=options.positive_seconds,
+        metavar="SECONDS",
+        help="stop observing this long after the start (default: when every request has ended)",
+    )
 
 
 def add_retries(parser: argparse.ArgumentParser) -> None:
@@ -65,34 +69,36 @@ def _most_retries(text: str) -> float:
     return most
 
 
-def retries(arguments: argparse.Namespace, seed: int = 0) -> Retries:
-    return Retries(arguments.retries, seed)
-
-
 def requests(arguments: argparse.Namespace) -> list[Request]:
     planned = read_schedule(arguments.schedule)
     return answers.forced(planned) if arguments.force_lengths else planned
 
 
 def terms(arguments: argparse.Namespace, targets: Targets | None = None, seed: int = 0) -> Terms:
+    if arguments.retries == math.inf and arguments.timeout and not arguments.cutoff:
+        raise UsageError("--retries forever with --timeout may never end: add --cutoff")
     return Terms(
         options.targets(arguments, targets),
         arguments.cutoff,
         arguments.timeout,
-        retries=retries(arguments, seed),
+        retries=Retries(arguments.retries, seed),
     )
+
+
+def recorded(terms: Terms) -> dict[str, object]:
+    """Return the settings in which runs must agree to have a winner."""
+    settings: dict[str, object] = {"cutoff_s": terms.cutoff_s, "timeout_s": terms.timeout_s}
+    if most := terms.retries.most:
+        settings["retries"] = "forever" if most == math.inf else most
+    return settings
 
 
 def repetitions(
     arguments: argparse.Namespace, schedule_sha256: str, simulated: bool, **settings: object
 ) -> Iterator[tuple[Path, runs.About]]:
     """Yield a directory that is ready for each repetition, and what to record of it."""
-    if arguments.retries == math.inf and arguments.timeout and not arguments.cutoff:
-        raise UsageError("--retries forever with --timeout may never end: add --cutoff")
     name = arguments.name or arguments.out.resolve().name
-    settings |= {"cutoff_s": arguments.cutoff, "timeout_s": arguments.timeout}
-    if arguments.retries:
-        settings["retries"] = "forever" if arguments.retries == math.inf else arguments.retries
+    settings |= recorded(terms(arguments))
     for number in range(1, arguments.repeat + 1):
         directory, about = arguments.out, runs.About(name, schedule_sha256, simulated, {**settings})
         with options.writing(directory):
