@@ -126,3 +126,11 @@ def test_a_long_schedule_is_counted_whole_though_a_sample_guides(plan, monkeypat
     guide = replace(unguided, requests=planning.sample(requests))
     assert guide.replicas_needed() < unguided.replicas_needed()
     assert f"Replicas needed: {unguided.replicas_needed()} " in out and "estimated from 10" in out
+
+
+def test_batch_work_gets_a_gateway_unless_told_not_to(plan):
+    requests = [Request("b", 0, 10, 2, class_name="batch")]
+    assert "behind a gateway that learns" in plan(requests)[1]
+    assert "no admission control" in plan(requests, "--no-gateway")[1]
+    with pytest.raises(UsageError, match="--no-gateway"):
+        plan(requests, "--no-gateway", "--learn")

@@ -61,14 +61,15 @@ def main(argv: list[str]) -> int:
     has_rate = requests[0].offset_s < requests[-1].offset_s
     if arguments.plot and not has_rate:
         raise UsageError(f"--plot: all of {arguments.schedule} starts at once, so it has no rate")
-    front, way_in = _front(arguments, targets)
+    has_batch = any(request.is_batch for request in requests)
+    front, way_in = _front(arguments, targets, has_batch)
     print(
         f"Simulated: {len(requests):,} requests over {seconds(requests[-1].offset_s)}, "
         f"on {profile.model}, {way_in}.\n"
         f"Goal: {arguments.share * 100:g}% get a first token in "
         f"{seconds(targets.ttft_s)}, then {seconds(targets.tpot_s)} a token."
         + " Batch work may wait for its first."
-        * any(each.is_batch for each in requests),
+        * has_batch,
         end="\n\n",
         flush=True,
     )
@@ -104,8 +105,11 @@ def _pools(whole: Planner, may_sample: bool) -> _Pools:
     return _Pools(whole, planners)
 
 
-def _front(arguments: argparse.Namespace, targets: Targets) -> tuple[Front, str]:
-    if arguments.learn:
+def _front(arguments: argparse.Namespace, targets: Targets, has_batch: bool) -> tuple[Front, str]:
+    """Only a gateway can make batch work wait, so such a schedule gets one unless told not to."""
+    if arguments.no_gateway and (arguments.learn or arguments.knee):
+        raise UsageError("--no-gateway goes with neither --learn nor --knee")
+    if arguments.learn or (has_batch and not (arguments.knee or arguments.no_gateway)):
         learning = replace(with_targets(targets), knee=arguments.knee)
         return learning, "behind a gateway that learns the knee"
     if arguments.knee:
@@ -196,6 +200,7 @@ def _parser() -> argparse.ArgumentParser:
     add_share(parser, "95%")
     add("--knee", type=options.whole(10**6), metavar="N", help="behind a gateway with this knee")
     add("--learn", action="store_true", help="behind a gateway that is given the targets")
+    add("--no-gateway", action="store_true", help="the default, unless there is batch work")
     add("--whole", action="store_true", help="play all of a long schedule on the larger pools too")
     add("--plot", type=Path, metavar="FILE.svg", help="draw the share on target against load")
     add_profile_arguments(parser)
