@@ -14,7 +14,7 @@ from gateway.loadtest.rivals.race import Case
 from gateway.loadtest.schedule import Request
 from gateway.loadtest.scoreboard import board, fluid, verdict
 from gateway.loadtest.scoreboard.figures import figures_of
-from gateway.loadtest.scoreboard.hindsight import Best
+from gateway.loadtest.scoreboard.hindsight import Best, Hindsight
 from gateway.loadtest.scoreboard.rows import ROWS, Row, steady
 from gateway.loadtest.trial import Terms
 from gateway.loadtest.workloads import Lengths, Traffic
@@ -113,3 +113,26 @@ def test_rivals_are_kept_until_a_change_alters_their_results(tmp_path, monkeypat
 def test_a_missing_trace_is_named_before_any_work(tmp_path):
     with pytest.raises(UsageError, match=r"azure_2023_conv\.csv is missing"):
         main([str(tmp_path), "--rows", "equal", "chat-l4"])
+
+
+def test_tuning_is_announced_and_goes_on_where_it_was_interrupted(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setitem(ROWS, "tiny", replace(TINY, duration_s=5, least_requests=8))
+    flags = ["--rows", "tiny", "--seeds", "101", "--loads", "1.5", "--brief"]
+    save, saves = Hindsight._save, []
+
+    def save_and_interrupt(hindsight):
+        save(hindsight)
+        saves.append(hindsight.has_knee)
+        if len(saves) in (3, len(NAMES) + 2):  # Before the knee is found, and just after.
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(Hindsight, "_save", save_and_interrupt)
+    for _ in range(2):
+        with pytest.raises(KeyboardInterrupt):
+            main(flags)
+    assert saves[-1] and main(flags) == 0
+    told = capsys.readouterr().err
+    assert told.count("tuned in 1 of the 1 cells") == 3 and "outdated" not in told
+    assert len(saves) <= 2 * len(NAMES) + 2  # Each rival once in two cells, and the proofs.
+    assert main(flags) == 0 and not capsys.readouterr().err

@@ -2,12 +2,14 @@
 
 import argparse
 import gc
+import math
 import multiprocessing
 import os
 import signal
 import sys
 from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
@@ -25,6 +27,7 @@ RESULTS = TypeAdapter(list[RowResult])
 
 _SHORT_LOADS = (0.8, 1.2, 3.0)
 _MOST_LOAD = 10
+_TUNING_CELL_S, _TUNING_KNEE_S = 15, 90  # CPU time, as a mean over the rows.
 _ALLOCATIONS_PER_COLLECTION = 100_000  # The traces stay in memory, and make each one slow.
 
 
@@ -67,12 +70,30 @@ def _played(arguments: argparse.Namespace) -> Iterator[RowResult]:
     for file in sorted({file for name in names for file in ROWS[name].files}):
         if not (arguments.data / file).is_file():
             raise UsageError(f"{arguments.data / file} is missing: see docs/scoreboard.md")
-    play = partial(_play_row, arguments.data, arguments.kept, _selection(arguments))
-    if (jobs := min(arguments.jobs, len(names))) == 1:
+    selection, jobs = _selection(arguments), min(arguments.jobs, len(names))
+    _announce_tuning(names, selection, arguments.data, arguments.kept)
+    play = partial(_play_row, arguments.data, arguments.kept, selection)
+    if jobs == 1:
         yield from map(play, names)
         return
     with multiprocessing.Pool(jobs, signal.signal, (signal.SIGINT, signal.SIG_IGN)) as pool:
         yield from pool.imap_unordered(play, names)
+
+
+def _announce_tuning(names: Sequence[str], selection: Selection, data: Path, kept: Path) -> None:
+    cells = list(product(selection.loads, selection.seeds))
+    with options.writing(kept):
+        rows = [board.hindsight_of(name, data, kept) for name in names]
+    if untuned := sum(not row.is_tuned(*cell) for row in rows for cell in cells):
+        cpu_s = untuned * _TUNING_CELL_S + sum(not row.has_knee for row in rows) * _TUNING_KNEE_S
+        print(
+            f"The rivals must first be tuned in {untuned} of the {len(rows) * len(cells)} cells, "
+            f"which takes very roughly {math.ceil(cpu_s / 60)} min of CPU time.\n"
+            f"Each result is kept in {kept}. You may stop with Ctrl-C: "
+            "the same command goes on from there.",
+            file=sys.stderr,
+            flush=True,
+        )
 
 
 def _selection(arguments: argparse.Namespace) -> Selection:
@@ -96,7 +117,7 @@ def _play_row(data: Path, kept: Path, selection: Selection, name: str) -> RowRes
         if selection.check_kept and (outdated := hindsight.forget_outdated()):
             print(f"{name}: outdated: {', '.join(outdated)}", file=sys.stderr, flush=True)
         if not hindsight.has_knee:
-            print(f"{name}: tuning the rivals, which takes minutes", file=sys.stderr, flush=True)
+            print(f"{name}: finding the knee", file=sys.stderr, flush=True)
         return board.play_row(name, hindsight, selection)
 
 

@@ -81,6 +81,10 @@ class Hindsight:
     def has_knee(self) -> bool:
         return self._kept.knee is not None
 
+    def is_tuned(self, load: float, seed: int) -> bool:
+        cell = self._kept.cells.get(_key(self.rate(load), seed)) if self.has_knee else None
+        return cell is not None and len(cell.rivals) == len(families.NAMES)
+
     def rate(self, load: float) -> float:
         """Return the rate at a multiple of the knee."""
         return self._rounded(load * self.knee())
@@ -126,21 +130,26 @@ class Hindsight:
 
         So a change to the simulator or to a rival is noticed, and a refactoring costs nothing.
         """
-        outdated = list(families.NAMES) if self._kept.cells else []
-        if self.has_knee:
-            case, cell = self._prepared(self.rate(_PROOF_LOAD), TUNING_SEEDS[0])
-            for name, family in families.families(case.requests, self.row.targets).items():
-                if (best := cell.rivals.get(name)) and best.setting.keys() == family.knobs.keys():
-                    figures = figures_of(case, case.play(family.front(**best.setting)))
-                    outdated = [n for n in outdated if n != name or figures != best.figures]
+        # A run that was interrupted may have come as far as neither the knee nor its proof.
+        proof = _Cell(self.rate(_PROOF_LOAD) if self.has_knee else 1, TUNING_SEEDS[0], "")
+        cells = [cell for cell in self._kept.cells.values() if cell.seed == proof.seed]
+        proofs = {n: near[0] for n in families.NAMES if (near := _nearest(n, proof, cells))}
+        outdated = [name for name, cell in proofs.items() if not self._still_holds(name, cell)]
         for cell in self._kept.cells.values():
             gone = {name: cell.rivals.pop(name) for name in outdated if name in cell.rivals}
             self._outdated.append(replace(cell, rivals=gone))
-        if NO_GATEWAY in outdated:  # Then the replicas or the traffic have changed.
-            self._kept.knee = None
-        elif outdated:
+        if NO_GATEWAY in outdated or (outdated and NO_GATEWAY not in proofs):
+            self._kept.knee = None  # The replicas or the traffic may have changed.
+        elif self.has_knee:
             self._proof()
         return outdated
+
+    def _still_holds(self, name: str, kept: _Cell) -> bool:
+        case, cell = self._prepared(kept.rate, kept.seed)
+        family = families.families(case.requests, self.row.targets)[name]
+        if (best := cell.rivals.get(name)) is None or best.setting.keys() != family.knobs.keys():
+            return False
+        return figures_of(case, case.play(family.front(**best.setting))) == best.figures
 
     def _proof(self) -> None:
         self.rivals(self.rate(_PROOF_LOAD), TUNING_SEEDS[0])
@@ -154,7 +163,7 @@ class Hindsight:
         knobs = [each.knobs for each in families.families(case.requests, self.row.targets).values()]
         ladders = [[list(knob.values) for knob in each.values()] for each in knobs]
         stated = (schedule_hash(case.requests), case.terms.cutoff_s, case.window_s, ladders)
-        key, digest = f"{rate:g} {seed}", sha256(repr(stated).encode()).hexdigest()[:16]
+        key, digest = _key(rate, seed), sha256(repr(stated).encode()).hexdigest()[:16]
         if key in self._kept.cells and self._kept.cells[key].digest != digest:
             self._outdated.append(self._kept.cells.pop(key))
         return case, self._kept.cells.setdefault(key, _Cell(rate, seed, digest))
@@ -207,6 +216,10 @@ class Hindsight:
         with NamedTemporaryFile(dir=self._path.parent, delete=False) as file:
             file.write(_FILE.dump_json(self._kept))
         Path(file.name).replace(self._path)
+
+
+def _key(rate: float, seed: int) -> str:
+    return f"{rate:g} {seed}"
 
 
 def _nearest(name: str, cell: _Cell, cells: Iterable[_Cell]) -> list[_Cell]:
