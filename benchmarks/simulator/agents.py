@@ -121,7 +121,7 @@ def host_cache(data: Path) -> list[Row]:
             f"{sessions} sessions: tokens/s",
             tokens_per_s,
             _play(data, fleet, sessions, 1800 if sessions <= 128 else 2700).tokens_per_s,
-            within=None if sessions == 192 else 0.2,  # That one is on the edge.
+            within=0.2,
             fitted=True,
         )
         for sessions, tokens_per_s in WITH_HOST.items()
