@@ -5,6 +5,7 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import count, cycle
 from typing import Protocol
 
@@ -12,7 +13,7 @@ from gateway.gate import Gate
 from gateway.ledger import Ledger
 from gateway.ledger.memory import MemoryLedger
 from gateway.loadtest.player import Clock, Send
-from gateway.loadtest.progress import Progress
+from gateway.loadtest.progress import follow
 from gateway.loadtest.records import Outcome, Record, outcome_of_error
 from gateway.loadtest.schedule import Prefix, Request
 from gateway.loadtest.simulated_answer import SimulatedAnswer
@@ -127,17 +128,6 @@ def _watch(gate: Gate, replicas: Mapping[str, Driver]) -> None:
     asyncio.get_running_loop().call_later(_READING_EVERY_S, _watch, gate, replicas)
 
 
-def _follow(gate: Gate, replicas: Mapping[str, Driver]) -> dict[str, Progress]:
-    progress = {name: Progress(gate, replica) for name, replica in replicas.items()}
-
-    def catch_up() -> None:
-        for each in progress.values():
-            each.catch_up()
-
-    gate.before_deciding = catch_up
-    return progress
-
-
 class _Relay:
     """Tells a gate what the proxy would tell it of the request that `load` sends."""
 
@@ -145,7 +135,7 @@ class _Relay:
         self, setup: Gateways, gates: Sequence[Gate], replicas: Mapping[str, Driver]
     ) -> None:
         self._setup = setup
-        self._gates = cycle([(gate, _follow(gate, replicas)) for gate in gates])
+        self._gates = cycle([(gate, follow(gate, replicas)) for gate in gates])
         self._replicas = replicas
         self._text_numbers: dict[str, int] = defaultdict(count().__next__)
 
@@ -171,7 +161,7 @@ class _Relay:
             raise
         if outcome is Outcome.COMPLETED:
             usage = Usage(request.prompt_tokens, record.output_tokens, record.cached_tokens)
-            gate.finish(ticket, lifecycle.Outcome.COMPLETED, usage)
+            progress[name].report(partial(gate.finish, ticket, lifecycle.Outcome.COMPLETED, usage))
         else:
             gate.finish(ticket, lifecycle.Outcome.FAILED)
         return outcome

@@ -1,11 +1,24 @@
 """Tells a gate of its streams' events: the first at once, the rest when it is about to decide."""
 
+from collections.abc import Callable, Mapping
 from functools import partial
 
 from gateway.gate import Gate
 from gateway.loadtest.simulated_answer import SimulatedAnswer
 from gateway.simulator.driver import Driver
 from policies.ticket import Ticket
+
+
+def follow(gate: Gate, replicas: Mapping[str, Driver]) -> dict[str, "Progress"]:
+    """Have a gate catch up with the streams on these replicas before it decides."""
+    progress = {name: Progress(gate, replica) for name, replica in replicas.items()}
+
+    def catch_up() -> None:
+        for each in progress.values():
+            each.catch_up()
+
+    gate.before_deciding = catch_up
+    return progress
 
 
 class Progress:
@@ -34,6 +47,14 @@ class Progress:
         if untold := answer.event_times()[told_events:]:
             self._gate.progress(ticket, len(untold), untold[-1])
 
+    def report(self, event: Callable[[], object]) -> None:
+        """Give the gate a stream's start or end. If nobody waits, it reads no other replica."""
+        gate, with_all = self._gate, self._gate.before_deciding
+        if not gate.admission.scheduler.size:
+            gate.before_deciding = self.catch_up
+        event()
+        gate.before_deciding = with_all
+
     def catch_up(self) -> None:
         if not self._answers or (engine := self._driver.engine).steps == self._told_steps:
             return
@@ -52,7 +73,7 @@ class Progress:
 
     def _first_event(self, ticket: Ticket, answer: SimulatedAnswer) -> None:
         self._answers[ticket], self._told_tokens[ticket] = answer, answer.events[0]
-        self._gate.progress(ticket, 1, answer.job.time_of(answer.events[0]))
+        self.report(partial(self._gate.progress, ticket, 1, answer.job.time_of(answer.events[0])))
 
     def _tell(self, ticket: Ticket, told_tokens: int) -> None:
         answer = self._answers[ticket]

@@ -9,6 +9,7 @@ import pytest
 from gateway.ledger.memory import MemoryLedger
 from gateway.loadtest import workloads
 from gateway.loadtest.fronts import Gateways, NoGateway
+from gateway.loadtest.progress import Progress
 from gateway.loadtest.replay import SpeedChange, replay
 from gateway.loadtest.schedule import Request
 from gateway.loadtest.trial import Terms
@@ -100,3 +101,13 @@ def test_the_quick_form_leaves_out_only_gaps_and_samples():
     quick = replay(OVERLOAD, [L4], Gateways(), Terms(sample_every_s=math.inf), count_gaps=False)
     assert quick.records == [replace(record, gaps_ms={}) for record in full.records]
     assert quick.samples == full.samples[-1:]
+
+
+@pytest.mark.parametrize("config", [Config(), Config(target_ttft_s=2, target_tpot_s=0.1)])
+def test_catching_up_with_one_replica_changes_no_decision(config, monkeypatch):
+    mixed = Traffic(Lengths(900, 0.8), Lengths(100, 0.8))
+    requests = workloads.generate(workloads.poisson(3, 30), [mixed])
+    fleet = [replace(L4, pool_tokens=12_000)] * 3
+    lazy = replay(requests, fleet, Gateways(config)).records
+    monkeypatch.setattr(Progress, "report", lambda self, event: event())
+    assert replay(requests, fleet, Gateways(config)).records == lazy

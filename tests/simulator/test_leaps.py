@@ -3,6 +3,7 @@
 import asyncio
 from dataclasses import replace
 from random import Random
+from types import SimpleNamespace
 
 import pytest
 
@@ -110,7 +111,8 @@ class Listener:
     """Stands where a gate would, and keeps what it is told."""
 
     def __init__(self):
-        self.told = {}
+        self.told, self.before_deciding = {}, None
+        self.scheduler = SimpleNamespace(size=0)
 
     @property
     def admission(self):
