@@ -9,7 +9,7 @@ from __future__ import annotations
 import io
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from itertools import cycle
+from itertools import cycle, product
 from typing import TYPE_CHECKING, Any
 
 from gateway.loadtest.terminal import printable
@@ -25,7 +25,9 @@ Chart = Callable[["Axes"], None]
 # Okabe and Ito's colours, which stay apart under colour blindness.
 COLOURS = ("#d55e00", "#0072b2", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#444444")
 
-_DASHES = ("solid", "dotted", "dashdot")  # For when the colours run out.
+# For when the colours run out.
+_DASHES = ("solid", "dotted", "dashdot")
+_HATCHES = ("", "////", "xxxx")
 _LONGEST_LABEL = 34
 _MARK: dict[str, Any] = {"color": "#222", "linestyle": (0, (4, 3)), "linewidth": 0.9}
 _STYLE: dict[Any, Any] = {
@@ -78,8 +80,8 @@ def lines(
 
     def draw(axes: Axes) -> None:
         drawn = {}
-        looks = cycle((colour, dashes) for dashes in _DASHES for colour in COLOURS)
-        for (name, points), (colour, dashes) in zip(series.items(), looks, strict=False):
+        looks = cycle(product(_DASHES, COLOURS))
+        for (name, points), (dashes, colour) in zip(series.items(), looks, strict=False):
             xs, ys = [x for x, _ in points], [y for _, y in points]
             [drawn[name]] = axes.plot(
                 xs, ys, color=colour, linestyle=dashes, marker="o" if dots else "", markersize=4
@@ -114,14 +116,17 @@ def bars(
 
     def draw(axes: Axes) -> None:
         drawn, thickness = {}, 0.8 / len(names)
-        for index, (name, colour) in enumerate(zip(names, cycle(COLOURS))):
+        looks = cycle(product(_HATCHES, COLOURS))
+        for index, (name, (hatch, colour)) in enumerate(zip(names, looks, strict=False)):
             offset = (index + 0.5) * thickness - 0.4
             values = {
                 row + offset: group[name]
                 for row, group in enumerate(groups.values())
                 if name in group
             }
-            drawn[name] = axes.barh(list(values), list(values.values()), thickness, color=colour)
+            drawn[name] = axes.barh(
+                list(values), list(values.values()), thickness, color=colour, hatch=hatch
+            )
             labels = [_figure(value, percent) for value in values.values()]
             axes.bar_label(drawn[name], labels, padding=3, fontsize=8)
         axes.set_xlim(0, 1.1 if percent else 1.1 * axes.get_xlim()[1])

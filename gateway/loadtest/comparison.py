@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import chain, islice, zip_longest
 
 from gateway.loadtest import lab
-from gateway.loadtest.records import Outcome
+from gateway.loadtest.records import NEVER_DUE, Outcome
 from gateway.loadtest.runs import About, Run
 from gateway.loadtest.summary import Engines, Service, Spread, Summary
 from gateway.loadtest.terminal import printable, table_text
@@ -150,7 +150,7 @@ def verdict(comparison: Comparison) -> list[str]:
             return [f"No winner: the runs did not have the same --{flag}."]
     tied = [name for name, summary in others.items() if summary.total.good == total.good]
     if tied:
-        return [f"A tie between {' and '.join([label, *tied])}: {score}."]
+        return [f"A tie between {', '.join([label, *tied[:-1]])} and {tied[-1]}: {score}."]
     rest = ", ".join(f"{summary.total.good:,} for {name}" for name, summary in others.items())
     prices = [*_fewer_answers(best, others), *map(str, _worst_losses(comparison))]
     price = "; ".join(prices) or "no fewer answers, and no group notably worse off"
@@ -250,12 +250,12 @@ def group_table(comparison: Comparison, kind: str) -> Table:
 
 def reasons(comparison: Comparison) -> list[str]:
     """Say for each run why requests went unanswered."""
-    return [
-        f"Unanswered in {label}: "
-        + ", ".join(f"{count:,} {reason}" for reason, count in summary.total.reasons.items())
-        for label, summary in comparison.summaries.items()
-        if summary.total.reasons
-    ]
+    lines = []
+    for label, summary in comparison.summaries.items():
+        counts = [f"{n:,} {why}" for why, n in summary.total.reasons.items() if why != NEVER_DUE]
+        if counts:
+            lines.append(f"Unanswered in {label}: {', '.join(counts)}")
+    return lines
 
 
 def as_text(comparison: Comparison) -> str:

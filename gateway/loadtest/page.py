@@ -146,9 +146,13 @@ def _latency_chart(
     title += " (answers measured)"
     y_label = "% of requests at least this fast"
     marks = {"target": target}
-    return _figure(
-        title, charts.lines(title, curves, unit, y_label, log_x=True, percent=True, x_marks=marks)
-    )
+    chart = charts.lines(title, curves, unit, y_label, log_x=True, percent=True, x_marks=marks)
+    return _figure(title, chart, _lines_height_in(comparison))
+
+
+def _lines_height_in(comparison: Comparison) -> float:
+    """Each run may take a line of the legend."""
+    return 3 + 0.18 * len(comparison.runs)
 
 
 def _group_chart(comparison: Comparison, kind: str) -> str:
@@ -174,11 +178,11 @@ def _engine_charts(comparison: Comparison) -> list[str]:
         if any(value for points in series.values() for _, value in points):
             percent = figure == "kv_usage"
             chart = charts.lines(title, series, "seconds into the run", unit, percent=percent)
-            figures.append(_figure(title, chart))
+            figures.append(_figure(title, chart, _lines_height_in(comparison)))
     return figures
 
 
-def _figure(title: str, chart: charts.Chart, height_in: float = 3.4) -> str:
+def _figure(title: str, chart: charts.Chart, height_in: float) -> str:
     svg = charts.svg(chart, height_in=height_in)
     return f'<figure aria-label="{escape(title)}">{svg}</figure>'
 

@@ -39,7 +39,7 @@ async def test_the_manual_leads_to_a_page_that_names_a_winner_and_fits_a_phone(r
         await page.goto(report.as_uri())
         assert (await page.inner_text(".verdict")).startswith("Best: fcfs")
         assert await page.get_by_role("figure", name="What became of every").is_visible()
-        await page.get_by_text("By prompt length", exact=True).click()
+        await page.get_by_text("By prompt length in tokens").last.click()
         assert await page.evaluate("document.documentElement.scrollWidth") <= 390
     assert fetched == [report.as_uri()]
 

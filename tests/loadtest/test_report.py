@@ -123,6 +123,7 @@ def test_turns_that_never_came_due_are_in_no_count_beside_a_share(monkeypatch):
     played.records.extend(Record(f"x{n}", "a", "default", 100, reason=NEVER_DUE) for n in range(6))
     text = as_text(comparison_of(one=played))
     assert "3 of 4 on target (75%)" in text and re.search(r"a \(3\) +67%", text)
+    assert NEVER_DUE not in text
     tops, lines = [], charts.lines
 
     def note_top(title, curves, *others, **options):
@@ -133,3 +134,11 @@ def test_turns_that_never_came_due_are_in_no_count_beside_a_share(monkeypatch):
     monkeypatch.setattr(charts, "svg", lambda chart, **_: "")
     report_page([comparison_of(one=played)])
     assert tops == [0.75]
+
+
+def test_the_nine_runs_of_a_race_can_be_told_apart():
+    names = list("abcdefghi")
+    svg = charts.svg(charts.bars("title", {"group": dict.fromkeys(names, 1)}, "unit"))
+    assert len(set(re.findall(r'clip-path="[^"]*" style="fill: ([^";]*)', svg))) == len(names)
+    tie = as_text(comparison_of(**dict.fromkeys(names[:3], run({"p": 1}, {}))))
+    assert "A tie between a, b and c: 1 of 1" in tie
