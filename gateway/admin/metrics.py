@@ -19,7 +19,6 @@ from gateway.admin.parts import (
     known_retractions,
     kv_used_tokens,
     longest_wait_s,
-    waiting_for,
 )
 from gateway.admin.recorder import ModelRecord
 from policies.limit import Limit
@@ -120,7 +119,7 @@ class FleetCollector:
             [
                 (
                     [model.name, each],
-                    sum(t.request.service_class is each for t in waiting_for(model)),
+                    sum(t.request.service_class is each for t in model.queue),
                 )
                 for model in models
                 for each in ServiceClass

@@ -1,7 +1,6 @@
 """The parts of a running gateway that the admin port reads."""
 
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from gateway.admin.recorder import Caller, Recorder, caller_of
@@ -12,7 +11,6 @@ from gateway.replicas.watcher import Watcher
 from gateway.settings import Settings
 from policies.model import Model
 from policies.replica import Replica
-from policies.ticket import Ticket
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,18 +55,14 @@ class Parts:
         return [line for file in files if served for line in file.unserved_models(served)]
 
     def waiting_by_caller(self) -> Counter[Caller]:
-        return Counter(caller_of(ticket) for model in self.models for ticket in waiting_for(model))
+        return Counter(caller_of(ticket) for model in self.models for ticket in model.queue)
 
     def running_by_caller(self) -> Counter[Caller]:
         return Counter(caller_of(ticket) for each in self.replicas for ticket in each.running)
 
 
-def waiting_for(model: Model) -> Iterator[Ticket]:
-    return (ticket for lane in model.queue.lanes.values() for ticket in lane.tickets)
-
-
 def longest_wait_s(model: Model, now: float) -> float:
-    return now - min((ticket.arrived_at for ticket in waiting_for(model)), default=now)
+    return now - min((ticket.arrived_at for ticket in model.queue), default=now)
 
 
 def known_retractions(replica: Replica) -> int | None:

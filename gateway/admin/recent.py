@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from operator import sub
 
 from gateway.admin.histogram import quantile
-from gateway.admin.parts import Parts, waiting_for
+from gateway.admin.parts import Parts
 from gateway.admin.recorder import GAP_BOUNDS_S, NO_MODEL, WAIT_BOUNDS_S, ModelRecord, Tally
 from policies.diagnosis.symptoms import Harm, Service
 from policies.lifecycle import Outcome
@@ -147,7 +147,7 @@ class Recent:
 
 
 def sample_model(model: Model, record: ModelRecord) -> ModelSample:
-    waiting = list(waiting_for(model))
+    waiting = list(model.queue)
     # Replicas know what binds now, but not of requests that wait for something else.
     limits = Counter[Limit](each.limit for each in model.serving if each.limit is not Limit.NONE)
     held_by = Counter(each.held_by for each in waiting if each.held_by is not Limit.NONE)

@@ -7,7 +7,7 @@ from itertools import chain
 from operator import sub
 from statistics import fmean
 
-from gateway.admin.parts import Parts, waiting_for
+from gateway.admin.parts import Parts
 from gateway.admin.recent import Recent, sample_model
 from gateway.admin.recorder import GAP_BOUNDS_S, NO_MODEL, caller_of
 from gateway.replicas.watch import State
@@ -74,7 +74,7 @@ def _of_model(
         long_gaps=_share_above(gaps, model.targets.itl_s) > 0.01,
         crawling=_crawling(model),
         outage_shares=ledger.gateways if ledger.degraded else 1,
-        waiting=Counter(caller_of(ticket)[0] for ticket in waiting_for(model)),
+        waiting=Counter(caller_of(ticket)[0] for ticket in model.queue),
         # An interactive request that is caught passing through a batch queue does not count.
         only_batch_waits=classes[ServiceClass.BATCH] > 2 * classes[ServiceClass.INTERACTIVE],
         limit=max(limits, key=limits.__getitem__, default=Limit.NONE),
@@ -86,7 +86,7 @@ def _of_model(
 
 
 def _overdue(model: Model, now: float) -> Iterator[Harm]:
-    for ticket in chain(waiting_for(model), _running(model)):
+    for ticket in chain(model.queue, _running(model)):
         if is_overdue(ticket, now):
             yield Harm(Fate.LATE, delayed_by(ticket, now), caller_of(ticket)[0])
 

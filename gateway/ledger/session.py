@@ -8,7 +8,7 @@ from contextlib import suppress
 import orjson
 
 from gateway.ledger.exchanges import Exchanges
-from gateway.ledger.messages import Link, LinkError
+from gateway.ledger.messages import Link, LinkError, Misconfigured
 from gateway.ledger.shared import SharedLedger
 from gateway.ledger.store import Saved
 
@@ -149,7 +149,10 @@ class Session:
     def _degrade(self) -> None:
         if not self.ledger.degraded:
             self._exchanges.degrade(self._loop.time())
+            stops_the_start = isinstance(self.error, Misconfigured) and not self.started.is_set()
             self.started.set()
+            if stops_the_start:
+                return
             log.warning(
                 "Redis is out of reach (%s). Each limit is divided by the gateways %s, %d.",
                 str(self.error or "").rstrip(".") or "no answer",

@@ -175,9 +175,10 @@ async def test_check_is_told_how_a_running_gateway_differs(settings, own_redis):
             await asyncio.sleep(0.1)
 
 
-async def test_a_cluster_is_refused_by_serve_as_by_check():
+async def test_a_cluster_is_refused_by_serve_as_by_check(caplog):
     with RedisServer("cluster-enabled yes", "cluster-port {spare_port}") as server:
         with pytest.raises(UsageError, match="cluster mode"):
             await probe(server.url, "fleet")
         with pytest.raises(UsageError, match="cluster mode"):
             await spend(Settings(redis_url=server.url), 0)
+    assert "out of reach" not in caplog.text
