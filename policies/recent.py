@@ -6,21 +6,19 @@ from collections.abc import Iterable
 
 GUESSES = 8
 
-_REMEMBERED = 128
-
 
 class Recent:
     """It starts as guesses, and every second sample pushes out the first that is left."""
 
-    __slots__ = ("_crowd", "_guesses", "_latest", "_sum", "_sum_of_squares", "ranked", "seen")
+    __slots__ = ("_crowd", "_guesses", "_latest", "_most", "_sum", "_sum_of_squares", "ranked", "seen")
 
-    def __init__(self, guesses: Iterable[float] = (), crowd: "Recent | None" = None) -> None:
+    def __init__(self, guesses: Iterable[float] = (), crowd: "Recent | None" = None, most: int = 128) -> None:
         self._latest = deque(guesses)
         self.ranked = sorted(self._latest)
         self.seen = 0
         self._guesses = len(self.ranked)
         self._sum, self._sum_of_squares = sum(self.ranked), sum(x * x for x in self.ranked)
-        self._crowd = crowd
+        self._crowd, self._most = crowd, most
 
     @property
     def moments(self) -> tuple[float, float]:
@@ -42,7 +40,7 @@ class Recent:
         oldest = 0.0
         if (self.seen <= 2 * self._guesses and self.seen % 2 == 0) or len(
             self._latest
-        ) == _REMEMBERED:
+        ) == self._most:
             del self.ranked[bisect_left(self.ranked, oldest := self._latest.popleft())]
         self._latest.append(sample)
         insort(self.ranked, sample)

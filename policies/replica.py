@@ -41,6 +41,7 @@ class Replica:
         self._ease = 1.0
         self._has_slot = False
         self._slots = Slots()
+        self._sent = 0  # Since the last reading.
         self._knee: int | None = None
         self._totals: dict[str, int] = {}
         self._other_traffic = OtherTraffic()
@@ -65,7 +66,10 @@ class Replica:
 
     @property
     def longest_tokens(self) -> float:
-        return min(self.info.context_tokens or math.inf, self.info.kv_tokens or math.inf)
+        """An engine that takes a context has room for it, whatever it says of its pool."""
+        info = self.info
+        pool_tokens = info.kv_tokens if info.kv_tokens_is_set or not info.context_tokens else None
+        return min(info.context_tokens or math.inf, pool_tokens or math.inf)
 
     @property
     def limit(self) -> Limit:
@@ -104,16 +108,15 @@ class Replica:
         if (hit_tokens := self._increase("hits", stats.prefix_hit_tokens_total)) is not None:
             self.prefix_index.check(hit_tokens)
             self.pool.shares_prefixes = self.prefix_index.believed and self._totals["hits"] > 0
-        if stats.kv_used_share and stats.running:
-            own = sum(ticket.size.sequences for ticket in self.running)
-            everybody = self._known_sequences + self._other_traffic.sequences
-            # Requests that wait inside the engine hold nothing.
+        if stats.kv_used_share and stats.running and not self._other_traffic.sequences:
+            # Requests that wait inside the engine hold nothing yet.
             counted = stats.running + (stats.waiting or 0)
-            self.pool.note_use(
-                stats.kv_used_share, own / max(1, everybody) * counted / stats.running
-            )
+            self.pool.note_use(stats.kv_used_share, started_share=stats.running / counted)
         # A queue shows a limit on sequences only if ours are in it, and not for want of memory.
+        # Those just sent may only be waiting for their prompts to be read.
         is_ours = self._known_sequences > (stats.running or 0)
+        is_ours &= (stats.waiting or 0) > 1 + self._sent / 4
+        self._sent = 0
         is_telling = is_ours and (stats.kv_used_share or 0) < _FULL_POOL_SHARE
         self._slots.observe(stats.running, stats.waiting if is_telling else 0, now)
         self._set_knee(now)
@@ -128,6 +131,7 @@ class Replica:
 
     def add(self, ticket: Ticket) -> None:
         self.running[ticket] = None
+        self._sent += 1
         self.pool.add(ticket)
         self.prefix_index.send(ticket, self.info.kv_tokens)
         self.take_stock()

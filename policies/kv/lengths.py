@@ -7,6 +7,7 @@ from policies.kv.habits import Habits
 from policies.recent import GUESSES, Recent
 
 _COMMON_TOKENS = (16, 32, 64, 128, 128, 256, 512, 1024)
+_ALIKE_REMEMBERED = 64  # Each size sees few answers, and must still follow a change in traffic.
 _WHOLE_LIMIT = Recent([1.0])
 
 
@@ -36,7 +37,7 @@ class AnswerLengths:
             common = [min(1.0, tokens / max(1, limit)) for tokens in _COMMON_TOKENS]
             shares = habits.start(subject, common if hopeful else [1.0] * GUESSES)
         if (alike := habits.get(key := (subject, size_class(prompt_tokens)))) is None:
-            alike = habits[key] = Recent()
+            alike = habits[key] = Recent(most=_ALIKE_REMEMBERED)
         self._all, self._alike = shares, alike
 
     @property

@@ -65,11 +65,12 @@ class KvPool:
         if retractions:
             self._caution += (1 - self._caution) / 2
 
-    def note_use(self, used_share: float, own_share: float) -> None:
-        """Take the engine's reading, of which so much is put down to this gateway's requests."""
+    def note_use(self, used_share: float, started_share: float) -> None:
+        """Take the engine's reading. Other gateways' requests hold no more than their forecast."""
         if pool := self.reported_tokens:
             least, most = held_kv_tokens(self._claimed, self.block_tokens)
-            self._scale.observe(used_share * own_share, least / pool, most / pool)
+            most += self._counters.held(self.counter) - self._claimed_tokens - self._correction_tokens
+            self._scale.observe(used_share, least / pool, max(least, most * started_share) / pool)
 
     def reforecast(self, now: float, always: bool = False) -> None:
         """The peak takes a sort, so between readings it is skipped while there is room to spare."""

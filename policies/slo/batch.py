@@ -204,7 +204,7 @@ class Batch:
         """Bring the picture up to date, and say whether that took a survey."""
         meter = self.meter
         meter.advance(now)
-        is_stale = not self.is_known or meter.steps - self._surveyed_step >= tuning.SAMPLE_STEPS
+        is_stale = not self.is_known or (meter.steps - self._surveyed_step) * meter.tokens_per_step >= tuning.SAMPLE_STEPS
         if is_due := is_stale and now - self._surveyed_at > tuning.SHORTEST_SURVEY_S:
             self.survey(now)
         return is_due

@@ -37,6 +37,8 @@ class Plea(NamedTuple):
         if self.load < tuning.CALM_LOAD:  # Nobody is given up for another's sake.
             return math.inf if self.is_late or is_last_moment else tuning.FREE_HARM
         if self.is_late:
-            return (tuning.LATE_HARM - self.displaced(fullness)) / max(1e-9, 1 - self.waited)
+            # Its allowance grows without bound as its maximum age nears.
+            spare = tuning.LATE_HARM - self.displaced(fullness)
+            return spare / max(1e-9, 1 - self.waited) ** 2 if fullness <= 1 else FORBIDDEN
         worth = tuning.OWED_WORTH if self.is_owed else 1 - self.displaced(fullness)
         return worth if is_last_moment else min(worth, tuning.FREE_HARM)

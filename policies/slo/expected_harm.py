@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from operator import itemgetter
 
 from policies.claims import Counters
+from policies.lifecycle import Outcome
 from policies.limit import Limit
 from policies.model import Model
 from policies.placement import Offer
@@ -39,7 +40,7 @@ class ExpectedHarm(Slo):
         self._counters = counters
         self._cases: dict[Ticket, _Case] = {}
         self._loads: dict[Model, Load] = {}
-        self._batches: dict[Replica, Batch] = {}
+        self.batches: dict[Replica, Batch] = {}
         self._peers: dict[Replica, Peers] = {}
         self._by_counter: dict[str, Replica] = {}
 
@@ -74,7 +75,7 @@ class ExpectedHarm(Slo):
         if not is_batch:
             load.prices.note(ticket.request.principal, shape, now)
             load.new_arrivals += 1
-        load.weigh(self._batches, now)
+        load.weigh(self.batches, now)
 
     def standing(self, ticket: Ticket, model: Model, now: float) -> tuple[Tier, int]:
         if not model.by_goodput or (case := self._cases.get(ticket)) is None:
@@ -102,7 +103,7 @@ class ExpectedHarm(Slo):
         return min(wait_s, (ticket.targets.itl_s or math.inf) / 10)
 
     def is_hopeless(self, ticket: Ticket, now: float) -> bool:
-        if (case := self._cases.get(ticket)) is None or now < case.late_at or case.load.share <= 1:
+        if (case := self._cases.get(ticket)) is None or now < case.late_at or not case.load.is_shedding:
             return False
         plea, past_share = _plea(ticket, case, now), case.load.prices.past_share
         if plea.is_owed or plea.is_batch:
@@ -134,11 +135,11 @@ class ExpectedHarm(Slo):
                 peers.tell(now)
 
     def first_token(self, ticket: Ticket, replica: Replica, now: float) -> None:
-        if (batch := self._batches.get(replica)) and ticket in batch.streams:
+        if (batch := self.batches.get(replica)) and ticket in batch.streams:
             batch.first_token(ticket, self._cases[ticket].shape.ttft_s, now)
 
     def stop(self, ticket: Ticket, replica: Replica, output_tokens: int | None, now: float) -> None:
-        if (batch := self._batches.get(replica)) and ticket in batch.streams:
+        if (batch := self.batches.get(replica)) and ticket in batch.streams:
             batch.end(ticket, output_tokens, now)
             if peers := self._peers.get(replica):
                 peers.tell(now)
@@ -146,6 +147,7 @@ class ExpectedHarm(Slo):
     def finish(self, ticket: Ticket) -> None:
         if (case := self._cases.pop(ticket, None)) and not (case.is_batch or case.has_started):
             case.load.floor.count(ticket.size.prompt_tokens, case.is_owed, answered=False)
+            case.load.is_shedding |= ticket.outcome is Outcome.REFUSED and case.load.share > 1
 
     def observe(self, replica: Replica, models: Iterable[Model], now: float) -> None:
         batch = self._batch(replica)
@@ -154,25 +156,25 @@ class ExpectedHarm(Slo):
             peers.tell(now)
         for model in models:
             if load := self._loads.get(model):
-                load.weigh(self._batches, now)
+                load.weigh(self.batches, now)
 
     def counters_changed(self, counters: Iterable[str] | None, now: float) -> None:
         names = self._by_counter if counters is None else counters
         for replica in {self._by_counter[name]: None for name in names if name in self._by_counter}:
             peers = self._peers[replica]
-            peers.hear(replica.in_flight - len(replica.running), now)
-            if self._batches[replica].refresh(now):
+            has_prompt = peers.hear(replica.in_flight - len(replica.running), now)
+            if self.batches[replica].refresh(now) or has_prompt:
                 peers.tell(now)
 
     def remove(self, replica: Replica) -> None:
-        self._batches.pop(replica, None)
+        self.batches.pop(replica, None)
         if peers := self._peers.pop(replica, None):
             self._counters.release(peers.counters[0])
             self._by_counter = {k: v for k, v in self._by_counter.items() if v is not replica}
 
     def _batch(self, replica: Replica) -> Batch:
-        if (batch := self._batches.get(replica)) is None:
-            batch = self._batches[replica] = Batch()
+        if (batch := self.batches.get(replica)) is None:
+            batch = self.batches[replica] = Batch()
             if self._counters.is_shared:
                 peers = self._peers[replica] = Peers(replica.name, self._counters, batch)
                 self._by_counter |= dict.fromkeys([*peers.counters, replica.slot_counter], replica)

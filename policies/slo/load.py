@@ -22,6 +22,7 @@ class Load:
         self.prices = Prices()
         self.floor = Floor()
         self.share = 0.0  # Of the capacity. Batch requests do not count.
+        self.is_shedding = False  # An overload has lasted until a request waited in vain.
         self.fastest: tuple[Replica, Batch] | None = None  # Work is in seconds of this one.
         self._model, self._counters = model, counters
         self._weighed_at = -math.inf
@@ -56,6 +57,7 @@ class Load:
         total = self._counters.held(counter)
         capacity = len(serving) * fmean(speeds)
         self.share = total / 1000 / capacity
+        self.is_shedding &= self.share > 1
         self._model.replicas_needed = total / 1000
         # Each gateway takes the part of the capacity that its part of the demand is.
         self.prices.set(tuning.PRICED_FROM * capacity * (1000 * asked + 1) / (total + 1))

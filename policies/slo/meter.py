@@ -45,7 +45,8 @@ class Meter:
         self.margin_s = 0.0  # What it seldom takes beyond that.
         self._delays_s = Recent([0.0] * 4)
         self._life_sampled_at = 0.0
-        self._tokens_per_step = deque([1.0], maxlen=5)
+        self._tokens_per_step = deque[float](maxlen=5)
+        self._sampled_s = 0.0  # A step of the last sample, with its part of the prompts.
         self._at = self._sequence_s = self._held_token_s = 0.0
         self._prompts = self._stream_samples = 0
         self._prefill_tokens = self._attention_pairs = 0.0
@@ -108,7 +109,8 @@ class Meter:
             ],
             default=(0.0, 0.0),
         )
-        if steps >= tuning.SAMPLE_STEPS / 2:
+        if steps >= 2 and steps * self.tokens_per_step >= tuning.SAMPLE_STEPS / 2:
+            self._sampled_s = took_s / steps
             self._learn(self._opened, steps, took_s, round_trips=0)
             # The count of steps so far was the costs' guess.
             unshown_s = self._at - self._opened.at - took_s
@@ -130,20 +132,27 @@ class Meter:
                 self._references = {}  # Nobody knows how much of the prompt was read.
             return
         self._count(self.prefills.read_through(ticket, self._at))
-        if start.stream_samples == self._stream_samples:
-            if (
-                self._at > self._life_sampled_at + tuning.SHORTEST_SURVEY_S
-                or self.costs.samples < 100
-            ):
-                self._life_sampled_at = self._at
-                self._learn(
-                    start, tokens / self.tokens_per_step, self._at - start.at, round_trips=1
-                )
-        elif start.stream_samples and (steps := self.steps - first_step) >= tuning.SAMPLE_STEPS:
-            self._tokens_per_step.append((tokens - 1) / steps)
-            seen = median_low(self._tokens_per_step)
-            self.tokens_per_step = seen if seen > 1.25 else 1.0
-            self._set_token_costs()
+        run_s = self._at - start.at
+        if start.stream_samples < self._stream_samples and ticket.events > ticket.size.sequences:
+            counted = self.steps - first_step if start.stream_samples else run_s / self._sampled_s
+            shown = ticket.events / ticket.size.sequences - 1  # Exact, unless some were held back.
+            if counted >= 2:
+                self._calibrate((tokens - 1) / (shown if 1.5 * shown > counted else counted))
+        elif start.stream_samples == self._stream_samples and self._is_life_telling(ticket, tokens):
+            self._life_sampled_at = self._at
+            self._learn(start, tokens / self.tokens_per_step, run_s, round_trips=1)
+
+    def _is_life_telling(self, ticket: Ticket, tokens: float) -> bool:
+        """Not where its events may be several tokens each, and not very often once costs are known."""
+        is_plain = ticket.events <= ticket.size.sequences or 2 * ticket.events > tokens
+        is_due = self._at > self._life_sampled_at + tuning.SHORTEST_SURVEY_S
+        return is_plain and (is_due or self.costs.samples < 100)
+
+    def _calibrate(self, tokens_per_step: float) -> None:
+        self._tokens_per_step.append(tokens_per_step)
+        seen = median_low(self._tokens_per_step)
+        self.tokens_per_step = seen if seen > 1.25 else 1.0
+        self._set_token_costs()
 
     def _grace_s(self, step_s: float) -> float:
         if not self.costs.samples:

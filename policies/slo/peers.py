@@ -48,7 +48,8 @@ class Peers:
             if not any(figures):
                 self._ledger.release(lease)
 
-    def hear(self, sequences: int, now: float) -> None:
+    def hear(self, sequences: int, now: float) -> bool:
+        """Take in the others' figures, and say whether they have sent a prompt."""
         heard = [
             self._ledger.held(name) - own
             for name, own in zip(self.counters, self._told, strict=True)
@@ -62,3 +63,4 @@ class Peers:
         before, self._batch.others = self._batch.others, (sequences, heard[1], heard[2] / _MICRO)
         meter.sequences += sequences - before[0]
         meter.held_tokens += heard[1] - before[1]
+        return tokens > 0
