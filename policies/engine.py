@@ -13,6 +13,7 @@ class ReplicaInfo:
     knee: int | None = None  # The configured knee, else the engine's own slot count.
     kv_tokens: int | None = None
     kv_tokens_is_set: bool = False  # By the operator.
+    reserves_output: bool = False  # It admits a prompt only if its own guess of the output fits.
     block_tokens: int = 1
     context_tokens: int | None = None
     kv_spare_share: float = 0.0  # Left unplanned, where a full pool fails requests outright.

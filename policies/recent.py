@@ -8,11 +8,22 @@ GUESSES = 8
 
 
 class Recent:
-    """It starts as guesses, and every second sample pushes out the first that is left."""
+    """It starts as guesses, and each sample pushes out the first that is left."""
 
-    __slots__ = ("_crowd", "_guesses", "_latest", "_most", "_sum", "_sum_of_squares", "ranked", "seen")
+    __slots__ = (
+        "_crowd",
+        "_guesses",
+        "_latest",
+        "_most",
+        "_sum",
+        "_sum_of_squares",
+        "ranked",
+        "seen",
+    )
 
-    def __init__(self, guesses: Iterable[float] = (), crowd: "Recent | None" = None, most: int = 128) -> None:
+    def __init__(
+        self, guesses: Iterable[float] = (), crowd: "Recent | None" = None, most: int = 128
+    ) -> None:
         self._latest = deque(guesses)
         self.ranked = sorted(self._latest)
         self.seen = 0
@@ -38,9 +49,7 @@ class Recent:
             self._crowd.add(sample)
         self.seen += 1
         oldest = 0.0
-        if (self.seen <= 2 * self._guesses and self.seen % 2 == 0) or len(
-            self._latest
-        ) == self._most:
+        if self.seen <= self._guesses or len(self._latest) == self._most:
             del self.ranked[bisect_left(self.ranked, oldest := self._latest.popleft())]
         self._latest.append(sample)
         insort(self.ranked, sample)

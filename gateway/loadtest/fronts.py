@@ -105,6 +105,7 @@ class Gateways:
             knee=knee,
             kv_tokens=None if self.plain_cap else kv_tokens or replica.profile.pool_tokens,
             kv_tokens_is_set=kv_tokens is not None,
+            reserves_output=replica.profile.scheduler == "sglang",
             block_tokens=replica.profile.block_tokens,
             context_tokens=replica.profile.longest_tokens,
         )

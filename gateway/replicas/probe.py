@@ -84,6 +84,7 @@ class Probe:
             knee=self._knee or size.slots,
             kv_tokens=self._kv_tokens or size.kv_tokens,
             kv_tokens_is_set=self._kv_tokens is not None,
+            reserves_output=self.found.engine.reserves_output,
             block_tokens=size.block_tokens,
             context_tokens=size.context_tokens,
             kv_spare_share=0 if self._kv_tokens else size.kv_spare_share,

@@ -69,7 +69,9 @@ class KvPool:
         """Take the engine's reading. Other gateways' requests hold no more than their forecast."""
         if pool := self.reported_tokens:
             least, most = held_kv_tokens(self._claimed, self.block_tokens)
-            most += self._counters.held(self.counter) - self._claimed_tokens - self._correction_tokens
+            most += (
+                self._counters.held(self.counter) - self._claimed_tokens - self._correction_tokens
+            )
             self._scale.observe(used_share, least / pool, max(least, most * started_share) / pool)
 
     def reforecast(self, now: float, always: bool = False) -> None:

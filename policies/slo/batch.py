@@ -12,9 +12,11 @@ from dataclasses import dataclass
 
 from policies.kv.lengths import AnswerLengths
 from policies.principal import ServiceClass
+from policies.replica import Replica
 from policies.slo import tuning
 from policies.slo.meter import Mark, Meter
 from policies.slo.prefills import Prefill
+from policies.slo.reserve import output_left, reserved_tokens
 from policies.slo.shape import Shape
 from policies.ticket import Ticket
 
@@ -52,7 +54,9 @@ class Stream:
 
 
 class Batch:
-    def __init__(self) -> None:
+    def __init__(self, replica: Replica) -> None:
+        self._replica = replica
+        self._output_left = self._idle_step = 0.0
         self.meter = Meter()
         self.streams: dict[Ticket, Stream] = {}
         self.load_s = 0.0  # This gateway's part, as is the next.
@@ -76,6 +80,19 @@ class Batch:
     def pool_tokens(self) -> float:
         """Return the KV tokens in use, where a prefix that was cached is taken to be shared."""
         return self.meter.held_tokens - self._cached_tokens
+
+    def usable_tokens(self, newcomer: Ticket | None = None) -> float:
+        """Return the pool, less what the engine would set aside on taking one more request."""
+        pool_tokens = self._replica.pool.tokens or math.inf
+        if not (self._replica.info.reserves_output and self.streams):
+            return pool_tokens
+        meter = self.meter
+        # Other gateways' requests, and an unknown newcomer, are taken to be like those here.
+        each_left = self._output_left / (meter.sequences - self.others[0])
+        busy_steps = (meter.steps - self._idle_step) * meter.tokens_per_step
+        reserved = reserved_tokens(each_left * meter.sequences, busy_steps)
+        reserved += output_left(newcomer, 0) if newcomer else each_left
+        return max(pool_tokens / 10, pool_tokens - reserved)
 
     def cold_room(self, ttft_s: float, now: float) -> float:
         """Unstreamed answers teach nothing until one ends, so the first few grow with time."""
@@ -168,6 +185,9 @@ class Batch:
         self._reckon(stream, 1.0)
         meter.prefills.unread.append(Prefill(ticket, new_tokens, cached_tokens, prefill_s, now))
         self._tightest_tpot_s = min(self._tightest_tpot_s, tpot_s)
+        if not meter.sequences:
+            self._idle_step = meter.steps
+        self._output_left += output_left(ticket, 0)
         self._cached_tokens += cached_tokens
         self.load_s += stream.load_s
         self.held_tokens += ticket.size.prompt_tokens
@@ -192,6 +212,7 @@ class Batch:
         held_tokens = (
             ticket.size.prompt_tokens + (max(1.0, stream.generated) - 1) * ticket.size.sequences
         )
+        self._output_left -= output_left(ticket, stream.generated)
         self._cached_tokens -= ticket.expected_cached_tokens
         self.load_s -= stream.load_s
         self.held_tokens -= held_tokens
@@ -204,7 +225,10 @@ class Batch:
         """Bring the picture up to date, and say whether that took a survey."""
         meter = self.meter
         meter.advance(now)
-        is_stale = not self.is_known or (meter.steps - self._surveyed_step) * meter.tokens_per_step >= tuning.SAMPLE_STEPS
+        is_stale = (
+            not self.is_known
+            or (meter.steps - self._surveyed_step) * meter.tokens_per_step >= tuning.SAMPLE_STEPS
+        )
         if is_due := is_stale and now - self._surveyed_at > tuning.SHORTEST_SURVEY_S:
             self.survey(now)
         return is_due
@@ -233,6 +257,8 @@ class Batch:
             load_s += stream.load_s
             if stream.tpot_s < tightest_s:
                 tightest_s = stream.tpot_s
+        if self._replica.info.reserves_output:
+            self._output_left = sum([output_left(k, v.generated) for k, v in self.streams.items()])
         self.held_tokens, self.load_s, self._tightest_tpot_s = held_tokens, load_s, tightest_s
         meter.sequences, meter.held_tokens = (
             sequences + self.others[0],

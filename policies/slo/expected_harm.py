@@ -103,7 +103,11 @@ class ExpectedHarm(Slo):
         return min(wait_s, (ticket.targets.itl_s or math.inf) / 10)
 
     def is_hopeless(self, ticket: Ticket, now: float) -> bool:
-        if (case := self._cases.get(ticket)) is None or now < case.late_at or not case.load.is_shedding:
+        if (
+            (case := self._cases.get(ticket)) is None
+            or now < case.late_at
+            or not case.load.is_shedding
+        ):
             return False
         plea, past_share = _plea(ticket, case, now), case.load.prices.past_share
         if plea.is_owed or plea.is_batch:
@@ -174,7 +178,7 @@ class ExpectedHarm(Slo):
 
     def _batch(self, replica: Replica) -> Batch:
         if (batch := self.batches.get(replica)) is None:
-            batch = self.batches[replica] = Batch()
+            batch = self.batches[replica] = Batch(replica)
             if self._counters.is_shared:
                 peers = self._peers[replica] = Peers(replica.name, self._counters, batch)
                 self._by_counter |= dict.fromkeys([*peers.counters, replica.slot_counter], replica)
@@ -202,6 +206,10 @@ class ExpectedHarm(Slo):
             return float(not keeps_pace or spare_s < 0), Limit.NONE
         if not keeps_pace:
             return 0.0, Limit.TIME_PER_TOKEN
+        usable_tokens = batch.usable_tokens(ticket)
+        new_tokens = ticket.size.prompt_tokens - offer.cached_tokens
+        if replica.info.reserves_output and batch.pool_tokens + new_tokens > usable_tokens:
+            return 0.0, Limit.KV_POOL
         itl_s = ticket.targets.itl_s
         if itl_s and plea.waited < 0.5 and batch.would_pass_gap(prefill_s, itl_s, now):
             return 0.0, Limit.PACING
@@ -216,7 +224,7 @@ class ExpectedHarm(Slo):
 
         fullness = max(
             batch.fullness(shape.tpot_s),
-            batch.pool_tokens / (replica.pool.tokens or math.inf),
+            batch.pool_tokens / usable_tokens,
             replica.in_flight / (replica.slots or math.inf),
         )
         if (most := plea.most_harm(fullness, spare_s <= moment_s)) < 0:

@@ -46,8 +46,7 @@ class Load:
         asked = self.prices.measure(self.work_s, now)
         # Answers still running have yet to teach their length, but they show in the pools.
         held = sum(
-            batch.interactive_tokens() / (each.pool.tokens or math.inf)
-            for each, batch in known.items()
+            batch.interactive_tokens() / batch.usable_tokens() for each, batch in known.items()
         )
         own = round(
             1000 * max(asked, held / tuning.PRICED_FROM / max(0.5, self.floor.answered_share))
@@ -79,6 +78,4 @@ class Load:
 
 
 def _work(shape: Shape, replica: Replica, batch: Batch) -> tuple[float, float]:
-    return shape.work(
-        batch.meter.token_costs, replica.pool.tokens or math.inf, replica.slots or math.inf
-    )
+    return shape.work(batch.meter.token_costs, batch.usable_tokens(), replica.slots or math.inf)

@@ -123,11 +123,11 @@ def test_an_idle_replica_delays_nobody_whatever_was_learned():
 
 def test_a_learned_limit_on_sequences_falls_and_rises():
     slots, counts = Slots(), []
-    for now, limit in enumerate([64] * 5 + [16] * 5 + [1000] * 30):
+    for now, limit in enumerate([64] * 5 + [16] * 65 + [1000] * 30):
         running = min(limit, slots.count or 100)
         slots.observe(running, 100 - running if running == limit else 0, now)
         counts.append(slots.count)
-    assert [counts[4], counts[9], counts[-1]] == [64, 16, None]
+    assert [counts[4], counts[69], counts[-1]] == [64, 16, None]
 
 
 @pytest.mark.parametrize("front", [Gateways(), LEARNING], ids=["defaults", "targets"])
@@ -136,7 +136,9 @@ def test_the_pool_of_a_sliding_window_model_is_learned_from_its_use(front, promp
     profile = replace(L4, pool_tokens=16_000, window_tokens=512, window_layers=5)
     traffic = Traffic(Lengths(prompt_tokens, 0.1), Lengths(200, 0.3), max_tokens=4096)
     requests = chats(4 if prompt_tokens == 200 else 0.4, 150, traffic)
-    ours, alone = (replay(requests, [profile], each, count_gaps=False) for each in (front, NoGateway()))
+    ours, alone = (
+        replay(requests, [profile], each, count_gaps=False) for each in (front, NoGateway())
+    )
     later = [sample for sample in ours.samples if 40 < sample.at_s < 150]
     assert later[-1].retractions - later[0].retractions <= alone.samples[-1].retractions / 10
     assert fmean(sample.waiting for sample in later) < 0.5

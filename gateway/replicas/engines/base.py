@@ -35,6 +35,7 @@ class Engine:
     heartbeat_path: str | None = None  # Answers after any step, and runs one if idle.
     metrics_flag: str | None = None
     sizing_is_costly = False
+    reserves_output = False
     unstreamed_hangup_lag_s = 0.0  # Until it notices that such a caller has left.
     slowest_prefill_tokens_per_s = 500.0
     is_busy_inside_200 = False  # With a full queue it begins a stream, then sends an error.

@@ -23,6 +23,7 @@ class Sglang(Engine):
     unstreamed_hangup_lag_s = 4.0
     is_busy_inside_200 = True
     metrics_flag = "--enable-metrics"
+    reserves_output = True
     sizing_is_costly = True  # The scheduler answers it, between two steps.
 
     def model_names(self, card: Card) -> list[str]:

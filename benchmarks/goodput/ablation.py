@@ -1,0 +1,85 @@
+"""Turns off each rule of SLO admission in turn, on the scoreboard's traffic that it is meant for."""
+
+import argparse
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+from statistics import fmean
+from unittest.mock import patch
+
+from gateway.loadtest.rivals.race import with_targets
+from gateway.loadtest.scoreboard.figures import Figures, figures_of
+from gateway.loadtest.scoreboard.rows import ROWS
+from policies.principal import Principal
+from policies.slo import tuning
+
+TUNING_SEEDS = (101, 102, 103)
+FIGURES: dict[str, Callable[[Figures], float]] = {
+    "on target": lambda figures: figures.share,
+    "worst tenth on target": lambda figures: figures.worst_tenth.share,
+    "worst tenth answered": lambda figures: min(t.answered / t.due for t in figures.tenths),
+}
+
+
+@dataclass(frozen=True)
+class Rule:
+    constant: str
+    off: float
+    row: str
+    rate: float
+    figure: str = "on target"
+    flood_rate: float = 0  # Of another principal, whose own requests are not judged.
+
+
+RULES = [
+    Rule("FREE_HARM", math.inf, "chat-l4", 1.5),
+    Rule("FUTURE_PREFILL", 0, "equal", 2.4),
+    Rule("MARGIN_STEPS", 0, "equal", 2.4),
+    Rule("FIRST_TOKEN_SETPOINT", 1, "equal", 2.4),
+    Rule("DELAY_QUANTILE", 0.5, "equal", 2.4),
+    Rule("LATE_HARM", math.inf, "chat-l4", 1.5),
+    Rule("PRICED_FROM", math.inf, "chat-l4", 1.5),
+    Rule("FLOOR", 0, "chat-l4", 3, "worst tenth answered"),
+    Rule("OWED_WORTH", 1, "chat-l4", 3),
+    Rule("CALM_LOAD", 0, "chat-l4", 0.5, "worst tenth on target"),
+    Rule("KEPT_ROOM", 0, "chat-l4", 0.7, flood_rate=1.5),
+    Rule("YIELDING_WORTH", 1, "chat-l4", 0.7, flood_rate=1.5),
+    Rule("PLACEMENT", 0, "chat-l4", 1.5),
+]
+
+
+def play(data: Path, row: str, rate: float, flood_rate: float, seed: int) -> Figures:
+    case = ROWS[row].case(data, rate, seed)
+    flood = [
+        replace(each, id=f"flood{each.id}", principal="flood")
+        for each in (ROWS[row].case(data, flood_rate, -seed).requests if flood_rate else ())
+        if each.offset_s < case.window_s
+    ]
+    front = replace(with_targets(case.terms.targets), principals={"flood": Principal("flood")})
+    run = replace(case, requests=[*case.requests, *flood]).play(front)
+    return figures_of(case, replace(run, records=run.records[: len(case.requests)]))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="the directory with the public traces")
+    parser.add_argument("constants", nargs="*", help="only these")
+    options, play_with_all = parser.parse_args(), cache(play)
+    print("| Constant | Off | Traffic | Figure, % | With | Without |\n|---|---|---|---|---|---|")
+    for rule in RULES:
+        if options.constants and rule.constant not in options.constants:
+            continue
+        cell = options.data, rule.row, rule.rate, rule.flood_rate
+        on = [play_with_all(*cell, seed) for seed in TUNING_SEEDS]
+        with patch.object(tuning, rule.constant, rule.off):
+            off = [play(*cell, seed) for seed in TUNING_SEEDS]
+        traffic = f"{rule.row} at {rule.rate:g}/s" + ", beside a flood" * bool(rule.flood_rate)
+        means = [f"{100 * fmean(map(FIGURES[rule.figure], runs)):.1f}" for runs in (on, off)]
+        cells = [f"`{rule.constant}`", f"{rule.off:g}", traffic, rule.figure, *means]
+        print(f"| {' | '.join(cells)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
