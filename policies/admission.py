@@ -57,7 +57,7 @@ class Admission:
             if not self.is_learning and (model.by_goodput or any(ticket.targets)):
                 self.is_learning, self.dispatcher.slo = True, ExpectedHarm(self._counters)
             self.dispatcher.slo.arrive(ticket, model, now)
-            ticket.tier, ticket.cost = self.dispatcher.slo.standing(ticket, model, now)
+            ticket.tier, ticket.cost = self.dispatcher.slo.place(ticket, model, now)
         if not self.scheduler.size and self.dispatcher.dispatch(ticket, model, now):
             ticket.move(State.DISPATCHED)
         else:
@@ -82,7 +82,7 @@ class Admission:
         if not serving:
             ticket.tried = ()  # It waits for whichever comes back.
         elif has_failed and not eligible(ticket, serving):
-            raise Refused(Reason.NO_REPLICA, "No replica could be reached.", NO_REPLICA_RETRY_S)
+            raise Refused(Reason.NO_REPLICA, "No replica took the request.", NO_REPLICA_RETRY_S)
         self.scheduler.enter(ticket)
 
     def progress(self, ticket: Ticket, events: int, now: float) -> None:
@@ -130,7 +130,7 @@ class Admission:
     def configure_models(self, models: Mapping[str, ModelConfig], now: float) -> None:
         for model in self.fleet.configure(models):
             for ticket in list(model.queue):
-                model.queue.move(ticket, *self.dispatcher.slo.standing(ticket, model, now))
+                model.queue.move(ticket, *self.dispatcher.slo.place(ticket, model, now))
 
     def update(self, name: str, info: ReplicaInfo, now: float, ease_in: bool = False) -> None:
         self.fleet.update(name, info, now, ease_in)
@@ -154,7 +154,7 @@ class Admission:
             replica.take_stock()
         self.dispatcher.slo.counters_changed(counters, now)
         for counter in [None] if counters is None else counters:
-            self.scheduler.resume(counter)
+            self.scheduler.own_limits.resume(counter)
 
     def refuse_all(self, now: float) -> None:
         for model in self.scheduler.waiting_models:
@@ -187,4 +187,4 @@ class Admission:
         self.dispatcher.release(ticket, output_tokens, now)
         if self.scheduler.size:
             for counter in budgets.running_counters(ticket.request.principal):
-                self.scheduler.resume(counter)
+                self.scheduler.own_limits.resume(counter)

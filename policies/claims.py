@@ -49,8 +49,8 @@ class Denial:
 class Counters(Protocol):
     """The fleet's counters as this gateway last knew them. No method waits or does I/O."""
 
-    is_shared: bool
-    """Whether there may be other gateways."""
+    gateways: int
+    """How many share the counters, as last known."""
 
     epoch_s: float
     """Add this to `now` for a time that means the same on every gateway."""

@@ -7,15 +7,15 @@ from contextlib import suppress
 from operator import attrgetter
 
 from policies import budgets
-from policies.claims import Counters, Hold
+from policies.claims import Counters
 from policies.config import Config
 from policies.dispatch import Dispatcher
 from policies.fleet import Fleet
 from policies.lifecycle import State
 from policies.limit import Limit
 from policies.model import Model
+from policies.own_limits import OwnLimits
 from policies.placement import eligible
-from policies.principal import ServiceClass
 from policies.queue import Lane
 from policies.refusal import Reason, Refused
 from policies.replica import Replica
@@ -44,7 +44,7 @@ class Scheduler:
         self._fleet = fleet
         self._counters = counters
         self.waiting_models: dict[Model, None] = {}  # Pruned by `fill`.
-        self._held_lanes: dict[str, dict[Lane, Model]] = {}
+        self.own_limits = OwnLimits(counters, dispatcher.rank)
 
     def enter(self, ticket: Ticket) -> None:
         model = self._fleet.model_of(ticket)
@@ -81,15 +81,13 @@ class Scheduler:
         """Look at a waiting request for its own sake, whoever is ahead of it."""
         model = self._fleet.model_of(ticket)
         self._reorder(ticket, model, now)
-        if self._own_limit(ticket, now):
+        if self.own_limits.limit_on(ticket, now):
             ticket.held_by = Limit.PRINCIPAL
         elif self._may_overtake(ticket, model) and self._dispatch(ticket, model, now):
             return
         else:
             ticket.held_by = model.held_by if model.serving else Limit.NO_REPLICA
-        if (
-            ticket.request.service_class is ServiceClass.BATCH
-        ):  # A backlog that moves is being served.
+        if ticket.request.is_batch:  # A backlog that moves is being served.
             moved_at = model.queue.lane_of(ticket).moved_at
             ticket.deadline = max(ticket.deadline, moved_at + self._config.batch_max_age_s)
         if now >= ticket.deadline:
@@ -103,20 +101,12 @@ class Scheduler:
         """Hand back the requests for an unknown model that a replica's word now settles."""
         unknown = self._fleet.unknown_model
         for ticket in sorted(unknown.queue, key=attrgetter("number")):
+            request = ticket.request
             with suppress(Refused):
-                if (
-                    self._fleet.model_for(ticket.request.demand.model, ticket.request.principal)
-                    is unknown
-                ):
+                if self._fleet.model_for(request.demand.model, request.principal) is unknown:
                     continue
             self.leave(ticket, State.ARRIVING)
             self.decided.append(ticket)
-
-    def resume(self, counter: str | None) -> None:
-        """Give their turns back to the lanes that this counter held, or that any did."""
-        for held_by in list(self._held_lanes) if counter is None else [counter]:
-            for lane, model in self._held_lanes.pop(held_by, {}).items():
-                model.queue.resume(lane)
 
     def decide(self, now: float) -> list[Ticket]:
         """Return the tickets whose wait is over, each with a replica or a refusal."""
@@ -127,6 +117,7 @@ class Scheduler:
     def fill(self, now: float) -> None:
         """Dispatch requests until none fits. Models that share a replica take turns by age."""
         self.wake_at = math.inf
+        self.own_limits.resume_if_refilled(now)
         models = list(self.waiting_models)
         kept: set[Replica] = set()  # For an earlier request of another model.
         passed: list[tuple[Model, Lane]] = []
@@ -154,9 +145,13 @@ class Scheduler:
         for model, lane in passed:
             model.queue.resume(lane)
         for model in models:
-            self._counters.post(model.turn_counter, None)
+            is_held_back = any(each is model for each, _ in passed)
+            self._counters.post(model.turn_counter, math.inf if is_held_back else None)
             if not model.queue:
                 del self.waiting_models[model]
+        if not self.size:
+            self.own_limits.resume(None)
+        self.own_limits.post_turns()
 
     def _heads(self, models: list[Model], now: float) -> list[tuple[Ticket, Model]]:
         """Return each model's next request, the earliest last."""
@@ -169,7 +164,7 @@ class Scheduler:
             ticket.size = resized(ticket.size)
             if self._reorder(ticket, model, now):
                 continue
-            if (hold := self._own_limit(ticket, now)) is None:
+            if (counter := self.own_limits.limit_on(ticket, now)) is None:
                 return ticket
             ticket.held_by = Limit.PRINCIPAL
             if refusal := budgets.overdraft(ticket, self._counters, now):
@@ -177,8 +172,7 @@ class Scheduler:
                 ticket.refusal = refusal
                 self.decided.append(ticket)
                 continue
-            model.queue.hold(lane)
-            self._held_lanes.setdefault(hold.counter, {})[lane] = model
+            self.own_limits.hold(counter, lane, model.queue)
         return None
 
     def _dispatch(
@@ -192,7 +186,7 @@ class Scheduler:
 
     def _reorder(self, ticket: Ticket, model: Model, now: float) -> bool:
         """Move a waiting ticket to where it now belongs, and say whether it moved."""
-        standing = self._dispatcher.slo.standing(ticket, model, now)
+        standing = self._dispatcher.slo.place(ticket, model, now)
         if moved := standing != (ticket.tier, ticket.cost):
             model.queue.move(ticket, *standing)
         return moved
@@ -202,12 +196,6 @@ class Scheduler:
             return False
         lane = model.queue.next_lane()
         return lane is None or lane.tickets[0].tier is not Tier.FIRST
-
-    def _own_limit(self, ticket: Ticket, now: float) -> Hold | None:
-        for hold in budgets.running_holds(ticket, self._counters, now):
-            if hold.amount > self._counters.room(hold.counter, hold.limit or 0):
-                return hold
-        return None
 
     def _bulkiest(self) -> Ticket:
         """Return the largest body of the principal with the most bytes waiting, for any model."""

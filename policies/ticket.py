@@ -97,6 +97,8 @@ class Ticket:
     @property
     def generated_tokens(self) -> int:
         """Return the output that its events stand for, and no more than it could have had."""
+        if self.size.tokens_per_event == 1:
+            return self.events
         tokens, limit = (
             int(self.events * self.size.tokens_per_event),
             self.request.demand.max_new_tokens,

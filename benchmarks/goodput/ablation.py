@@ -1,4 +1,4 @@
-"""Turns off each rule of SLO admission in turn, on the scoreboard's traffic that it is meant for."""
+"""Turns off each rule of SLO admission in turn, on traffic that it is meant for."""
 
 import argparse
 import math

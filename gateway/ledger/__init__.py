@@ -13,9 +13,6 @@ class Ledger(Counters, Protocol):
     degraded: bool
     """Redis is out of reach, so this gateway keeps to its share of each limit."""
 
-    gateways: int
-    """How many share the counters, as last known."""
-
     differences: Sequence[str]
     """A line for each setting in which another gateway differs from this one."""
 

@@ -16,7 +16,6 @@ def add(totals: dict[str, int], counter: str, change: int) -> None:
 
 
 class MemoryLedger:
-    is_shared = False
     epoch_s = 0.0
     degraded = False
     gateways = 1

@@ -25,8 +25,6 @@ _BLIND_RETRY_S = 30.0
 
 
 class SharedLedger(MemoryLedger):
-    is_shared = True
-
     def __init__(self) -> None:
         super().__init__()
         self.deltas = Deltas()

@@ -20,7 +20,7 @@ class Slo:
     def arrive(self, ticket: Ticket, model: Model, now: float) -> None:
         """Take a request that has been sized and charged."""
 
-    def standing(self, ticket: Ticket, model: Model, now: float) -> tuple[Tier, int]:
+    def place(self, ticket: Ticket, model: Model, now: float) -> tuple[Tier, int]:
         """Return a waiting request's tier, and its cost, which orders it within the tier."""
         return Tier.FIRST, 0
 

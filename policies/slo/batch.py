@@ -1,130 +1,83 @@
-"""What one more request would do to the streams on a replica.
-
-A stream that runs faster than its target banks the difference as slack, and a prompt that is read
-takes its time from every stream. One that is behind still ends on target if it runs long enough
-to make that up. So the lengths of past answers give each stream's chance of a miss.
-"""
+"""The requests on one replica, and what one more would do to them."""
 
 import math
-from bisect import bisect_left, bisect_right
 from collections.abc import Container
 from dataclasses import dataclass
 
-from policies.kv.lengths import AnswerLengths
-from policies.principal import ServiceClass
 from policies.replica import Replica
 from policies.slo import tuning
-from policies.slo.meter import Mark, Meter
+from policies.slo.meter import FIRST_TOKEN_STEPS, Meter
 from policies.slo.prefills import Prefill
 from policies.slo.reserve import output_left, reserved_tokens
 from policies.slo.shape import Shape
+from policies.slo.stream import Stream
 from policies.ticket import Ticket
 
 
 @dataclass(slots=True)
-class Stream:
-    """A request in flight."""
-
-    principal: str
-    lengths: AnswerLengths
-    tpot_s: float  # Infinite if its speed is not protected.
-    start: Mark
-    first_token_at: float  # This and the next are predicted until it is seen.
-    first_step: float
-    load_s: float = 0.0  # What it adds to a token's time, with its prompt spread over its life.
-    generated: float = 1.0  # At the last survey.
-    safe_tokens: float = 1.0  # No answer like it has ended within so many more.
-
-    def miss_chance(self, generated: float, behind_s: float, gain_s: float) -> float:
-        """`gain_s` is the slack that each further token banks."""
-        if gain_s > 0:
-            return self._ends_within(generated, behind_s / gain_s) if behind_s > gain_s else 0.0
-        if behind_s >= 0:
-            return 1.0
-        return 1 - self._ends_within(generated, behind_s / gain_s) if gain_s else 0.0
-
-    def _ends_within(self, generated: float, tokens: float) -> float:
-        ranked, limit = self.lengths.shares.ranked, self.lengths.limit
-        outlived = bisect_right(ranked, generated / limit)
-        if outlived == len(ranked):  # Past every precedent, it may last as long again.
-            return tokens / (generated + tokens)
-        return (bisect_left(ranked, (generated + tokens) / limit) - outlived) / (
-            len(ranked) - outlived
-        )
+class Totals:
+    sequences: float = 0.0
+    held_tokens: float = 0.0
+    load_s: float = 0.0
+    cached_tokens: float = 0.0
+    output_left: float = 0.0
 
 
 class Batch:
+    """Every few steps, a survey works everything out anew from the requests in flight."""
+
     def __init__(self, replica: Replica) -> None:
-        self._replica = replica
-        self._output_left = self._idle_step = 0.0
         self.meter = Meter()
         self.streams: dict[Ticket, Stream] = {}
-        self.load_s = 0.0  # This gateway's part, as is the next.
-        self.held_tokens = 0.0
-        self.others = (0.0, 0.0, 0.0)  # Other gateways' sequences, held tokens and load.
-        self._cached_tokens = 0
+        self.own = Totals()
+        self.others = Totals()  # Other gateways'.
+        self._replica = replica
         self._tightest_tpot_s = math.inf
-        self._surveyed_at, self._surveyed_step = -math.inf, 0.0
+        self._surveyed_at = -math.inf
+        self._surveyed_step = self._idle_step = 0.0
+
+    # What it predicts.
 
     @property
     def is_known(self) -> bool:
         return self.meter.costs.samples >= tuning.COLD_SAMPLES
 
     @property
-    def token_s(self) -> float:
-        """Return the time for a token, were no prompt read."""
-        meter = self.meter
-        return meter.costs.step_s(meter.sequences, meter.held_tokens) / meter.tokens_per_step
-
-    @property
     def pool_tokens(self) -> float:
         """Return the KV tokens in use, where a prefix that was cached is taken to be shared."""
-        return self.meter.held_tokens - self._cached_tokens
+        return self.meter.held_tokens - self.own.cached_tokens
 
     def usable_tokens(self, newcomer: Ticket | None = None) -> float:
         """Return the pool, less what the engine would set aside on taking one more request."""
         pool_tokens = self._replica.pool.tokens or math.inf
         if not (self._replica.info.reserves_output and self.streams):
             return pool_tokens
-        meter = self.meter
         # Other gateways' requests, and an unknown newcomer, are taken to be like those here.
-        each_left = self._output_left / (meter.sequences - self.others[0])
-        busy_steps = (meter.steps - self._idle_step) * meter.tokens_per_step
-        reserved = reserved_tokens(each_left * meter.sequences, busy_steps)
+        each_left = self.own.output_left / self.own.sequences
+        busy_steps = self._tokens_since(self._idle_step)
+        reserved = reserved_tokens(each_left * self.meter.sequences, busy_steps)
         reserved += output_left(newcomer, 0) if newcomer else each_left
         return max(pool_tokens / 10, pool_tokens - reserved)
 
-    def cold_room(self, ttft_s: float, now: float) -> float:
-        """Unstreamed answers teach nothing until one ends, so the first few grow with time."""
-        oldest = next(iter(self.streams.values()), None)
-        return tuning.COLD_SEQUENCES * (1 + (now - oldest.start.at if oldest else 0) / ttft_s / 2)
-
-    def would_pass_gap(self, prefill_s: float, itl_s: float, now: float) -> bool:
-        """Whether a prompt would share a step with another, and make that too long."""
-        unbegun_s = self.meter.prefills.unbegun_s(self.meter.delay_s + self.token_s, now)
-        return unbegun_s > 0 and self.token_s + unbegun_s + prefill_s > itl_s
-
     def interactive_tokens(self) -> float:
-        """Return the KV tokens that are this gateway's interactive requests' alone."""
-        return sum(
-            [
-                ticket.size.prompt_tokens
-                - ticket.expected_cached_tokens
-                + stream.generated * ticket.size.sequences
-                for ticket, stream in self.streams.items()
-                if ticket.request.service_class is ServiceClass.INTERACTIVE
-            ]
-        )
-
-    def first_token_s(self, prefill_s: float, now: float) -> float:
-        """It waits for the prompts ahead and half a step, and then takes a step of its own."""
-        meter = self.meter
-        return meter.delay_s + meter.prefills.backlog_s(now) + prefill_s + 1.5 * self.token_s
+        """Return the KV tokens that this gateway's interactive requests alone hold."""
+        streams = [each for ticket, each in self.streams.items() if not ticket.request.is_batch]
+        return sum([_held_tokens(each) - each.ticket.expected_cached_tokens for each in streams])
 
     def fullness(self, tpot_s: float) -> float:
         """Return the share of the time for a token, past its fixed part, that is spoken for."""
         spare_s = tpot_s - self.meter.token_costs.steps
-        return (self.load_s + self.others[2]) / spare_s if spare_s > 0 else math.inf
+        return (self.own.load_s + self.others.load_s) / spare_s if spare_s > 0 else math.inf
+
+    def first_token_s(self, prefill_s: float, now: float) -> float:
+        meter = self.meter
+        return meter.first_token_s(meter.prefills.backlog_s(now) + prefill_s, meter.token_s)
+
+    def would_pass_gap(self, prefill_s: float, itl_s: float, now: float) -> bool:
+        """Whether a prompt would share a step with another, and make that step too long."""
+        token_s = self.meter.token_s
+        unbegun_s = self.meter.prefills.unbegun_s(self.meter.delay_s + token_s, now)
+        return unbegun_s > 0 and token_s + unbegun_s + prefill_s > itl_s
 
     def harm(
         self,
@@ -133,20 +86,22 @@ class Batch:
         most: float,
         now: float,
         past_share: Container[str] = (),
+        batch_worth: float = 0.0,
     ) -> float:
         """Return how many more streams would miss, or any number past `most`.
 
-        The newcomer's prompt stalls them all, and then each token is `slower_s` slower.
+        The newcomer's prompt stalls them all, and then each token is `slower_s` slower. Batch
+        requests, and those of principals past their share, count for less.
         """
-        meter, token_s, tightest_s = self.meter, self.token_s, self._tightest_tpot_s
+        token_s, tightest_s = self.meter.token_s, self._tightest_tpot_s
         if tightest_s == math.inf:
             return 0.0
         # Prompts yet to come will take part of the slack, and more of it on a fuller replica.
         taken = tuning.FUTURE_PREFILL * min(1.0, self.fullness(tightest_s)) ** 2
         before_s = token_s + taken * max(0.0, tightest_s - token_s)
         after_s = token_s + slower_s + taken * max(0.0, tightest_s - token_s - slower_s)
-        resumes_at = now + meter.prefills.backlog_s(now) + tuning.MARGIN_STEPS * token_s
-        tokens_since = (meter.steps - self._surveyed_step) * meter.tokens_per_step
+        resumes_at = now + self.meter.prefills.backlog_s(now) + tuning.MARGIN_STEPS * token_s
+        tokens_since = self._tokens_since(self._surveyed_step)
         harm = 0.0
         for stream in self.streams.values():
             if (tpot_s := stream.tpot_s) == math.inf:
@@ -156,122 +111,112 @@ class Batch:
             gain_s = tpot_s - after_s
             if gain_s > 0 and behind_s + stall_s < gain_s * (stream.safe_tokens - tokens_since):
                 continue
-            risk = stream.miss_chance(generated, behind_s + stall_s, gain_s)
-            if risk:
+            if risk := stream.miss_chance(generated, behind_s + stall_s, gain_s):
                 risk -= stream.miss_chance(generated, behind_s, tpot_s - before_s)
-                harm += risk * tuning.YIELDING_WORTH if stream.principal in past_share else risk
-            if harm > most:
-                break
+                if (request := stream.ticket.request).is_batch:
+                    risk *= batch_worth
+                elif request.principal.name in past_share:
+                    risk *= tuning.YIELDING_WORTH
+                if (harm := harm + risk) > most:
+                    break
         return harm
 
-    def start(self, ticket: Ticket, shape: Shape, protected: bool, now: float) -> None:
-        meter = self.meter
+    # What happens to it.
+
+    def start(self, ticket: Ticket, shape: Shape, now: float) -> None:
+        meter, cached_tokens = self.meter, ticket.expected_cached_tokens
         meter.advance(now)
-        new_tokens, cached_tokens = (
-            ticket.size.prompt_tokens - ticket.expected_cached_tokens,
-            ticket.expected_cached_tokens,
-        )
-        prefill_s = meter.token_costs.prefill_s(new_tokens, cached_tokens)
-        tpot_s = shape.tpot_s if protected and ticket.size.limit_tokens > 1 else math.inf
-        stream = self.streams[ticket] = Stream(
-            ticket.request.principal.name,
-            shape.lengths,
-            tpot_s,
-            meter.mark(),
-            first_token_at=now + self.first_token_s(prefill_s, now),
-            first_step=meter.steps + 1.5 / meter.tokens_per_step,
-            load_s=shape.load_s(meter.token_costs, cached_tokens),
-        )
-        self._reckon(stream, 1.0)
-        meter.prefills.unread.append(Prefill(ticket, new_tokens, cached_tokens, prefill_s, now))
-        self._tightest_tpot_s = min(self._tightest_tpot_s, tpot_s)
         if not meter.sequences:
             self._idle_step = meter.steps
-        self._output_left += output_left(ticket, 0)
-        self._cached_tokens += cached_tokens
-        self.load_s += stream.load_s
-        self.held_tokens += ticket.size.prompt_tokens
-        meter.sequences += ticket.size.sequences
-        meter.held_tokens += ticket.size.prompt_tokens
+        new_tokens = shape.prompt_tokens - cached_tokens
+        prefill_s = meter.token_costs.prefill_s(new_tokens, cached_tokens)
+        stream = self.streams[ticket] = Stream(
+            ticket,
+            shape,
+            meter.mark(),
+            now + self.first_token_s(prefill_s, now),
+            meter.steps + FIRST_TOKEN_STEPS / meter.tokens_per_step,
+            shape.load_s(meter.token_costs, cached_tokens),
+            shape.tpot_s if ticket.size.limit_tokens > 1 else math.inf,
+        )
+        stream.reckon(1.0, self._tokens_since(self._surveyed_step))
+        meter.prefills.unread.append(Prefill(ticket, new_tokens, cached_tokens, prefill_s, now))
+        self._tightest_tpot_s = min(self._tightest_tpot_s, stream.tpot_s)
+        self._count(stream, +1)
+        self.set_meter()
 
-    def first_token(self, ticket: Ticket, ttft_s: float, now: float) -> None:
+    def first_token(self, ticket: Ticket, now: float) -> None:
         stream, meter = self.streams[ticket], self.meter
         meter.first_token(ticket, now)
         # A first token far later than predicted is the end of output that was not shown.
-        if (late_s := now - stream.first_token_at) < ttft_s / 2:
+        if (late_s := now - stream.first_token_at) < stream.shape.ttft_s / 2:
             if stream.start.samples >= tuning.COLD_SAMPLES:
                 meter.note_delay(late_s)
             stream.first_token_at, stream.first_step = now, meter.steps
-            self._reckon(stream, 1.0)
+            stream.reckon(1.0, self._tokens_since(self._surveyed_step))
 
     def end(self, ticket: Ticket, output_tokens: int | None, now: float) -> None:
-        stream, meter = self.streams.pop(ticket), self.meter
-        meter.advance(now)
+        stream = self.streams.pop(ticket)
+        self.meter.advance(now)
         tokens = None if output_tokens is None else output_tokens / ticket.size.sequences
-        meter.end(ticket, stream.start, stream.first_step, tokens)
-        held_tokens = (
-            ticket.size.prompt_tokens + (max(1.0, stream.generated) - 1) * ticket.size.sequences
-        )
-        self._output_left -= output_left(ticket, stream.generated)
-        self._cached_tokens -= ticket.expected_cached_tokens
-        self.load_s -= stream.load_s
-        self.held_tokens -= held_tokens
-        meter.sequences -= ticket.size.sequences
-        meter.held_tokens -= held_tokens
+        self.meter.end(ticket, stream.start, stream.first_step, tokens)
+        self._count(stream, -1)
         if not self.streams:
-            self.survey(now)
+            self.own, self._tightest_tpot_s = Totals(), math.inf
+        self.set_meter()
 
     def refresh(self, now: float) -> bool:
         """Bring the picture up to date, and say whether that took a survey."""
-        meter = self.meter
-        meter.advance(now)
-        is_stale = (
-            not self.is_known
-            or (meter.steps - self._surveyed_step) * meter.tokens_per_step >= tuning.SAMPLE_STEPS
-        )
-        if is_due := is_stale and now - self._surveyed_at > tuning.SHORTEST_SURVEY_S:
-            self.survey(now)
+        self.meter.advance(now)
+        steps = self._tokens_since(self._surveyed_step)
+        is_due = steps >= tuning.SAMPLE_STEPS or not self.is_known
+        if is_due := is_due and now - self._surveyed_at > tuning.SHORTEST_SURVEY_S:
+            self._survey(now)
         return is_due
 
-    def survey(self, now: float) -> None:
-        """Work everything out anew from the requests in flight."""
+    def set_meter(self) -> None:
+        own, others = self.own, self.others
+        self.meter.set_batch(own.sequences + others.sequences, own.held_tokens + others.held_tokens)
+
+    def _survey(self, now: float) -> None:
         meter = self.meter
-        meter.advance(now)
         meter.sample(self.streams)
         self._surveyed_at, self._surveyed_step = now, meter.steps
         steps, per_step = meter.steps, meter.tokens_per_step
-        shown_since = now - meter.prefills.backlog_s(now) - 2 * self.token_s
-        sequences, held_tokens, load_s, tightest_s = 0, 0.0, 0.0, math.inf
+        shown_since = now - meter.prefills.backlog_s(now) - 2 * meter.token_s
+        self.own = Totals()
         for ticket, stream in self.streams.items():
             generated = 1 + max(0.0, steps - stream.first_step) * per_step
+            # Its own events are the more exact, if it has shown them all along.
             if (
                 ticket.last_token_at > shown_since
                 and ticket.first_token_at == stream.first_token_at
             ):
-                generated = max(
-                    generated - 2, 1 + (ticket.events / ticket.size.sequences - 1) * per_step
+                shown = 1 + (ticket.events / ticket.size.sequences - 1) * per_step
+                generated = max(generated - 2, shown)
+            stream.reckon(generated, 0)
+            if stream.start.samples < tuning.COLD_SAMPLES:
+                stream.load_s = stream.shape.load_s(
+                    meter.token_costs, ticket.expected_cached_tokens
                 )
-            self._reckon(stream, generated)
-            sequences += ticket.size.sequences
-            held_tokens += ticket.size.prompt_tokens + (generated - 1) * ticket.size.sequences
-            load_s += stream.load_s
-            if stream.tpot_s < tightest_s:
-                tightest_s = stream.tpot_s
-        if self._replica.info.reserves_output:
-            self._output_left = sum([output_left(k, v.generated) for k, v in self.streams.items()])
-        self.held_tokens, self.load_s, self._tightest_tpot_s = held_tokens, load_s, tightest_s
-        meter.sequences, meter.held_tokens = (
-            sequences + self.others[0],
-            held_tokens + self.others[1],
-        )
+            self._count(stream, +1)
+        tpots_s = [stream.tpot_s for stream in self.streams.values()]
+        self._tightest_tpot_s = min(tpots_s, default=math.inf)
+        self.set_meter()
 
-    def _reckon(self, stream: Stream, generated: float) -> None:
-        """Note a stream's progress, as it would have stood at the last survey."""
-        meter, limit = self.meter, stream.lengths.limit or 1
-        ranked = stream.lengths.shares.ranked
-        outlived = bisect_right(ranked, generated / limit)
-        since = (meter.steps - self._surveyed_step) * meter.tokens_per_step
-        stream.generated = generated - since
-        stream.safe_tokens = since + (
-            ranked[outlived] * limit - generated if outlived < len(ranked) else 1
-        )
+    def _count(self, stream: Stream, sign: int) -> None:
+        own, ticket = self.own, stream.ticket
+        own.sequences += sign * stream.shape.sequences
+        own.held_tokens += sign * _held_tokens(stream)
+        own.load_s += sign * stream.load_s
+        own.cached_tokens += sign * ticket.expected_cached_tokens
+        if self._replica.info.reserves_output:
+            own.output_left += sign * output_left(ticket, stream.generated)
+
+    def _tokens_since(self, step: float) -> float:
+        return (self.meter.steps - step) * self.meter.tokens_per_step
+
+
+def _held_tokens(stream: Stream) -> float:
+    later_tokens = stream.generated - 1 if stream.generated > 1 else 0
+    return stream.shape.prompt_tokens + later_tokens * stream.shape.sequences

@@ -47,10 +47,6 @@ class Costs:
         self._logs = [0.0 for _ in _TERMS]  # Of each cost over its guess.
         self._covariance = [[1.0 + (i == j) for j in _TERMS] for i in _TERMS]
 
-    def step_s(self, sequences: float, held_tokens: float) -> float:
-        each_s = self.each_s
-        return each_s.steps + each_s.decoded_tokens * sequences + each_s.read_tokens * held_tokens
-
     def learn(self, work: Work, took_s: float) -> None:
         if took_s <= 0 or not any(work):
             return

@@ -12,7 +12,7 @@ from policies.slo import tuning
 FORBIDDEN = -1.0
 
 
-class Plea(NamedTuple):
+class Standing(NamedTuple):
     """Where a waiting request stands, whichever replica is asked."""
 
     load: float = 0.0  # The model's demand, as a share of its capacity.

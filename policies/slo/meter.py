@@ -16,6 +16,8 @@ from policies.slo.costs import Costs, Work
 from policies.slo.prefills import Prefill, Prefills
 from policies.ticket import Ticket
 
+FIRST_TOKEN_STEPS = 1.5  # Half of the step under way, and its own.
+
 _MOST_PROMPTS_IN_A_SAMPLE = 16
 
 
@@ -38,6 +40,7 @@ class Meter:
         self.costs = Costs()
         self.prefills = Prefills()
         self.sequences = self.held_tokens = 0.0  # Of all gateways' requests.
+        self.token_s = 0.0  # The time for a token, were no prompt read.
         self.steps = 0.0
         self.tokens_per_step = 1.0
         self.token_costs = Work()  # The costs, for a step of one token.
@@ -66,12 +69,20 @@ class Meter:
             self._stream_samples,
         )
 
+    def set_batch(self, sequences: float, held_tokens: float) -> None:
+        self.sequences, self.held_tokens = sequences, held_tokens
+        self.token_s = self.token_costs.steps + self.token_costs.own_step_s(sequences, held_tokens)
+
+    def first_token_s(self, prefill_s: float, token_s: float) -> float:
+        """Return the time to a first token, behind so much prefill."""
+        return self.delay_s + prefill_s + FIRST_TOKEN_STEPS * token_s
+
     def advance(self, now: float) -> None:
         if (elapsed_s := now - self._at) <= 0:
             return
         self._sequence_s += self.sequences * elapsed_s
         self._held_token_s += self.held_tokens * elapsed_s
-        step_s = self.costs.step_s(self.sequences, self.held_tokens)
+        step_s = self.token_s * self.tokens_per_step
         if self.prefills.unread:
             elapsed_s -= self.prefills.busy_s(self._at, now)
             self._count(self.prefills.read_unseen(self._grace_s(step_s), now))
@@ -94,7 +105,7 @@ class Meter:
         if self.prefills.unread and prompts < _MOST_PROMPTS_IN_A_SAMPLE:
             return
         # A stream that fell silent, or has yet to show the step of the last prompt, is no use.
-        step_s = self.costs.step_s(self.sequences, self.held_tokens)
+        step_s = self.token_s * self.tokens_per_step
         since = max(self.prefills.read_at - step_s / 4, self._opened.at - 2 * step_s)
         showing = {
             each: (each.events / each.size.sequences, each.last_token_at)
@@ -114,7 +125,7 @@ class Meter:
             self._learn(self._opened, steps, took_s, round_trips=0)
             # The count of steps so far was the costs' guess.
             unshown_s = self._at - self._opened.at - took_s
-            step_s = self.costs.step_s(self.sequences, self.held_tokens)
+            step_s = self.token_s * self.tokens_per_step
             self.steps = self._opened.steps + steps + unshown_s / step_s
             self._stream_samples += 1
         elif self._references and not any(
@@ -143,7 +154,7 @@ class Meter:
             self._learn(start, tokens / self.tokens_per_step, run_s, round_trips=1)
 
     def _is_life_telling(self, ticket: Ticket, tokens: float) -> bool:
-        """Not where its events may be several tokens each, and not very often once costs are known."""
+        """Not where its events may be several tokens each, nor very often once costs are known."""
         is_plain = ticket.events <= ticket.size.sequences or 2 * ticket.events > tokens
         is_due = self._at > self._life_sampled_at + tuning.SHORTEST_SURVEY_S
         return is_plain and (is_due or self.costs.samples < 100)
@@ -181,6 +192,9 @@ class Meter:
 
     def _set_token_costs(self) -> None:
         each_s, tokens = self.costs.each_s, self.tokens_per_step
-        self.token_costs = Work(
-            each_s[0] / tokens, each_s[1] / tokens, each_s[2] / tokens, *each_s[3:]
+        self.token_costs = each_s._replace(
+            steps=each_s.steps / tokens,
+            decoded_tokens=each_s.decoded_tokens / tokens,
+            read_tokens=each_s.read_tokens / tokens,
         )
+        self.set_batch(self.sequences, self.held_tokens)

@@ -3,11 +3,12 @@
 from bisect import bisect_left
 
 from policies.claims import Counters, Hold
-from policies.slo.batch import Batch
+from policies.slo.batch import Batch, Totals
 from policies.slo.prefills import Prefill
 
 _PROMPT_TOKENS = (0, 250, 1000, 4000, 16_000)  # The sizes whose harm is told.
-_MICRO = 1_000_000
+_MOST_HARM = 4.0
+_MICRO = 1_000_000  # Counters are whole numbers.
 
 
 class Peers:
@@ -16,13 +17,11 @@ class Peers:
         self.counters = [f"{name}:{replica}" for name in ("prefilled", "held", "load", *harms)]
         self.prefilled_tokens = 0  # By this gateway, since it last had nothing in flight.
         self._ledger, self._batch = counters, batch
-        self._told = [0] * len(self.counters)
-        self._heard = self._told.copy()
-        self._are_present = False
+        self._told = self._heard = self._nothing = [0] * len(self.counters)
 
     def harm(self, stall_s: float) -> float:
         """Return how many of the others' streams a stall would make miss."""
-        if not self._are_present:
+        if not self._batch.others.sequences:
             return 0.0
         harms = [0, *self._heard[3:]]
         tokens = stall_s / self._batch.meter.token_costs.prefill_tokens
@@ -32,35 +31,34 @@ class Peers:
         return (harms[above - 1] + rise) / _MICRO
 
     def tell(self, now: float) -> None:
-        batch = self._batch
-        if not batch.streams:
-            self.prefilled_tokens = 0
-        figures = [self.prefilled_tokens, round(batch.held_tokens), round(batch.load_s * _MICRO)]
-        costs = batch.meter.token_costs
-        for tokens in _PROMPT_TOKENS[1:]:
-            stall_s, slower_s = tokens * costs.prefill_tokens, costs.own_step_s(1, tokens)
-            figures.append(round(_MICRO * batch.harm(stall_s, slower_s, 4.0, now)))
-        if figures != self._told:
-            self._told, lease = figures, self.counters[0]
-            self._ledger.resize(
-                lease, [Hold(*each) for each in zip(self.counters, figures, strict=True)], now
-            )
-            if not any(figures):
-                self._ledger.release(lease)
+        batch, figures = self._batch, self._nothing
+        if batch.streams and self._ledger.gateways > 1:
+            own, costs = batch.own, batch.meter.token_costs
+            figures = [self.prefilled_tokens, round(own.held_tokens), round(own.load_s * _MICRO)]
+            for tokens in _PROMPT_TOKENS[1:]:
+                stall_s, slower_s = tokens * costs.prefill_tokens, costs.own_step_s(1, tokens)
+                figures.append(round(_MICRO * batch.harm(stall_s, slower_s, _MOST_HARM, now)))
+        if figures is self._nothing:
+            self.withdraw()
+        elif figures != self._told:
+            self._told = figures
+            self._ledger.resize(self.counters[0], list(map(Hold, self.counters, figures)), now)
+
+    def withdraw(self) -> None:
+        self.prefilled_tokens = 0
+        if self._told is not self._nothing:
+            self._told = self._nothing
+            self._ledger.release(self.counters[0])
 
     def hear(self, sequences: int, now: float) -> bool:
         """Take in the others' figures, and say whether they have sent a prompt."""
-        heard = [
-            self._ledger.held(name) - own
-            for name, own in zip(self.counters, self._told, strict=True)
-        ]
-        meter = self._batch.meter
-        meter.advance(now)
+        totals, batch = map(self._ledger.held, self.counters), self._batch
+        heard = [total - own for total, own in zip(totals, self._told, strict=True)]
+        batch.meter.advance(now)
         if (tokens := heard[0] - self._heard[0]) > 0:
-            prefill = Prefill(None, tokens, 0, meter.token_costs.prefill_s(tokens), now)
-            meter.prefills.unread.append(prefill)
-        self._heard, self._are_present = heard, sequences > 0
-        before, self._batch.others = self._batch.others, (sequences, heard[1], heard[2] / _MICRO)
-        meter.sequences += sequences - before[0]
-        meter.held_tokens += heard[1] - before[1]
+            prefill_s = batch.meter.token_costs.prefill_s(tokens)
+            batch.meter.prefills.unread.append(Prefill(None, tokens, 0, prefill_s, now))
+        self._heard = heard
+        batch.others = Totals(sequences, heard[1], heard[2] / _MICRO)
+        batch.set_meter()
         return tokens > 0

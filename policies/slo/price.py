@@ -20,27 +20,36 @@ Asked = list[tuple[float, float]]
 
 class Prices:
     def __init__(self) -> None:
-        self.arrivals: deque[tuple[float, Principal, Shape]] = deque()
+        self._arrivals: deque[tuple[float, Principal, Shape]] = deque()
         self._since: float | None = None  # The arrivals are all those from then on.
         self._rates: dict[Principal, Asked] = {}
-        self.past_share: dict[str, float] = {}
+        self.past_share: dict[str, float] = {}  # Each with its dearest work that fits.
         self._dearest_per_weight_s = math.inf
-        self.modest_share = 0.0
+        self.modest_share = 0.0  # What the others ask for, of the capacity.
         self._span_s = 0.0
+        self._unmeasured = 0
+
+    @property
+    def is_outdated(self) -> bool:
+        return 8 * self._unmeasured > len(self._arrivals)
+
+    def typical(self, most: int) -> list[Shape]:
+        return [shape for _, _, shape in self._arrivals][:: len(self._arrivals) // most + 1]
 
     def note(self, principal: Principal, shape: Shape, now: float) -> None:
         if self._since is None:
             self._since = now - shape.ttft_s  # One request is no rate.
-        self.arrivals.append((now, principal, shape))
-        if len(self.arrivals) > _MOST_ARRIVALS:
-            self._since = self.arrivals.popleft()[0]
+        self._arrivals.append((now, principal, shape))
+        self._unmeasured += 1
+        if len(self._arrivals) > _MOST_ARRIVALS:
+            self._since = self._arrivals.popleft()[0]
 
     def measure(self, work_s: Callable[[Shape], float], now: float) -> float:
         """Return how many replicas the recent arrivals would keep busy. Older ones count less."""
-        memory_s, arrivals = tuning.DEMAND_MEMORY_S, self.arrivals
+        memory_s, arrivals = tuning.DEMAND_MEMORY_S, self._arrivals
         while arrivals and arrivals[0][0] < now - 4 * memory_s:
             self._since = arrivals.popleft()[0]
-        self._rates = defaultdict(list)
+        self._rates, self._unmeasured = defaultdict(list), 0
         if arrivals and self._since is not None:
             self._span_s = memory_s * -math.expm1((self._since - now - 1e-3) / memory_s)
             for at, principal, shape in arrivals:

@@ -1,11 +1,12 @@
 """The KV tokens that SGLang sets aside for output yet to come. A prompt past them waits inside it.
 
 It sets aside a part of each running request's remaining limit, and the whole of a newcomer's. That
-part starts high whenever the engine has been idle, and falls with each step. The figures are its own.
+part starts high whenever the engine has been idle, and falls with each step.
 """
 
 from policies.ticket import Ticket
 
+# These are SGLang's own defaults.
 _MOST_TOKENS = 4096
 _FIRST_PART, _LEAST_PART, _FALL_PER_STEP = 0.7, 0.098, 0.001
 

@@ -217,6 +217,7 @@ tests:
       - {series: 'up{job="f",instance="1"}', values: 1 1 0x10}
       - {series: 'up{job="other",instance="2"}', values: 0x12}
       - {series: 'kneegate_principals_file_rejected{job="g"}', values: 1x12}
+      - {series: 'kneegate_fleet_file_rejected{job="g"}', values: 1x12}
     alert_rule_test:
       - alertname: KneegateGatewayDown
         eval_time: 10m
@@ -229,3 +230,9 @@ tests:
           - exp_labels: {job: g, severity: warning}
             exp_annotations:
               summary: The principals file has a mistake, so its latest changes are not in force.
+      - alertname: KneegateFleetFileRejected
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {job: g, severity: warning}
+            exp_annotations:
+              summary: The fleet file has a mistake, so its latest changes are not in force.

@@ -46,7 +46,10 @@ def test_costs_are_learned_through_noise_at_any_time_scale_and_follow_a_slowdown
             took_s = slowdown * step_s * (3 + 3 * batch / 50 + prompt / 30)
             work = Work(steps=3, decoded_tokens=3 * batch, prefill_tokens=prompt)
             costs.learn(work, took_s * random.lognormvariate(0, 0.05))
-        learned = [costs.step_s(25, 0), costs.each_s.prefill_tokens * 30]
+        learned = [
+            costs.each_s.steps + costs.each_s.own_step_s(25, 0),
+            costs.each_s.prefill_tokens * 30,
+        ]
         assert learned == pytest.approx([1.5 * slowdown * step_s, slowdown * step_s], rel=0.12)
 
 
@@ -122,7 +125,7 @@ def test_a_knee_stays_a_ceiling_and_the_gauges_say_what_is_needed():
     replay(requests, [L4], front, observer=Watching())
     assert max(running for running, _, _ in seen) == 5
     # Two a second, each 8.8 s in one of five slots.
-    assert seen[110][1:] == pytest.approx((5, 2 * 8.8 / 5), rel=0.05)
+    assert seen[110][1:] == pytest.approx((5, 2 * 8.8 / 5 / 0.85), rel=0.05)
 
 
 @pytest.mark.parametrize("service_class", ServiceClass)

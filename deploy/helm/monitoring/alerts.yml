@@ -171,3 +171,10 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The principals file has a mistake, so its latest changes are not in force.
+
+      - alert: KneegateFleetFileRejected
+        expr: max by (job) (kneegate_fleet_file_rejected) == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The fleet file has a mistake, so its latest changes are not in force.

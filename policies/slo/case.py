@@ -1,0 +1,93 @@
+"""One request under SLO admission: when it is due, and where it stands."""
+
+import math
+from dataclasses import dataclass
+from typing import Self
+
+from policies.model import Model
+from policies.slo import tuning
+from policies.slo.decision import Standing
+from policies.slo.load import Load
+from policies.slo.shape import Shape
+from policies.ticket import Ticket, Tier
+
+
+@dataclass(slots=True)
+class Case:
+    ticket: Ticket
+    shape: Shape
+    load: Load
+    is_owed: bool  # It pays no price, and is never turned away early.
+    due_at: float
+    late_at: float  # From then on, not even an idle replica would give its first token in time.
+    last_moment_at: float = 0.0  # As the replicas stood when it was last tried.
+    has_started: bool = False
+
+    @classmethod
+    def of(cls, ticket: Ticket, model: Model, load: Load) -> Self:
+        size, targets = ticket.size, ticket.targets
+        ttft_s = targets.ttft_s or (ticket.deadline - ticket.arrived_at) / 2
+        tpot_s = targets.tpot_s or math.inf
+        cached_tokens = model.placement.best_cached_tokens(ticket)
+        late_at = due_at = ticket.arrived_at + tuning.FIRST_TOKEN_SETPOINT * ttft_s
+        if load.fastest:
+            meter = load.fastest.meter
+            costs = meter.token_costs
+            idle_s = costs.steps + costs.own_step_s(1, size.prompt_tokens)
+            if idle_s > tpot_s:  # Holding to it would leave each replica serving one request.
+                tpot_s = 2 * idle_s
+            prefill_s = costs.prefill_s(size.prompt_tokens - cached_tokens, cached_tokens)
+            late_at -= meter.first_token_s(prefill_s, idle_s)
+        shape = Shape(
+            size.prompt_tokens, cached_tokens, size.sequences, size.lengths, ttft_s, tpot_s
+        )
+        # The other orders choose nobody by cost, so there everyone is owed an answer.
+        is_owed = not ticket.request.is_batch and (
+            not model.by_goodput or load.floor.is_owed(size.prompt_tokens)
+        )
+        return cls(ticket, shape, load, is_owed, due_at, late_at)
+
+    @property
+    def moment_s(self) -> float:
+        return tuning.LAST_MOMENT * self.shape.ttft_s
+
+    @property
+    def is_past_share(self) -> bool:
+        return self.ticket.request.principal.name in self.load.prices.past_share
+
+    def place(self, now: float) -> tuple[Tier, int]:
+        """Return its tier in the `goodput` order, and its cost within that."""
+        ticket = self.ticket
+        if ticket.request.is_batch:
+            return Tier.BATCH, 0
+        if self.is_owed:
+            return Tier.FIRST if ticket.is_aged(now) else Tier.OWED, 0
+        if now >= self.late_at:
+            return Tier.LATE, 0
+        return Tier.TIMELY, ticket.cost or round(1e6 * self.load.work_s(self.shape))
+
+    def review_at(self, now: float) -> float:
+        """It is tried more often as its last moment nears, and ever less often after that."""
+        if self.ticket.request.is_batch:
+            return math.inf
+        if now >= self.late_at:
+            return now + max(self.moment_s, (now - self.late_at) / 4)
+        return min(self.late_at, now + max(self.moment_s, self.last_moment_at - now) / 2)
+
+    def standing(self, now: float) -> Standing:
+        ticket, load = self.ticket, self.load
+        if ticket.request.is_batch:
+            return Standing(load.share, yields_to=load.share, is_batch=True)
+        price = yields_to = 0.0
+        if load.share >= tuning.PRICED_FROM:
+            price = load.prices.price(ticket.request.principal, load.work_s(self.shape))
+            if self.is_past_share and not ticket.is_aged(now):
+                yields_to = load.prices.modest_share
+        waited = (now - ticket.arrived_at) / (ticket.deadline - ticket.arrived_at)
+        return Standing(load.share, price, yields_to, waited, self.is_owed, now >= self.late_at)
+
+    def is_hopeless(self, now: float) -> bool:
+        if not self.load.is_shedding or now < self.late_at:
+            return False
+        may_be_shed = not (self.is_owed or self.ticket.request.is_batch)
+        return may_be_shed and (self.is_past_share or self.standing(now).price >= 1)

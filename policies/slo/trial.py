@@ -1,0 +1,71 @@
+"""Tries one request on one replica: the prediction, put to the decision."""
+
+import math
+
+from policies.limit import Limit
+from policies.placement import Offer
+from policies.slo import tuning
+from policies.slo.batch import Batch
+from policies.slo.case import Case
+from policies.slo.decision import Standing
+from policies.slo.peers import Peers
+
+
+def try_on(
+    case: Case, standing: Standing, offer: Offer, batch: Batch, peers: Peers, now: float
+) -> float | Limit:
+    """Return the misses that the request would cause there, or what forbids it."""
+    ticket, shape, replica, meter = case.ticket, case.shape, offer.replica, batch.meter
+    if not batch.is_known:
+        return 0.0 if _has_cold_room(case, offer, batch, now) else Limit.FIRST_TOKEN
+    costs, new_tokens = meter.token_costs, shape.prompt_tokens - offer.cached_tokens
+    prefill_s = costs.prefill_s(new_tokens, offer.cached_tokens)
+    slower_s = costs.own_step_s(shape.sequences, shape.prompt_tokens)
+    keeps_pace = meter.token_s + slower_s < shape.tpot_s
+    spare_s = case.due_at - now - batch.first_token_s(prefill_s, now) - meter.margin_s
+    is_last_moment = spare_s <= case.moment_s
+    if not replica.in_flight and (keeps_pace or is_last_moment):
+        return float(not keeps_pace or spare_s < 0)  # It can harm nobody but itself.
+    if not keeps_pace:
+        return Limit.TIME_PER_TOKEN
+
+    usable_tokens = batch.usable_tokens(ticket)
+    if replica.info.reserves_output and batch.pool_tokens + new_tokens > usable_tokens:
+        return Limit.KV_POOL
+    itl_s = ticket.targets.itl_s
+    if itl_s and not ticket.is_aged(now) and batch.would_pass_gap(prefill_s, itl_s, now):
+        return Limit.PACING
+    if standing.is_batch and meter.prefills.backlog_s(now) > case.moment_s:
+        return Limit.FIRST_TOKEN
+    if not (standing.is_batch or standing.is_late):
+        case.last_moment_at = max(case.last_moment_at, now + spare_s - case.moment_s)
+        # Reading a cached prompt anew is worth it after waiting as long as that takes.
+        again_s = (shape.cached_tokens - offer.cached_tokens) * costs.prefill_tokens
+        if spare_s < 0 or (not is_last_moment and now - ticket.arrived_at < again_s):
+            return Limit.FIRST_TOKEN
+
+    fullness = max(
+        batch.fullness(shape.tpot_s),
+        batch.pool_tokens / usable_tokens,
+        replica.in_flight / (replica.slots or math.inf),
+    )
+    if (most := standing.most_harm(fullness, is_last_moment)) < 0:
+        return Limit.FAIR_SHARE if standing.yields_to else Limit.TIME_PER_TOKEN
+    worth = tuning.YIELDING_WORTH if standing.is_batch or case.is_past_share else 1.0
+    harm = peers.harm(prefill_s)
+    past_share, batch_worth = case.load.prices.past_share, worth * standing.is_batch
+    harm += (
+        batch.harm(prefill_s, slower_s, (most - harm) * worth, now, past_share, batch_worth) / worth
+    )
+    return harm + standing.displaced(fullness) if harm <= most else Limit.TIME_PER_TOKEN
+
+
+def _has_cold_room(case: Case, offer: Offer, batch: Batch, now: float) -> bool:
+    """Unstreamed answers teach nothing until one ends, so the first few grow with time."""
+    is_batch = case.ticket.request.is_batch
+    if offer.replica.info.knee and not is_batch:
+        return True
+    oldest = next(iter(batch.streams.values()), None)
+    ages = (now - oldest.start.at) / case.shape.ttft_s if oldest else 0
+    room = tuning.COLD_SEQUENCES * (1 + ages / 2)
+    return offer.replica.in_flight < (room / 4 if is_batch else room)
