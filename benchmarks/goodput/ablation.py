@@ -9,17 +9,34 @@ from pathlib import Path
 from statistics import fmean
 from unittest.mock import patch
 
+from gateway.loadtest.records import Targets
 from gateway.loadtest.rivals.race import with_targets
 from gateway.loadtest.scoreboard.figures import Figures, figures_of
 from gateway.loadtest.scoreboard.rows import ROWS
+from gateway.loadtest.workloads import Lengths, Traffic, generate, poisson
 from policies.principal import Principal
 from policies.slo import tuning
 
 TUNING_SEEDS = (101, 102, 103)
 FIGURES: dict[str, Callable[[Figures], float]] = {
-    "on target": lambda figures: figures.share,
-    "worst tenth on target": lambda figures: figures.worst_tenth.share,
-    "worst tenth answered": lambda figures: min(t.answered / t.due for t in figures.tenths),
+    "% on target": lambda figures: 100 * figures.share,
+    "% of the worst tenth answered": lambda figures: min(
+        100 * tenth.answered / tenth.due for tenth in figures.tenths
+    ),
+    "P99 first token, s": lambda figures: figures.p99_first_token_s,
+}
+_SOME_TOO_LONG = [Traffic(Lengths(800, 0.5), share=49), Traffic(Lengths(9000))]
+TRAFFIC = ROWS | {
+    "equal, on H100s": replace(
+        ROWS["equal"], profile_name="h100x2-qwen3-32b", targets=Targets(1, 0.03), duration_s=40
+    ),
+    "equal, on an A100": replace(ROWS["equal"], profile_name="a100-qwen3-8b", duration_s=30),
+    "chat with 2% too long": replace(
+        ROWS["chat-l4"],
+        workload=lambda _, rate, duration_s, seed: generate(
+            poisson(rate, duration_s, seed), _SOME_TOO_LONG, seed
+        ),
+    ),
 }
 
 
@@ -29,33 +46,31 @@ class Rule:
     off: float
     row: str
     rate: float
-    figure: str = "on target"
+    figure: str = "% on target"
     flood_rate: float = 0  # Of another principal, whose own requests are not judged.
 
 
 RULES = [
-    Rule("FREE_HARM", math.inf, "chat-l4", 1.5),
-    Rule("FUTURE_PREFILL", 0, "equal", 2.4),
-    Rule("MARGIN_STEPS", 0, "equal", 2.4),
-    Rule("FIRST_TOKEN_SETPOINT", 1, "equal", 2.4),
-    Rule("DELAY_QUANTILE", 0.5, "equal", 2.4),
+    Rule("FREE_HARM", math.inf, "long-prompts", 3),
+    Rule("FUTURE_PREFILL", 0, "equal, on H100s", 24),
+    Rule("MARGIN_STEPS", 0, "equal, on H100s", 24),
+    Rule("DELAY_QUANTILE", 0.5, "equal, on an A100", 26),
     Rule("LATE_HARM", math.inf, "chat-l4", 1.5),
-    Rule("PRICED_FROM", math.inf, "chat-l4", 1.5),
-    Rule("FLOOR", 0, "chat-l4", 3, "worst tenth answered"),
-    Rule("OWED_WORTH", 1, "chat-l4", 3),
-    Rule("CALM_LOAD", 0, "chat-l4", 0.5, "worst tenth on target"),
-    Rule("KEPT_ROOM", 0, "chat-l4", 0.7, flood_rate=1.5),
-    Rule("YIELDING_WORTH", 1, "chat-l4", 0.7, flood_rate=1.5),
-    Rule("PLACEMENT", 0, "chat-l4", 1.5),
+    Rule("PRICED_FROM", math.inf, "reasoning", 2.7),
+    Rule("FLOOR", 0, "chat-l4", 3, "% of the worst tenth answered"),
+    Rule("CALM_LOAD", 0, "chat with 2% too long", 0.5, "P99 first token, s"),
+    Rule("KEPT_ROOM", 0, "chat-l4", 0.4, flood_rate=1.6),
+    Rule("YIELDING_WORTH", 1, "chat-l4", 0.4, flood_rate=1.6),
+    Rule("COLD_SEQUENCES", math.inf, "batch", 0.5),
 ]
 
 
-def play(data: Path, row: str, rate: float, flood_rate: float, seed: int) -> Figures:
-    case = ROWS[row].case(data, rate, seed)
+def play(data: Path, name: str, rate: float, flood_rate: float, seed: int) -> Figures:
+    row = replace(TRAFFIC[name], least_requests=0) if flood_rate else TRAFFIC[name]
+    case = row.case(data, rate, seed)
     flood = [
         replace(each, id=f"flood{each.id}", principal="flood")
-        for each in (ROWS[row].case(data, flood_rate, -seed).requests if flood_rate else ())
-        if each.offset_s < case.window_s
+        for each in (row.case(data, flood_rate, -seed).requests if flood_rate else ())
     ]
     front = replace(with_targets(case.terms.targets), principals={"flood": Principal("flood")})
     run = replace(case, requests=[*case.requests, *flood]).play(front)
@@ -67,7 +82,7 @@ def main() -> None:
     parser.add_argument("data", type=Path, help="the directory with the public traces")
     parser.add_argument("constants", nargs="*", help="only these")
     options, play_with_all = parser.parse_args(), cache(play)
-    print("| Constant | Off | Traffic | Figure, % | With | Without |\n|---|---|---|---|---|---|")
+    print("| Constant | Off | Traffic | Figure | With | Without |\n|---|---|---|---|---|---|")
     for rule in RULES:
         if options.constants and rule.constant not in options.constants:
             continue
@@ -75,8 +90,8 @@ def main() -> None:
         on = [play_with_all(*cell, seed) for seed in TUNING_SEEDS]
         with patch.object(tuning, rule.constant, rule.off):
             off = [play(*cell, seed) for seed in TUNING_SEEDS]
-        traffic = f"{rule.row} at {rule.rate:g}/s" + ", beside a flood" * bool(rule.flood_rate)
-        means = [f"{100 * fmean(map(FIGURES[rule.figure], runs)):.1f}" for runs in (on, off)]
+        traffic = f"{rule.row}, {rule.rate:g}/s" + ", beside a flood" * bool(rule.flood_rate)
+        means = [f"{fmean(map(FIGURES[rule.figure], runs)):.1f}" for runs in (on, off)]
         cells = [f"`{rule.constant}`", f"{rule.off:g}", traffic, rule.figure, *means]
         print(f"| {' | '.join(cells)} |", flush=True)
 

@@ -29,7 +29,7 @@ class Case:
         ttft_s = targets.ttft_s or (ticket.deadline - ticket.arrived_at) / 2
         tpot_s = targets.tpot_s or math.inf
         cached_tokens = model.placement.best_cached_tokens(ticket)
-        late_at = due_at = ticket.arrived_at + tuning.FIRST_TOKEN_SETPOINT * ttft_s
+        late_at = due_at = ticket.arrived_at + ttft_s
         if load.fastest:
             meter = load.fastest.meter
             costs = meter.token_costs

@@ -40,5 +40,5 @@ class Standing(NamedTuple):
             # Its allowance grows without bound as its maximum age nears.
             spare = tuning.LATE_HARM - self.displaced(fullness)
             return spare / max(1e-9, 1 - self.waited) ** 2 if fullness <= 1 else FORBIDDEN
-        worth = tuning.OWED_WORTH if self.is_owed else 1 - self.displaced(fullness)
+        worth = 1 - self.displaced(fullness)
         return worth if is_last_moment else min(worth, tuning.FREE_HARM)

@@ -15,17 +15,18 @@ class Floor:
     """
 
     def __init__(self) -> None:
-        self.answered_share = 1.0
+        self.answered_share = 1.0  # Of the latest arrivals. One that still waits has no answer.
         self._earned: defaultdict[int, float] = defaultdict(float)
 
     def is_owed(self, prompt_tokens: int) -> bool:
+        self.answered_share *= 1 - 1 / _REMEMBERED
         size = size_class(prompt_tokens)
-        earned = self._earned[size] + tuning.FLOOR * self.answered_share
+        earned = self._earned[size] + tuning.FLOOR * min(1.0, self.answered_share)
         self._earned[size] = earned - (earned >= 0.5)
         return earned >= 0.5
 
     def count(self, prompt_tokens: int, was_owed: bool, answered: bool) -> None:
-        self.answered_share += (answered - self.answered_share) / _REMEMBERED
+        self.answered_share += answered / _REMEMBERED
         size = size_class(prompt_tokens)
         earned = self._earned[size] + was_owed - answered
         self._earned[size] = max(-_MOST_BANKED, min(_MOST_BANKED, earned))

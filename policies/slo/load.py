@@ -48,7 +48,7 @@ class Load:
         asked = self.prices.measure(self.work_s, now)
         # Answers still running have yet to teach their length, but they show in the pools.
         held = sum(each.interactive_tokens() / each.usable_tokens() for each in known.values())
-        own = max(asked, held / tuning.PRICED_FROM / max(0.5, self.floor.answered_share))
+        own = max(asked, held / tuning.PRICED_FROM / min(1, max(0.5, self.floor.answered_share)))
         counter = f"demand:{self._model.name}"
         hold_alone(self._counters, counter, round(_MILLI * own), now)
         total = self._counters.held(counter) / _MILLI
