@@ -13,7 +13,6 @@ from gateway.loadtest.records import Targets
 from gateway.loadtest.rivals.race import with_targets
 from gateway.loadtest.scoreboard.figures import Figures, figures_of
 from gateway.loadtest.scoreboard.rows import ROWS
-from gateway.loadtest.workloads import Lengths, Traffic, generate, poisson
 from policies.principal import Principal
 from policies.slo import tuning
 
@@ -23,19 +22,10 @@ FIGURES: dict[str, Callable[[Figures], float]] = {
     "% of the worst tenth answered": lambda figures: min(
         100 * tenth.answered / tenth.due for tenth in figures.tenths
     ),
-    "P99 first token, s": lambda figures: figures.p99_first_token_s,
 }
-_SOME_TOO_LONG = [Traffic(Lengths(800, 0.5), share=49), Traffic(Lengths(9000))]
 TRAFFIC = ROWS | {
     "equal, on H100s": replace(
         ROWS["equal"], profile_name="h100x2-qwen3-32b", targets=Targets(1, 0.03), duration_s=40
-    ),
-    "equal, on an A100": replace(ROWS["equal"], profile_name="a100-qwen3-8b", duration_s=30),
-    "chat with 2% too long": replace(
-        ROWS["chat-l4"],
-        workload=lambda _, rate, duration_s, seed: generate(
-            poisson(rate, duration_s, seed), _SOME_TOO_LONG, seed
-        ),
     ),
 }
 
@@ -54,13 +44,11 @@ RULES = [
     Rule("FREE_HARM", math.inf, "long-prompts", 3),
     Rule("FUTURE_PREFILL", 0, "equal, on H100s", 24),
     Rule("MARGIN_STEPS", 0, "equal, on H100s", 24),
-    Rule("DELAY_QUANTILE", 0.5, "equal, on an A100", 26),
     Rule("LATE_HARM", math.inf, "chat-l4", 1.5),
     Rule("PRICED_FROM", math.inf, "reasoning", 2.7),
     Rule("FLOOR", 0, "chat-l4", 3, "% of the worst tenth answered"),
-    Rule("CALM_LOAD", 0, "chat with 2% too long", 0.5, "P99 first token, s"),
     Rule("KEPT_ROOM", 0, "chat-l4", 0.4, flood_rate=1.6),
-    Rule("YIELDING_WORTH", 1, "chat-l4", 0.4, flood_rate=1.6),
+    Rule("BATCH_HARM", math.inf, "batch", 0.5),
     Rule("COLD_SEQUENCES", math.inf, "batch", 0.5),
 ]
 

@@ -1,7 +1,6 @@
 """The requests on one replica, and what one more would do to them."""
 
 import math
-from collections.abc import Container
 from dataclasses import dataclass
 
 from policies.replica import Replica
@@ -57,7 +56,7 @@ class Batch:
         busy_steps = self._tokens_since(self._idle_step)
         reserved = reserved_tokens(each_left * self.meter.sequences, busy_steps)
         reserved += output_left(newcomer, 0) if newcomer else each_left
-        return max(pool_tokens / 10, pool_tokens - reserved)
+        return pool_tokens - reserved
 
     def interactive_tokens(self) -> float:
         """Return the KV tokens that this gateway's interactive requests alone hold."""
@@ -66,7 +65,7 @@ class Batch:
 
     def fullness(self, tpot_s: float) -> float:
         """Return the share of the time for a token, past its fixed part, that is spoken for."""
-        spare_s = tpot_s - self.meter.token_costs.steps
+        spare_s = tpot_s - self.meter.costs.each_s.steps
         return (self.own.load_s + self.others.load_s) / spare_s if spare_s > 0 else math.inf
 
     def first_token_s(self, prefill_s: float, now: float) -> float:
@@ -85,13 +84,12 @@ class Batch:
         slower_s: float,
         most: float,
         now: float,
-        past_share: Container[str] = (),
-        batch_worth: float = 0.0,
+        for_batch: bool = False,
     ) -> float:
         """Return how many more streams would miss, or any number past `most`.
 
         The newcomer's prompt stalls them all, and then each token is `slower_s` slower. Batch
-        requests, and those of principals past their share, count for less.
+        requests count only `for_batch`, against one of their own class.
         """
         token_s, tightest_s = self.meter.token_s, self._tightest_tpot_s
         if tightest_s == math.inf:
@@ -111,13 +109,10 @@ class Batch:
             gain_s = tpot_s - after_s
             if gain_s > 0 and behind_s + stall_s < gain_s * (stream.safe_tokens - tokens_since):
                 continue
-            if risk := stream.miss_chance(generated, behind_s + stall_s, gain_s):
-                risk -= stream.miss_chance(generated, behind_s, tpot_s - before_s)
-                if (request := stream.ticket.request).is_batch:
-                    risk *= batch_worth
-                elif request.principal.name in past_share:
-                    risk *= tuning.YIELDING_WORTH
-                if (harm := harm + risk) > most:
+            if for_batch or not stream.ticket.request.is_batch:
+                harm += stream.miss_chance(generated, behind_s + stall_s, gain_s)
+                harm -= stream.miss_chance(generated, behind_s, tpot_s - before_s)
+                if harm > most:
                     break
         return harm
 
@@ -129,14 +124,14 @@ class Batch:
         if not meter.sequences:
             self._idle_step = meter.steps
         new_tokens = shape.prompt_tokens - cached_tokens
-        prefill_s = meter.token_costs.prefill_s(new_tokens, cached_tokens)
+        prefill_s = meter.costs.each_s.prefill_s(new_tokens, cached_tokens)
         stream = self.streams[ticket] = Stream(
             ticket,
             shape,
             meter.mark(),
             now + self.first_token_s(prefill_s, now),
             meter.steps + FIRST_TOKEN_STEPS / meter.tokens_per_step,
-            shape.load_s(meter.token_costs, cached_tokens),
+            shape.load_s(meter.costs.each_s, cached_tokens),
             shape.tpot_s if ticket.size.limit_tokens > 1 else math.inf,
         )
         stream.reckon(1.0, self._tokens_since(self._surveyed_step))
@@ -197,7 +192,7 @@ class Batch:
             stream.reckon(generated, 0)
             if stream.start.samples < tuning.COLD_SAMPLES:
                 stream.load_s = stream.shape.load_s(
-                    meter.token_costs, ticket.expected_cached_tokens
+                    meter.costs.each_s, ticket.expected_cached_tokens
                 )
             self._count(stream, +1)
         tpots_s = [stream.tpot_s for stream in self.streams.values()]

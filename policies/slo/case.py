@@ -32,7 +32,7 @@ class Case:
         late_at = due_at = ticket.arrived_at + ttft_s
         if load.fastest:
             meter = load.fastest.meter
-            costs = meter.token_costs
+            costs = meter.costs.each_s
             idle_s = costs.steps + costs.own_step_s(1, size.prompt_tokens)
             if idle_s > tpot_s:  # Holding to it would leave each replica serving one request.
                 tpot_s = 2 * idle_s
@@ -76,8 +76,8 @@ class Case:
 
     def standing(self, now: float) -> Standing:
         ticket, load = self.ticket, self.load
-        if ticket.request.is_batch:
-            return Standing(load.share, yields_to=load.share, is_batch=True)
+        if ticket.request.is_batch:  # It leaves room for the others' bursts too.
+            return Standing(load.share, yields_to=2 * load.share, is_batch=True)
         price = yields_to = 0.0
         if load.share >= tuning.PRICED_FROM:
             price = load.prices.price(ticket.request.principal, load.work_s(self.shape))

@@ -39,8 +39,6 @@ _TERMS = range(len(_GUESS))
 
 
 class Costs:
-    """A step here lasts from one event of a stream to the next, however many tokens that is."""
-
     def __init__(self) -> None:
         self.samples = 0
         self.each_s = Work()  # All zero until the first sample.

@@ -33,9 +33,7 @@ class Standing(NamedTuple):
         if self.yields_to and fullness > 1 - tuning.KEPT_ROOM * math.sqrt(min(1.0, self.yields_to)):
             return FORBIDDEN
         if self.is_batch:
-            return tuning.FREE_HARM if fullness <= 1 else FORBIDDEN
-        if self.load < tuning.CALM_LOAD:  # Nobody is given up for another's sake.
-            return math.inf if self.is_late or is_last_moment else tuning.FREE_HARM
+            return tuning.BATCH_HARM if fullness <= 1 else FORBIDDEN
         if self.is_late:
             # Its allowance grows without bound as its maximum age nears.
             spare = tuning.LATE_HARM - self.displaced(fullness)

@@ -32,7 +32,9 @@ class Load:
         self._weighed_at = -math.inf
 
     def work_s(self, shape: Shape) -> float:
-        return shape.work(self.fastest.meter.token_costs, *self._limits)[0] if self.fastest else 0.0
+        return (
+            shape.work(self.fastest.meter.costs.each_s, *self._limits)[0] if self.fastest else 0.0
+        )
 
     def weigh(self, batches: Mapping[Replica, Batch], now: float) -> None:
         is_outdated = self.prices.is_outdated or not self.fastest
@@ -47,14 +49,16 @@ class Load:
         capacity = len(serving) * self._compare(known)
         asked = self.prices.measure(self.work_s, now)
         # Answers still running have yet to teach their length, but they show in the pools.
-        held = sum(each.interactive_tokens() / each.usable_tokens() for each in known.values())
+        held = sum(
+            batch.interactive_tokens() / _limits(each, batch)[0] for each, batch in known.items()
+        )
         own = max(asked, held / tuning.PRICED_FROM / min(1, max(0.5, self.floor.answered_share)))
         counter = f"demand:{self._model.name}"
         hold_alone(self._counters, counter, round(_MILLI * own), now)
         total = self._counters.held(counter) / _MILLI
         self.share = total / capacity
         self.is_shedding &= self.share > 1
-        self._model.replicas_needed = total / tuning.PRICED_FROM
+        self._model.replicas_needed = total / tuning.SAFE_LOAD
         # Each gateway takes the part of the capacity that its part of the demand is.
         self.prices.set(tuning.PRICED_FROM * capacity * (asked / total if asked and total else 1))
 
@@ -63,7 +67,7 @@ class Load:
         shapes, works_s = self.prices.typical(_TYPICAL_ARRIVALS), {}
         for replica, batch in known.items():
             works = [
-                each.work(batch.meter.token_costs, *_limits(replica, batch)) for each in shapes
+                each.work(batch.meter.costs.each_s, *_limits(replica, batch)) for each in shapes
             ]
             works_s[replica] = work_s = sum([each_s for each_s, _ in works])
             if work_s and (knee := sum([each_s * n for each_s, n in works]) / work_s) < math.inf:
@@ -74,4 +78,5 @@ class Load:
 
 
 def _limits(replica: Replica, batch: Batch) -> tuple[float, float]:
-    return batch.usable_tokens(), replica.slots or math.inf
+    """Return its pool and its slots. However much an engine sets aside, it runs something."""
+    return max(batch.usable_tokens(), (replica.pool.tokens or 0) / 10), replica.slots or math.inf

@@ -43,10 +43,8 @@ class Meter:
         self.token_s = 0.0  # The time for a token, were no prompt read.
         self.steps = 0.0
         self.tokens_per_step = 1.0
-        self.token_costs = Work()  # The costs, for a step of one token.
         self.delay_s = 0.0  # What a first token takes beyond the work for it, as on the network.
-        self.margin_s = 0.0  # What it seldom takes beyond that.
-        self._delays_s = Recent([0.0] * 4)
+        self._delays_s = Recent([0.0])
         self._life_sampled_at = 0.0
         self._tokens_per_step = deque[float](maxlen=5)
         self._sampled_s = 0.0  # A step of the last sample, with its part of the prompts.
@@ -71,7 +69,9 @@ class Meter:
 
     def set_batch(self, sequences: float, held_tokens: float) -> None:
         self.sequences, self.held_tokens = sequences, held_tokens
-        self.token_s = self.token_costs.steps + self.token_costs.own_step_s(sequences, held_tokens)
+        self.token_s = self.costs.each_s.steps + self.costs.each_s.own_step_s(
+            sequences, held_tokens
+        )
 
     def first_token_s(self, prefill_s: float, token_s: float) -> float:
         """Return the time to a first token, behind so much prefill."""
@@ -97,7 +97,6 @@ class Meter:
     def note_delay(self, late_s: float) -> None:
         self._delays_s.add(self.delay_s + late_s)
         self.delay_s = self._delays_s.quantile(0.5)
-        self.margin_s = self._delays_s.quantile(tuning.DELAY_QUANTILE) - self.delay_s
 
     def sample(self, running: Iterable[Ticket]) -> None:
         """Close the open sample if a stream has shown enough of it, and open the next."""
@@ -122,7 +121,7 @@ class Meter:
         )
         if steps >= 2 and steps * self.tokens_per_step >= tuning.SAMPLE_STEPS / 2:
             self._sampled_s = took_s / steps
-            self._learn(self._opened, steps, took_s, round_trips=0)
+            self._learn(self._opened, steps * self.tokens_per_step, took_s, round_trips=0)
             # The count of steps so far was the costs' guess.
             unshown_s = self._at - self._opened.at - took_s
             step_s = self.token_s * self.tokens_per_step
@@ -151,7 +150,7 @@ class Meter:
                 self._calibrate((tokens - 1) / (shown if 1.5 * shown > counted else counted))
         elif start.stream_samples == self._stream_samples and self._is_life_telling(ticket, tokens):
             self._life_sampled_at = self._at
-            self._learn(start, tokens / self.tokens_per_step, run_s, round_trips=1)
+            self._learn(start, tokens, run_s, round_trips=1)
 
     def _is_life_telling(self, ticket: Ticket, tokens: float) -> bool:
         """Not where its events may be several tokens each, nor very often once costs are known."""
@@ -162,8 +161,10 @@ class Meter:
     def _calibrate(self, tokens_per_step: float) -> None:
         self._tokens_per_step.append(tokens_per_step)
         seen = median_low(self._tokens_per_step)
-        self.tokens_per_step = seen if seen > 1.25 else 1.0
-        self._set_token_costs()
+        before, self.tokens_per_step = self.tokens_per_step, seen if seen > 1.25 else 1.0
+        if not 0.5 < self.tokens_per_step / before < 2:  # Every sample so far was wrong.
+            self.costs, self._delays_s, self.delay_s = Costs(), Recent([0.0]), 0.0
+            self.set_batch(self.sequences, self.held_tokens)
 
     def _grace_s(self, step_s: float) -> float:
         if not self.costs.samples:
@@ -188,13 +189,4 @@ class Meter:
                 round_trips,
             )
             self.costs.learn(work, took_s)
-            self._set_token_costs()
-
-    def _set_token_costs(self) -> None:
-        each_s, tokens = self.costs.each_s, self.tokens_per_step
-        self.token_costs = each_s._replace(
-            steps=each_s.steps / tokens,
-            decoded_tokens=each_s.decoded_tokens / tokens,
-            read_tokens=each_s.read_tokens / tokens,
-        )
-        self.set_batch(self.sequences, self.held_tokens)
+            self.set_batch(self.sequences, self.held_tokens)

@@ -24,7 +24,7 @@ class Peers:
         if not self._batch.others.sequences:
             return 0.0
         harms = [0, *self._heard[3:]]
-        tokens = stall_s / self._batch.meter.token_costs.prefill_tokens
+        tokens = stall_s / self._batch.meter.costs.each_s.prefill_tokens
         above = min(max(1, bisect_left(_PROMPT_TOKENS, tokens)), len(harms) - 1)
         low, high = _PROMPT_TOKENS[above - 1 : above + 1]
         rise = (harms[above] - harms[above - 1]) * (tokens - low) / (high - low)
@@ -33,7 +33,7 @@ class Peers:
     def tell(self, now: float) -> None:
         batch, figures = self._batch, self._nothing
         if batch.streams and self._ledger.gateways > 1:
-            own, costs = batch.own, batch.meter.token_costs
+            own, costs = batch.own, batch.meter.costs.each_s
             figures = [self.prefilled_tokens, round(own.held_tokens), round(own.load_s * _MICRO)]
             for tokens in _PROMPT_TOKENS[1:]:
                 stall_s, slower_s = tokens * costs.prefill_tokens, costs.own_step_s(1, tokens)
@@ -56,7 +56,7 @@ class Peers:
         heard = [total - own for total, own in zip(totals, self._told, strict=True)]
         batch.meter.advance(now)
         if (tokens := heard[0] - self._heard[0]) > 0:
-            prefill_s = batch.meter.token_costs.prefill_s(tokens)
+            prefill_s = batch.meter.costs.each_s.prefill_s(tokens)
             batch.meter.prefills.unread.append(Prefill(None, tokens, 0, prefill_s, now))
         self._heard = heard
         batch.others = Totals(sequences, heard[1], heard[2] / _MICRO)

@@ -18,11 +18,11 @@ def try_on(
     ticket, shape, replica, meter = case.ticket, case.shape, offer.replica, batch.meter
     if not batch.is_known:
         return 0.0 if _has_cold_room(case, offer, batch, now) else Limit.FIRST_TOKEN
-    costs, new_tokens = meter.token_costs, shape.prompt_tokens - offer.cached_tokens
+    costs, new_tokens = meter.costs.each_s, shape.prompt_tokens - offer.cached_tokens
     prefill_s = costs.prefill_s(new_tokens, offer.cached_tokens)
     slower_s = costs.own_step_s(shape.sequences, shape.prompt_tokens)
     keeps_pace = meter.token_s + slower_s < shape.tpot_s
-    spare_s = case.due_at - now - batch.first_token_s(prefill_s, now) - meter.margin_s
+    spare_s = case.due_at - now - batch.first_token_s(prefill_s, now)
     is_last_moment = spare_s <= case.moment_s
     if not replica.in_flight and (keeps_pace or is_last_moment):
         return float(not keeps_pace or spare_s < 0)  # It can harm nobody but itself.
@@ -46,17 +46,13 @@ def try_on(
 
     fullness = max(
         batch.fullness(shape.tpot_s),
-        batch.pool_tokens / usable_tokens,
+        batch.pool_tokens / max(1.0, usable_tokens),
         replica.in_flight / (replica.slots or math.inf),
     )
     if (most := standing.most_harm(fullness, is_last_moment)) < 0:
         return Limit.FAIR_SHARE if standing.yields_to else Limit.TIME_PER_TOKEN
-    worth = tuning.YIELDING_WORTH if standing.is_batch or case.is_past_share else 1.0
     harm = peers.harm(prefill_s)
-    past_share, batch_worth = case.load.prices.past_share, worth * standing.is_batch
-    harm += (
-        batch.harm(prefill_s, slower_s, (most - harm) * worth, now, past_share, batch_worth) / worth
-    )
+    harm += batch.harm(prefill_s, slower_s, most - harm, now, standing.is_batch)
     return harm + standing.displaced(fullness) if harm <= most else Limit.TIME_PER_TOKEN
 
 

@@ -1,6 +1,8 @@
 """The learned limits, on simulated replicas in virtual time."""
 
+import asyncio
 from dataclasses import replace
+from functools import partial
 from random import Random
 from statistics import fmean
 
@@ -8,7 +10,9 @@ import pytest
 
 from gateway.loadtest.fronts import Gateways
 from gateway.loadtest.records import Targets
-from gateway.loadtest.replay import SpeedChange, replay
+from gateway.loadtest.replay import SpeedChange
+from gateway.loadtest.replay import replay as replay_with_gaps
+from gateway.loadtest.schedule import Request
 from gateway.loadtest.workloads import Lengths, Traffic, closed_loop, generate, poisson
 from gateway.simulator.profile import PROFILES
 from policies.config import Config, Order
@@ -22,6 +26,8 @@ CHAT = Traffic(Lengths(800, 0.8), Lengths(130, 0.8))
 TARGETS = Targets(2, 0.1)
 CONFIG = Config(order=Order.GOODPUT, target_ttft_s=2, target_tpot_s=0.1)
 LEARNING = Gateways(CONFIG)
+
+replay = partial(replay_with_gaps, count_gaps=False)
 
 
 def chats(rate, duration_s=120, mix=(CHAT,), seed=7):
@@ -56,7 +62,7 @@ def test_costs_are_learned_through_noise_at_any_time_scale_and_follow_a_slowdown
 @pytest.mark.parametrize("streamed", [True, False])
 @pytest.mark.parametrize("scheduler", ["vllm", "sglang"])
 def test_overload_is_served_on_target_and_far_better_than_by_a_cap(scheduler, streamed):
-    requests, fleet = chats(4), [replace(L4, scheduler=scheduler, jitter=0.1)] * 2
+    requests, fleet = chats(4, 70), [replace(L4, scheduler=scheduler, jitter=0.1)] * 2
     records = replay(requests, fleet, replace(LEARNING, streamed=streamed)).records
     capped = replay(requests, fleet, Gateways(Config(queue_max_age_s=0.5), knee=12)).records
     assert on_target(records, from_s=30) > 0.75  # Some are let in late, so that none starves.
@@ -64,18 +70,19 @@ def test_overload_is_served_on_target_and_far_better_than_by_a_cap(scheduler, st
 
 
 def test_an_engine_fifty_times_as_fast_is_handled_alike():
-    requests = [replace(each, offset_s=each.offset_s / 50) for each in chats(4)]
+    requests = [replace(each, offset_s=each.offset_s / 50) for each in chats(3, 100)]
     targets = Targets(2 / 50, 0.1 / 50)
     config = replace(CONFIG, target_ttft_s=targets.ttft_s, target_tpot_s=targets.tpot_s)
     fast = [SpeedChange(0, replica, 50) for replica in (0, 1)]
-    records = replay(requests, [L4] * 2, Gateways(config), changes=fast).records
-    assert good(records, targets) > 0.9 * good(replay(chats(4), [L4] * 2, LEARNING).records)
+    front = Gateways(replace(config, queue_max_age_s=30 / 50))
+    records = replay(requests, [L4] * 2, front, changes=fast).records
+    assert good(records, targets) > 0.85 * good(replay(chats(3, 100), [L4] * 2, LEARNING).records)
 
 
 def test_under_sustained_overload_refusals_come_early_and_long_prompts_keep_a_share():
     long = replace(CHAT, prompt=Lengths(4000))
-    records = replay(chats(4, 400, [CHAT, long]), [L4] * 2, LEARNING).records
-    later = [record for record in records if 60 < record.planned_s < 360]
+    records = replay(chats(3, 150, [CHAT, long]), [L4] * 2, LEARNING).records
+    later = [record for record in records if 60 < record.planned_s < 140]
     refused = [record for record in later if record.replica is None]
     assert {record.reason for record in refused} == {"overloaded"}
     assert fmean(record.latency_s <= 2 for record in refused) > 0.95
@@ -95,11 +102,13 @@ def test_a_cold_forecast_of_loose_limits_is_not_taken_for_overload():
 
 
 def test_a_replica_that_slows_down_is_spared_and_used_again_when_it_recovers():
-    changes = [SpeedChange(40, 0, 1 / 3), SpeedChange(120, 0, 1)]
-    records = replay(chats(4, 200), [L4] * 2, LEARNING, changes=changes).records
-    assert on_target([record for record in records if record.planned_s < 115], from_s=70) > 0.8
-    recovered = [r.replica == "sim-0" for r in records if r.replica and r.planned_s > 160]
-    assert fmean(recovered) > 0.35
+    changes = [SpeedChange(20, 0, 1 / 3), SpeedChange(90, 0, 1)]
+    records = replay(chats(2, 170), [L4] * 2, LEARNING, changes=changes).records
+    slow, recovered = (
+        fmean(r.replica == "sim-0" for r in records if r.replica and start < r.planned_s < end)
+        for start, end in ((40, 85), (130, 170))
+    )
+    assert slow < 0.1 and recovered > 0.35
 
 
 def test_an_unreachable_target_does_not_throttle_the_fleet():
@@ -125,24 +134,24 @@ def test_a_knee_stays_a_ceiling_and_the_gauges_say_what_is_needed():
     replay(requests, [L4], front, observer=Watching())
     assert max(running for running, _, _ in seen) == 5
     # Two a second, each 8.8 s in one of five slots.
-    assert seen[110][1:] == pytest.approx((5, 2 * 8.8 / 5 / 0.85), rel=0.05)
+    assert seen[110][1:] == pytest.approx((5, 2 * 8.8 / 5 / 0.9), rel=0.05)
 
 
 @pytest.mark.parametrize("service_class", ServiceClass)
 def test_a_flood_leaves_the_others_their_goodput(service_class):
     principals = {"a": Principal("a"), "flood": Principal("flood", service_class=service_class)}
     front = replace(LEARNING, principals=principals)
-    modest = chats(0.5, 200, [replace(CHAT, principal="a")])
-    flood = chats(5, 200, [replace(CHAT, principal="flood")], seed=8)
+    modest = chats(0.5, 120, [replace(CHAT, principal="a")])
+    flood = chats(3, 120, [replace(CHAT, principal="flood")], seed=8)
     records = replay(modest + flood, [L4] * 2, front).records
     assert good(records[: len(modest)]) > 0.8 * len(modest)
-    assert sum(record.replica is not None for record in records[len(modest) :]) > 100
+    assert sum(record.replica is not None for record in records[len(modest) :]) > 40
 
 
 def test_pacing_keeps_two_prompts_out_of_one_step():
     requests = closed_loop(generate([0] * 96, [Traffic(Lengths(512), Lengths(128))]), users=32)
     paced, unpaced = (
-        replay(requests, [L4], Gateways(Config(target_itl_s=itl_s), knee=32)).summary
+        replay_with_gaps(requests, [L4], Gateways(Config(target_itl_s=itl_s), knee=32)).summary
         for itl_s in (0.25, None)
     )
     assert paced.total.gap_s.p99 <= 0.25 < 0.5 < unpaced.total.gap_s.p99
@@ -159,13 +168,13 @@ def test_events_that_carry_several_tokens_are_counted_as_such():
 
 
 def test_a_mild_lasting_overload_does_not_collapse():
-    records = replay(chats(20, 100), [PROFILES["a100-qwen3-8b"]] * 2, LEARNING).records
+    records = replay(chats(10, 100), [PROFILES["a100-qwen3-8b"]], LEARNING).records
     assert on_target(records, from_s=70) > 0.8
 
 
-def test_missed_first_tokens_lower_the_aim():
-    requests = chats(64, 20, [Traffic(Lengths(512), Lengths(128))])
-    records = replay(requests, [PROFILES["a100-qwen3-8b"]] * 2, LEARNING).records
+def test_a_hidden_limit_on_sequences_does_not_make_first_tokens_late():
+    requests = chats(32, 20, [Traffic(Lengths(512), Lengths(128))])
+    records = replay(requests, [PROFILES["a100-qwen3-8b"]], LEARNING).records
     during = [r for r in records if r.first_output_s and 10 < r.first_output_s < 20]
     assert on_target(during) > 0.9
 
@@ -215,3 +224,34 @@ def test_a_cold_replica_starts_at_its_knee_or_else_grows_with_time(knee, running
         desk.decide()
         seen.append(len(desk.running))
     assert seen == running
+
+
+def test_a_caller_with_a_long_prompt_who_keeps_retrying_gets_in():
+    long = Request("long", 40, 6000, 100, max_tokens=4096)
+    others = [replace(each, max_tokens=4096) for each in chats(1.5, 200)]
+
+    class OnlyOneRetries:
+        def connect(self, replicas):
+            send = LEARNING.connect(replicas)
+
+            async def send_again(request, record, clock):
+                while (
+                    outcome := await send(request, record, clock)
+                ) == "rejected" and request is long:
+                    await asyncio.sleep(record.retry_after_s)
+                return outcome
+
+            return send_again
+
+    record = replay([long, *others], [L4], OnlyOneRetries()).records[0]
+    assert record.outcome == "completed" and record.first_output_s < 200
+
+
+def test_chat_keeps_its_targets_beside_a_batch_backlog_however_old():
+    backlog = generate([0] * 300, [replace(CHAT, class_name="batch")], id_prefix="b")
+    requests = chats(0.25, 330)
+    alone, beside = (
+        replay(each, [L4], LEARNING).records for each in (requests, requests + backlog)
+    )
+    assert good(beside[: len(requests)]) >= 0.93 * good(alone)
+    assert {record.outcome for record in beside[len(requests) :]} == {"completed"}

@@ -36,13 +36,13 @@ def play(requests, profile=L4, front=LEARNING, **more):
     return records, batch.meter
 
 
-def good(records):
-    return sum(record.is_good(TARGETS) for record in records)
+def good(records, from_s=0):
+    return sum(record.is_good(TARGETS) for record in records if record.planned_s >= from_s)
 
 
 @pytest.fixture(scope="module")
 def plain_good():
-    return good(play(chats(2.5))[0])
+    return good(play(chats(2.5))[0], from_s=30)
 
 
 @pytest.mark.parametrize(
@@ -58,8 +58,8 @@ def plain_good():
 )
 def test_overload_is_served_as_well_whatever_the_streams_show(answers, plain_good):
     records, meter = play(shaped(chats(2.5), answers))
-    assert good(records) > 0.9 * plain_good
-    assert meter.token_costs.steps == pytest.approx(L4.cost.base_s, rel=0.15)
+    assert good(records, from_s=30) > 0.9 * plain_good
+    assert meter.costs.each_s.steps == pytest.approx(L4.cost.base_s, rel=0.15)
 
 
 def test_silent_streams_delay_nobody_below_capacity():
@@ -78,7 +78,7 @@ def test_a_pause_to_compile_is_not_taken_for_the_replicas_speed():
 def test_a_network_delay_is_not_learned_as_prefill():
     records, meter = play(chats(1), replace(L4, request_delay_s=0.3))
     assert meter.delay_s == pytest.approx(0.3, abs=0.05)
-    assert meter.token_costs.prefill_s(600) == pytest.approx(0.16, rel=0.2)
+    assert meter.costs.each_s.prefill_s(600) == pytest.approx(0.16, rel=0.2)
     assert good(records) > 0.85 * len(records)
 
 
@@ -105,7 +105,7 @@ def test_a_stream_whose_choices_end_apart_holds_up_nobody():
 @pytest.mark.parametrize("outcome", [Outcome.CANCELLED, Outcome.FAILED])
 def test_a_prompt_that_was_never_read_leaves_no_prefill_behind(outcome):
     desk = taught()
-    desk.send(prompt=10, limit=2000)
+    desk.send(prompt=10, limit=1)
     huge = desk.send(prompt=100_000)
     assert huge.replica
     desk.finish(huge, outcome=outcome)

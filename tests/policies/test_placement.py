@@ -4,6 +4,7 @@ from random import Random
 import pytest
 
 from policies.engine import EngineStats
+from policies.lifecycle import Outcome
 from tests.support.desk import Desk
 
 
@@ -87,7 +88,6 @@ def test_a_request_bound_to_a_full_replica_blocks_nobody_else():
 
 def test_a_prompt_that_was_never_sent_is_not_taken_for_cached():
     desk = Desk()
+    desk.finish(desk.send(**conversation(0, 2048)), outcome=Outcome.CANCELLED)
     ticket = desk.send(**conversation(0, 2048))
-    desk.admission.requeue(ticket, desk.now)
-    desk.decide()
     assert (ticket.replica, ticket.expected_cached_tokens) == ("a", 0)
