@@ -117,6 +117,8 @@ class Hindsight:
             nearest = _nearest(name, cell, self._kept.cells.values())[:2]
             outdated = _nearest(name, cell, self._outdated)[:1]
             hints = [other.rivals[name].setting for other in nearest + outdated]
+            if name == CAP:  # A climb from a tight cap would never come to no cap at all.
+                hints.append({})
             if name in (CUT_OFF, QUEUED_TOKENS):  # Each is a cap, and something more.
                 hints.append(self.best(CAP, rate, seed).setting)
             stretch = min((_stretch(cell, other) for other in nearest), default=math.inf)
