@@ -98,8 +98,7 @@ class Soak:
             for line in map(json.loads, gateway.stdout.read_text().split("\n")[:-1]):
                 logged[line.get("caller_id")].append(line.get("outcome"))
         unlike = [name for name, end in self.seen.items() if logged[name] not in _agreeing(end)]
-        for name in unlike[:10]:
-            print(name, self.seen[name], logged[name])
+        print(_listing(Counter(f"{self.seen[name]}, logged {logged[name]}" for name in unlike)))
         endings = Counter(self.seen.values())
         gauges = [
             await each.metric(f"kneegate_{name}") for each in self.site.serving for name in GAUGES
