@@ -1,6 +1,7 @@
 """The `kneegate` command. Each subcommand is a module with `main(argv)`, imported on use."""
 
 import argparse
+import os
 import sys
 from importlib import import_module
 
@@ -39,6 +40,9 @@ def main() -> int:
     except UsageError as error:
         print(f"kneegate {command}: {error}", file=sys.stderr)
         return 2
+    except BrokenPipeError:  # Its reader has had enough, as `head` does.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except KeyboardInterrupt:
         return 130
     return status

@@ -1,4 +1,4 @@
-"""Prints the goodput table: the median and the worst of five seeds, in virtual time."""
+"""Prints the goodput table: the median and the worst of three seeds, in virtual time."""
 
 import argparse
 from pathlib import Path

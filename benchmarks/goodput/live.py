@@ -43,7 +43,8 @@ def learning(targets: Targets, urls: list[str]) -> AbstractContextManager[str]:
 
 @contextmanager
 def capped(cap: int, age_s: float, urls: list[str]) -> Iterator[str]:
-    lines = f"  timeout queue {round(1000 * age_s)}ms\n  default-server maxconn {cap}\n"
+    lines = "  option http-no-delay\n"  # Without it, tokens are held for up to 200 ms.
+    lines += f"  timeout queue {round(1000 * age_s)}ms\n  default-server maxconn {cap}\n"
     with processes.haproxy([urlsplit(url).port for url in urls], lines) as server:
         yield f"http://127.0.0.1:{server.port}"
 

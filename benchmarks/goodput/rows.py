@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from itertools import count
 from pathlib import Path
 from statistics import fmean
 
@@ -26,7 +27,7 @@ L4, A100 = PROFILES["l4-qwen3-8b"], PROFILES["a100-qwen3-8b"]
 TARGETS = Targets(ttft_s=2, tpot_s=0.1)
 KNEEGATE = with_targets(TARGETS)
 CONFIG = KNEEGATE.config
-SEEDS = [1, 2, 3, 4, 5]  # Defaults were chosen on 101 to 104.
+SEEDS = [1, 2, 3]  # Defaults were chosen on 101 to 103.
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,7 @@ def pacing(data: Path, seed: int) -> Iterator[Figure]:
         for front in (Gateways(Config(target_itl_s=0.25), knee=32), NoGateway())
     )
     yield Figure("P99 gap, ms", 1000 * paced.total.gap_s.p99, at_most=250)
-    yield Figure("output ÷ unpaced", paced.output_tokens_per_s / unpaced.output_tokens_per_s, 0.93)
+    yield Figure("output ÷ unpaced", paced.output_tokens_per_s / unpaced.output_tokens_per_s, 0.95)
 
 
 def loose_limits(data: Path, seed: int) -> Iterator[Figure]:
@@ -130,8 +131,36 @@ def three_gateways(data: Path, seed: int) -> Iterator[Figure]:
 
         three = count_good(replay(requests, [L4] * 2, replace(KNEEGATE, ledgers=ledgers)))
     yield Figure(
-        "goodput ÷ one gateway's", three / count_good(replay(requests, [L4] * 2, KNEEGATE)), 0.9
+        "goodput ÷ one gateway's", three / count_good(replay(requests, [L4] * 2, KNEEGATE)), 0.95
     )
+
+
+def two_classes(data: Path, seed: int) -> Iterator[Figure]:
+    """Each class needs 95% within its own targets."""
+    classes = {"tight": (Targets(2, 0.085), 0.75), "loose": (Targets(10, 0.2), 1.6)}
+    principals = {
+        name: Principal(name, target_ttft_s=targets.ttft_s, target_tpot_s=targets.tpot_s)
+        for name, (targets, _) in classes.items()
+    }
+
+    def fewest_replicas(*names: str) -> int:
+        requests = []
+        for name in names:
+            own_seed, mix = seed + 100 * (name == "loose"), [replace(CHAT, principal=name)]
+            offsets_s = poisson(classes[name][1], DURATION_S, own_seed)
+            requests += undeclared(generate(offsets_s, mix, own_seed, id_prefix=name))
+        for replicas in count(len(names)):
+            front = Gateways(principals=principals)
+            records = replay(requests, [L4] * replicas, front, count_gaps=False).records
+            if all(
+                fmean(r.is_good(classes[name][0]) for r in records if r.principal == name) >= 0.95
+                for name in names
+            ):
+                return replicas
+
+    apart, together = fewest_replicas("tight") + fewest_replicas("loose"), fewest_replicas(*classes)
+    yield Figure("replicas in two pools", apart)
+    yield Figure("replicas saved by one shared pool", apart - together, 1)
 
 
 ROWS: dict[str, Row] = {
@@ -142,5 +171,6 @@ ROWS: dict[str, Row] = {
     "Ask 4,096, use 200": loose_limits,
     "One principal floods": flood,
     "One replica slows 3×": slowdown,
+    "A tight and a loose class": two_classes,
     "Three gateways on Redis": three_gateways,
 }

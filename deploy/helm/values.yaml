@@ -32,7 +32,7 @@ service:
 # A gateway uses at most one core. A CPU limit would put pauses into streams.
 resources:
   requests: {cpu: 500m, memory: 256Mi}
-  limits: {memory: 2Gi}
+  limits: {memory: 2304Mi}
 nodeSelector: {}
 tolerations: []
 
