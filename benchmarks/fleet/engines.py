@@ -17,19 +17,12 @@ class Limits:
         self.allowance = 0  # In thirds of a limit: the shares of gateways that are apart.
         self.passed = Counter()
         self.passed_while_apart = 0
-        self.rated_peak = 0.0
+        self.begun = set()
         self._open = defaultdict(set)
-        self._rated = set()
-        self._rated_debt = self._rated_at = 0.0
 
     def begin(self, replica, name, principal):
         limits = {replica: KNEE} | ({principal: MAX_CONCURRENT} if principal == "narrow" else {})
-        if principal == "rated" and name not in self._rated:
-            self._rated.add(name)
-            refill = (time.monotonic() - self._rated_at) * REQUESTS_PER_MINUTE / 60
-            self._rated_debt = max(0, self._rated_debt - refill) + 1
-            self._rated_at = time.monotonic()
-            self.rated_peak = max(self.rated_peak, self._rated_debt)
+        self.begun.add(name)
         for counter, limit in limits.items():
             self._open[counter].add((replica, name))
             # A closed connection and the request that takes its place may be read in either order.

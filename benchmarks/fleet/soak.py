@@ -22,12 +22,16 @@ from tests.support.fleets import bearer, sharing
 from tests.support.replica import DONE, chat, token
 
 GAUGES = "replica_in_flight", "replica_kv_forecast_tokens", "queue_depth", "queue_bytes"
+PATIENCE_S = 120
+BATCH_PATIENCE_S = 600  # Batch work waits for as long as its principal's backlog moves.
 
 
 class Soak:
     def __init__(self, site, dice):
         self.site, self.dice = site, dice
         self.seen = {}  # How each request ended for its caller.
+        self.rated_sent_at = {}
+        self.open_calls = Counter()  # By gateway.
         self.faults = Counter()
         self.samples = []
 
@@ -35,8 +39,13 @@ class Soak:
         dice = self.dice
         principal = dice.choice(["free", "free", "metered", "narrow", "rated"])
         body = chat(f"{name} {principal}", stream=True, max_tokens=dice.randint(1, 16))
-        patience_s = dice.uniform(0.02, 0.5) if dice.random() < 0.15 else 120
+        patience_s = PATIENCE_S
+        if principal == "rated":
+            self.rated_sent_at[name], patience_s = time.monotonic(), BATCH_PATIENCE_S
+        if dice.random() < 0.15:
+            patience_s = dice.uniform(0.02, 0.5)
         headers = bearer(principal) | {"X-Request-Id": name}
+        self.open_calls[gateway.process.pid] += 1
         try:
             async with asyncio.timeout(patience_s):
                 response = await gateway.ask(body, headers=headers)
@@ -57,6 +66,7 @@ class Soak:
                     == token() * body["max_tokens"] + token("", "stop") + DONE
                 )
                 ending = "completed" if whole else "garbled"
+        self.open_calls[gateway.process.pid] -= 1
         self.seen[name] = "lost in a kill" if gateway.killed else ending
 
     async def traffic(self, rate_per_s, troubles, end):
@@ -86,7 +96,8 @@ class Soak:
         while time.monotonic() < end:
             if site.spared not in site.serving:  # A rolling restart had it on its list already.
                 site.spared, self.samples = site.serving[-1], []
-            self.samples.append(footprint(site.spared.process.pid))
+            memory_mb, files = footprint(pid := site.spared.process.pid)
+            self.samples.append((memory_mb, files - self.open_calls[pid]))
             for engine in site.engines:
                 engine.received.clear()
             await asyncio.sleep(2)
@@ -117,8 +128,9 @@ class Soak:
             for span in (self.samples[:third], self.samples[-third:])
         )
         wronged = endings["503 uploads_full"] + endings["never answered"]
-        # It is counted on arrival but seen here after its wait, so allow for 10 s of bunching.
-        rated_most = REQUESTS_PER_MINUTE * (1 + 10 / 60)
+        rated_peak = _deepest_use(
+            sent_at for name, sent_at in self.rated_sent_at.items() if name in limits.begun
+        )
         return [
             ("Faults", _listing(self.faults), True),
             ("Requests", _listing(endings), True),
@@ -135,9 +147,9 @@ class Soak:
             ),
             ("Never answered, or refused for another's uploads", wronged, not wronged),
             (
-                f"Deepest use of a budget of {REQUESTS_PER_MINUTE} requests, at the replicas",
-                f"{limits.rated_peak:.0f}",
-                limits.rated_peak <= rated_most,
+                f"Deepest use of a budget of {REQUESTS_PER_MINUTE} requests, by those that ran",
+                f"{rated_peak:.0f}",
+                rated_peak <= REQUESTS_PER_MINUTE * (1 + 1 / 60),  # A second on the way.
             ),
             (
                 "Most memory of one gateway, second and last quarter",
@@ -145,7 +157,7 @@ class Soak:
                 late_mb < early_mb + 5,
             ),
             (
-                "Most open files of that gateway, second and last quarter",
+                "Most open files of that gateway beside its open calls, the same",
                 f"{early_fds}, {late_fds}",
                 late_fds < 2 * early_fds,
             ),
@@ -169,6 +181,15 @@ def _agreeing(ending):
     if ending in ("broke off", "502 replica_failed"):
         return [["failed"]]
     return [["refused"]] if ending[:3] in ("429", "503") else []
+
+
+def _deepest_use(moments):
+    """How deep requests at these moments would draw on a bucket of REQUESTS_PER_MINUTE."""
+    deepest = drawn = before = 0
+    for moment in moments:
+        drawn = max(0, drawn - (moment - before) * REQUESTS_PER_MINUTE / 60) + 1
+        deepest, before = max(deepest, drawn), moment
+    return deepest
 
 
 def _listing(counts):
