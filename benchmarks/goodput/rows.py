@@ -149,14 +149,16 @@ def two_classes(data: Path, seed: int) -> Iterator[Figure]:
             own_seed, mix = seed + 100 * (name == "loose"), [replace(CHAT, principal=name)]
             offsets_s = poisson(classes[name][1], DURATION_S, own_seed)
             requests += undeclared(generate(offsets_s, mix, own_seed, id_prefix=name))
-        for replicas in count(len(names)):
+
+        def suffice(replicas: int) -> bool:
             front = Gateways(principals=principals)
             records = replay(requests, [L4] * replicas, front, count_gaps=False).records
-            if all(
+            return all(
                 fmean(r.is_good(classes[name][0]) for r in records if r.principal == name) >= 0.95
                 for name in names
-            ):
-                return replicas
+            )
+
+        return next(filter(suffice, count(len(names))))
 
     apart, together = fewest_replicas("tight") + fewest_replicas("loose"), fewest_replicas(*classes)
     yield Figure("replicas in two pools", apart)
