@@ -28,6 +28,7 @@ class Gate:
         ledger.on_change = self._counters_changed
         self._loop = asyncio.get_running_loop()
         self._alarm: asyncio.TimerHandle | None = None
+        self._alarm_at = math.inf
         self._waiters: dict[Ticket, asyncio.Future[None]] = {}
 
     def admit(self, ticket: Ticket) -> Coroutine[None, None, Replica]:
@@ -142,11 +143,14 @@ class Gate:
             return
         for ticket in scheduler.decide(self._loop.time()):
             self._tell(ticket)
-        if self._alarm is None and scheduler.wake_at < math.inf:
-            self._alarm = self._loop.call_at(scheduler.wake_at, self._wake)
+        if scheduler.wake_at < self._alarm_at:
+            if self._alarm:
+                self._alarm.cancel()
+            self._alarm_at = scheduler.wake_at
+            self._alarm = self._loop.call_at(self._alarm_at, self._wake)
 
     def _wake(self) -> None:
-        self._alarm = None
+        self._alarm, self._alarm_at = None, math.inf
         self.before_deciding()
         self._decide()
 

@@ -22,7 +22,7 @@ def place_lease(ticket: Ticket) -> str:
 
 
 def arrival_leases(ticket: Ticket) -> list[str]:
-    """Return the leases that a request may hold before it has a seat."""
+    """Return the leases that a request may hold before it is dispatched."""
     leases = [budget_lease(ticket)] if ticket.request.principal.has_budget else []
     if ticket.request.principal.max_queued is not None:
         leases.append(place_lease(ticket))

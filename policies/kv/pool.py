@@ -76,8 +76,9 @@ class KvPool:
 
     def reforecast(self, now: float, always: bool = False) -> None:
         """The peak takes a sort, so between readings it is skipped while there is room to spare."""
-        tokens = self.tokens
-        if tokens and (always or self._counters.held(self.counter) > _NEARLY_FULL * tokens):
+        if not (tokens := self.tokens):
+            self._correct(0, now)
+        elif always or self._counters.held(self.counter) > _NEARLY_FULL * tokens:
             quantile = 0.5 + 0.49 * self._caution
             peak = forecast_kv_tokens(
                 self._claimed, quantile, self.block_tokens, self.shares_prefixes

@@ -19,7 +19,10 @@ class PoolScale:
 
     def observe(self, used_share: float, least_share: float, most_share: float) -> None:
         """Take the engine's figure, and bounds on ours as shares of the reported pool."""
-        if max(used_share, least_share) < _TELLING_SHARE or not used_share or not most_share:
+        # A pool that is taken for far too small never gets full enough to show otherwise.
+        is_confining = self.scale < min(2 * _TELLING_SHARE, 2 * most_share)
+        is_telling = is_confining or max(used_share, least_share) >= _TELLING_SHARE
+        if not (is_telling and used_share and most_share):
             return
         least, most = least_share / used_share, most_share / used_share
         agrees = least < _TOLERANCE and most > 1 / _TOLERANCE

@@ -18,6 +18,7 @@ class Case:
     shape: Shape
     load: Load
     is_owed: bool  # It pays no price, and is never turned away early.
+    may_yield: bool  # In order of arrival, nobody behind it could use the room that it left.
     due_at: float
     late_at: float  # From then on, not even an idle replica would give its first token in time.
     last_moment_at: float = 0.0  # As the replicas stood when it was last tried.
@@ -33,7 +34,7 @@ class Case:
         if load.fastest:
             meter = load.fastest.meter
             costs = meter.costs.each_s
-            idle_s = costs.steps + costs.own_step_s(1, size.prompt_tokens)
+            idle_s = load.least_token_s(size)
             if idle_s > tpot_s:  # Holding to it would leave each replica serving one request.
                 tpot_s = 2 * idle_s
             prefill_s = costs.prefill_s(size.prompt_tokens - cached_tokens, cached_tokens)
@@ -45,7 +46,7 @@ class Case:
         is_owed = not ticket.request.is_batch and (
             not model.by_goodput or load.floor.is_owed(size.prompt_tokens)
         )
-        return cls(ticket, shape, load, is_owed, due_at, late_at)
+        return cls(ticket, shape, load, is_owed, model.queue.fair, due_at, late_at)
 
     @property
     def moment_s(self) -> float:
@@ -81,7 +82,7 @@ class Case:
         price = yields_to = 0.0
         if load.share >= tuning.PRICED_FROM:
             price = load.prices.price(ticket.request.principal, load.work_s(self.shape))
-            if self.is_past_share and not ticket.is_aged(now):
+            if self.may_yield and self.is_past_share and not ticket.is_aged(now):
                 yields_to = load.prices.modest_share
         waited = (now - ticket.arrived_at) / (ticket.deadline - ticket.arrived_at)
         return Standing(load.share, price, yields_to, waited, self.is_owed, now >= self.late_at)

@@ -9,9 +9,11 @@ from policies.model import Model
 from policies.replica import Replica
 from policies.slo import tuning
 from policies.slo.batch import Batch
+from policies.slo.costs import Work
 from policies.slo.floor import Floor
 from policies.slo.price import Prices
 from policies.slo.shape import Shape
+from policies.ticket import Size
 
 # These three bound the CPU that it takes.
 _TYPICAL_ARRIVALS = 16
@@ -35,6 +37,11 @@ class Load:
         return (
             shape.work(self.fastest.meter.costs.each_s, *self._limits)[0] if self.fastest else 0.0
         )
+
+    def least_token_s(self, size: Size) -> float:
+        """Return a request's time for a token, alone on the fastest replica."""
+        costs = self.fastest.meter.costs.each_s if self.fastest else Work()
+        return costs.steps + costs.own_step_s(size.sequences, size.prompt_tokens)
 
     def weigh(self, batches: Mapping[Replica, Batch], now: float) -> None:
         is_outdated = self.prices.is_outdated or not self.fastest

@@ -119,7 +119,8 @@ class Meter:
             ],
             default=(0.0, 0.0),
         )
-        if steps >= 2 and steps * self.tokens_per_step >= tuning.SAMPLE_STEPS / 2:
+        # Events that came in one burst took no time.
+        if took_s > 0 and steps >= 2 and steps * self.tokens_per_step >= tuning.SAMPLE_STEPS / 2:
             self._sampled_s = took_s / steps
             self._learn(self._opened, steps * self.tokens_per_step, took_s, round_trips=0)
             # The count of steps so far was the costs' guess.

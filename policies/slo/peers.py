@@ -55,10 +55,11 @@ class Peers:
         totals, batch = map(self._ledger.held, self.counters), self._batch
         heard = [total - own for total, own in zip(totals, self._told, strict=True)]
         batch.meter.advance(now)
-        if (tokens := heard[0] - self._heard[0]) > 0:
+        # More than they hold is their past, as a gateway hears it on joining or after an outage.
+        if has_prompt := 0 < (tokens := heard[0] - self._heard[0]) <= heard[1]:
             prefill_s = batch.meter.costs.each_s.prefill_s(tokens)
             batch.meter.prefills.unread.append(Prefill(None, tokens, 0, prefill_s, now))
         self._heard = heard
         batch.others = Totals(sequences, heard[1], heard[2] / _MICRO)
         batch.set_meter()
-        return tokens > 0
+        return has_prompt

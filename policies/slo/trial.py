@@ -21,12 +21,14 @@ def try_on(
     costs, new_tokens = meter.costs.each_s, shape.prompt_tokens - offer.cached_tokens
     prefill_s = costs.prefill_s(new_tokens, offer.cached_tokens)
     slower_s = costs.own_step_s(shape.sequences, shape.prompt_tokens)
-    keeps_pace = meter.token_s + slower_s < shape.tpot_s
+    meets_tpot = meter.token_s + slower_s < shape.tpot_s
     spare_s = case.due_at - now - batch.first_token_s(prefill_s, now)
     is_last_moment = spare_s <= case.moment_s
-    if not replica.in_flight and (keeps_pace or is_last_moment):
-        return float(not keeps_pace or spare_s < 0)  # It can harm nobody but itself.
-    if not keeps_pace:
+    if not replica.in_flight and (
+        meets_tpot or is_last_moment or case.load.least_token_s(ticket.size) >= shape.tpot_s
+    ):
+        return float(not meets_tpot or spare_s < 0)  # It can harm nobody but itself.
+    if not meets_tpot:
         return Limit.TIME_PER_TOKEN
 
     usable_tokens = batch.usable_tokens(ticket)

@@ -145,7 +145,7 @@ def test_a_large_request_is_not_overtaken_by_small_ones_even_of_another_model():
     assert (desk.running, desk.replicas["a"].limit) == ([small], Limit.KV_POOL)
     desk.finish(small)
     desk.finish(large)
-    assert desk.seated == [small, large, *later]
+    assert desk.admitted == [small, large, *later]
 
 
 def test_a_full_model_does_not_hold_up_another():

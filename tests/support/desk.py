@@ -25,7 +25,7 @@ class Desk:
         self.admission = Admission(config or Config(), self.ledger)
         self.replicas = self.admission.fleet.replicas
         self.now = 0.0
-        self.seated = []  # In order of admission.
+        self.admitted = []  # In order of admission.
         self._ids = count()
         for name in replicas:
             self.update(name, **info)
@@ -68,7 +68,7 @@ class Desk:
         self.decide()
 
     def serve(self, requests):
-        """Finish so many in the order that they are seated, and return whose they were."""
+        """Finish so many in the order that they were admitted, and return whose they were."""
         served = []
         for _ in range(requests):
             served.append(self.running[0])
@@ -77,7 +77,7 @@ class Desk:
 
     @property
     def running(self):
-        return [ticket for ticket in self.seated if ticket.outcome is None]
+        return [ticket for ticket in self.admitted if ticket.outcome is None]
 
     def decide(self, *arrived):
         for ticket in [*self.admission.scheduler.decide(self.now), *arrived]:
@@ -87,4 +87,4 @@ class Desk:
                 self._arrive(ticket)
             elif ticket.state is State.DISPATCHED:
                 self.admission.run(ticket, self.now)
-                self.seated.append(ticket)
+                self.admitted.append(ticket)
