@@ -116,7 +116,7 @@ def flood(data: Path, seed: int) -> Iterator[Figure]:
 
 def slowdown(data: Path, seed: int) -> Iterator[Figure]:
     change = SpeedChange(DURATION_S / 2, replica=0, speed=1 / 3)
-    run = replay(workloads.chat(data, seed), [L4] * 2, KNEEGATE, changes=[change])
+    run = replay(workloads.chat(seed), [L4] * 2, KNEEGATE, changes=[change])
     after = [each for each in run.records if each.replica and each.planned_s > change.at_s + 30]
     yield Figure("on target from 30 s later", fmean(r.is_good(TARGETS) for r in after), 0.9)
 

@@ -73,7 +73,8 @@ async def _keep(saving: Saving, store: Store, stopping: asyncio.Event) -> None:
     now, failing, last = asyncio.get_running_loop().time, False, False
     while not last:
         with suppress(TimeoutError):
-            await asyncio.wait_for(stopping.wait(), _SAVE_EVERY_S)
+            async with asyncio.timeout(_SAVE_EVERY_S):
+                await stopping.wait()
         last = stopping.is_set()
         if (changes := saving.take_changes(last, now())) is None:
             continue

@@ -56,7 +56,8 @@ class Session:
                 self._left = asyncio.Event()
                 self._exchanges.leave()
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(self._left.wait(), _ANSWER_BEATS * _BEAT_S)
+                    async with asyncio.timeout(_ANSWER_BEATS * _BEAT_S):
+                        await self._left.wait()
         finally:
             self.abandon()
             await asyncio.wait([self._task])

@@ -95,6 +95,12 @@ def test_thunder_agent_pauses_an_idle_session_when_the_pool_is_outgrown():
     assert resumed_s == 25
 
 
+def test_a_session_that_thunder_agent_resumes_at_the_very_cutoff_is_hung_up_on():
+    requests = turns("a", 0, 1000, 1, 0) + turns("b", 1, 900, 1, 0)
+    run = replay(requests, [STEADY], ThunderAgent(requests, interval_s=5), Terms(cutoff_s=5))
+    assert run.records[1].first_output_s is None
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_any_setting_of_any_rival_settles_every_request(seed):
     random, chat = Random(seed), Traffic(Lengths(900, 0.8), Lengths(20, 0.8), turns=2, think_s=1)

@@ -135,7 +135,8 @@ class _Programs:
                 self._resume(session, roomiest)
         while session.resumed:
             try:
-                await asyncio.wait_for(session.resumed.wait(), _LONGEST_PAUSE_S)
+                async with asyncio.timeout(_LONGEST_PAUSE_S):
+                    await session.resumed.wait()
             except TimeoutError:
                 self._resume(session, self._roomiest())
         assert session.replica
