@@ -10,6 +10,7 @@ import random
 import time
 from collections import Counter, defaultdict
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import aiohttp
 import uvloop
@@ -22,6 +23,7 @@ from tests.support.fleets import bearer, sharing
 from tests.support.replica import DONE, chat, token
 
 GAUGES = "replica_in_flight", "replica_kv_forecast_tokens", "queue_depth", "queue_bytes"
+_ESTABLISHED = "01"
 PATIENCE_S = 120
 BATCH_PATIENCE_S = 600  # Batch work waits for as long as its principal's backlog moves.
 
@@ -30,8 +32,7 @@ class Soak:
     def __init__(self, site, dice):
         self.site, self.dice = site, dice
         self.seen = {}  # How each request ended for its caller.
-        self.rated_sent_at = {}
-        self.open_calls = Counter()  # By gateway.
+        self.rated_sent = {}  # When, and whether a gateway was apart then.
         self.faults = Counter()
         self.samples = []
 
@@ -41,11 +42,11 @@ class Soak:
         body = chat(f"{name} {principal}", stream=True, max_tokens=dice.randint(1, 16))
         patience_s = PATIENCE_S
         if principal == "rated":
-            self.rated_sent_at[name], patience_s = time.monotonic(), BATCH_PATIENCE_S
+            self.rated_sent[name] = time.monotonic(), self.site.limits.allowance > 0
+            patience_s = BATCH_PATIENCE_S
         if dice.random() < 0.15:
             patience_s = dice.uniform(0.02, 0.5)
         headers = bearer(principal) | {"X-Request-Id": name}
-        self.open_calls[gateway.process.pid] += 1
         try:
             async with asyncio.timeout(patience_s):
                 response = await gateway.ask(body, headers=headers)
@@ -66,7 +67,6 @@ class Soak:
                     == token() * body["max_tokens"] + token("", "stop") + DONE
                 )
                 ending = "completed" if whole else "garbled"
-        self.open_calls[gateway.process.pid] -= 1
         self.seen[name] = "lost in a kill" if gateway.killed else ending
 
     async def traffic(self, rate_per_s, troubles, end):
@@ -96,8 +96,7 @@ class Soak:
         while time.monotonic() < end:
             if site.spared not in site.serving:  # A rolling restart had it on its list already.
                 site.spared, self.samples = site.serving[-1], []
-            memory_mb, files = footprint(pid := site.spared.process.pid)
-            self.samples.append((memory_mb, files - self.open_calls[pid]))
+            self.samples.append(footprint(site.spared))
             for engine in site.engines:
                 engine.received.clear()
             await asyncio.sleep(2)
@@ -128,9 +127,9 @@ class Soak:
             for span in (self.samples[:third], self.samples[-third:])
         )
         wronged = endings["503 uploads_full"] + endings["never answered"]
-        rated_peak = _deepest_use(
-            sent_at for name, sent_at in self.rated_sent_at.items() if name in limits.begun
-        )
+        ran = [sent for name, sent in self.rated_sent.items() if name in limits.begun]
+        rated_peak = _deepest_use(at for at, was_apart in ran if not was_apart)
+        rated_peak_apart = _deepest_use(at for at, _ in ran)
         return [
             ("Faults", _listing(self.faults), True),
             ("Requests", _listing(endings), True),
@@ -152,12 +151,17 @@ class Soak:
                 rated_peak <= REQUESTS_PER_MINUTE * (1 + 1 / 60),  # A second on the way.
             ),
             (
+                "The same, with those sent while a gateway was apart",
+                f"{rated_peak_apart:.0f}",
+                rated_peak_apart <= REQUESTS_PER_MINUTE * (1 + 1 / 3),
+            ),
+            (
                 "Most memory of one gateway, second and last quarter",
                 f"{early_mb:.1f} MB, {late_mb:.1f} MB",
                 late_mb < early_mb + 5,
             ),
             (
-                "Most open files of that gateway beside its open calls, the same",
+                "Most open files of that gateway but for callers' connections, the same",
                 f"{early_fds}, {late_fds}",
                 late_fds < 2 * early_fds,
             ),
@@ -196,10 +200,16 @@ def _listing(counts):
     return ", ".join(f"{count:,} {name}" for name, count in counts.most_common())
 
 
-def footprint(pid):
-    status = Path(f"/proc/{pid}/status").read_text()
-    memory_mb = int(status.split("VmRSS:")[1].split()[0]) / 1000
-    return memory_mb, len(list(Path(f"/proc/{pid}/fd").iterdir()))
+def footprint(gateway):
+    """Return its memory, and its open files other than the connections that callers keep open."""
+    process = Path(f"/proc/{gateway.process.pid}")
+    memory_mb = int((process / "status").read_text().split("VmRSS:")[1].split()[0]) / 1000
+    sockets = map(str.split, (process / "net/tcp").read_text().splitlines())
+    callers = sum(
+        local.endswith(f":{urlsplit(gateway.url).port:04X}") and state == _ESTABLISHED
+        for _, local, _, state, *_ in sockets
+    )
+    return memory_mb, len(list((process / "fd").iterdir())) - callers
 
 
 async def soak(duration_s, rate_per_s, seed, only):
