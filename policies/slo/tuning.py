@@ -7,13 +7,13 @@ The figures are the share on target with and without it, simulated, and come fro
 # The decision. Harm is in streams that are expected to miss.
 
 FREE_HARM = 0.03
-"""A request that does less goes at once. With no waiting at all, long prompts lose 5 points."""
+"""A request that does less goes at once. With no waiting at all, long prompts lose 6 points."""
 
 LAST_MOMENT = 0.07
 """The end of the first-token target, in which a request stops waiting. It is tried twice in it."""
 
 LATE_HARM = 0.15
-"""What a late request is worth. Served as they come, late ones make the rest late: 88 to 49."""
+"""What a late request is worth. Served as they come, late ones make the rest late: 87 to 47."""
 
 BATCH_HARM = 0.005
 """There may be thousands of batch requests for each interactive one, so each may do little."""
