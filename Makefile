@@ -9,7 +9,7 @@ demo: .venv/installed
 
 test: .venv/dev-installed
 	@tests/support/install-programs .venv/programs redis-server promtool chromium
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses logical --maxprocesses 8 --dist loadfile
 
 test-engines: .venv/dev-installed $(if $(ENGINE_URL)$(filter-out llama,$(ENGINE)),,.engines/llama .engines/model.gguf)
 	$(BIN)/pytest --timeout 1800 tests/engines

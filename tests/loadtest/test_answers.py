@@ -127,7 +127,7 @@ async def test_an_unstreamed_turn_names_its_session_and_tells_the_engine_where_t
 
     turn = Request("a", 0, 5, 7, max_tokens=99, session="é\n1", stop="tool", streamed=False)
     [record] = await against(handle, [turn])
-    assert (record.outcome, record.output_tokens) == ("completed", 8)
+    assert (record.outcome, record.output_tokens) == ("completed", 7)  # The eighth is the stop.
     assert (seen["session"], seen["stream"], seen["sim"]) == ("%C3%A9%0A1", False, {"stop": "tool"})
     assert (seen["max_tokens"], seen["min_tokens"]) == (99, 7)
     assert list(map(int, seen["logit_bias"])) == seen["stop_token_ids"]
