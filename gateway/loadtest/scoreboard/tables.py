@@ -85,18 +85,18 @@ def overview(results: Sequence[RowResult]) -> Table:
     for result in results:
         closed_loop = ROWS[result.name].closed_loop
         line: list[terminal.Cell] = [result.name + ", turns a second" * closed_loop]
+        figure, digits = (goodput, 2) if closed_loop else (_percent_on_target, 0)
         for cells in result.columns.values():
-            shown = (*contenders, best := best_rival(cells))
-            if closed_loop:
-                texts = [f"{goodput(cells, who):.2f}" for who in shown]
-            else:
-                texts = [
-                    f"{median(100 * c.figures[who].share for c in cells):.0f}" for who in shown
-                ]
-            loses = goodput(cells, contenders[0]) < 0.99 * goodput(cells, best)
-            line.append((" / ".join(texts), LOSS * loses))
+            shown = [figure(cells, who) for who in contenders]
+            shown.append(max(figure(cells, name) for name in NAMES))
+            text = " / ".join(f"{each:.{digits}f}" for each in shown)
+            line.append((text, LOSS * (shown[0] < 0.99 * shown[-1])))
         table.append(line)
     return table
+
+
+def _percent_on_target(cells: Sequence[Cell], who: str) -> float:
+    return median(100 * cell.figures[who].share for cell in cells)
 
 
 def capacities(result: RowResult, goal: float) -> dict[str, float]:
