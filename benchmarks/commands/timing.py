@@ -16,6 +16,8 @@ ENGINES = {
     "mooncake_conversation.jsonl": "--profile a100-qwen3-8b --context-tokens 131072",
 }
 TARGETS = "--target-ttft 2s --target-tpot 100ms"
+# A sixth of Mooncake's prompts take over 2 s on an idle replica, so no fleet reaches 95%.
+SHARES = {"azure_2023_conv.csv": "95%", "mooncake_conversation.jsonl": "80%"}
 _HASH_IDS_PER_HOUR = 10**6
 
 
@@ -71,7 +73,7 @@ def main() -> None:
             "schedule": f"schedule import {trace} --out s.jsonl",
             "replay": f"replay s.jsonl --sim-replicas 8 {ENGINES[trace]} {TARGETS} --out run",
             "report": "report run",
-            "plan": f"plan s.jsonl {ENGINES[trace]}",
+            "plan": f"plan s.jsonl {ENGINES[trace]} --share {SHARES[trace]}",
         }
         with TemporaryDirectory() as folder:
             write_hours(arguments.data / trace, arguments.hours, Path(folder, trace))
