@@ -64,7 +64,8 @@ def measure(case: Case, duration_s: float, seed: int) -> list[object]:
     with TemporaryDirectory() as scratch, simulator(replicas=2) as urls:
         folder = Path(scratch)
         schedule, principals = folder / "schedule.jsonl", folder / "principals.toml"
-        flags = ("--duration", duration_s, "--seed", seed, "--force-lengths", "--out", schedule)
+        forced = [] if "--max-tokens" in case.schedule else ["--force-lengths"]
+        flags = ("--duration", duration_s, "--seed", seed, *forced, "--out", schedule)
         kneegate("schedule", *case.schedule.split(), *flags)
         settings = {**case.settings, "REPLICAS": ",".join(urls)}
         keys: tuple[object, ...] = ()

@@ -24,6 +24,7 @@ from tests.support.replica import DONE, chat, token
 
 GAUGES = "replica_in_flight", "replica_kv_forecast_tokens", "queue_depth", "queue_bytes"
 _ESTABLISHED = "01"
+_LOG_LAG_S = 0.25  # The log is written in batches, and a kill loses the last one.
 PATIENCE_S = 120
 BATCH_PATIENCE_S = 600  # Batch work waits for as long as its principal's backlog moves.
 
@@ -67,6 +68,7 @@ class Soak:
                     == token() * body["max_tokens"] + token("", "stop") + DONE
                 )
                 ending = "completed" if whole else "garbled"
+        await asyncio.sleep(_LOG_LAG_S)
         self.seen[name] = "lost in a kill" if gateway.killed else ending
 
     async def traffic(self, rate_per_s, troubles, end):
