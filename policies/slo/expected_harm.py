@@ -1,7 +1,8 @@
 """Admission by expected harm: it follows each replica's batch and each model's load."""
 
 import math
-from collections.abc import Iterable, Sequence
+from bisect import insort
+from collections.abc import Iterable, Iterator, Sequence
 from operator import itemgetter
 
 from policies.claims import Counters
@@ -54,21 +55,8 @@ class ExpectedHarm(Slo):
         return case.is_hopeless(now) if (case := self._cases.get(ticket)) else False
 
     def choose(self, ticket: Ticket, offers: Sequence[Offer], now: float) -> Iterable[Offer]:
-        if (case := self._cases.get(ticket)) is None or not offers:
-            return offers
-        standing, case.last_moment_at = case.standing(now), now
-        costed = []
-        for offer in offers:
-            replica = offer.replica
-            batch = self._batch(replica)
-            batch.refresh(now)
-            cost = try_on(case, standing, offer, batch, self._peers[replica], now)
-            if isinstance(cost, Limit):
-                replica.obstacle = cost
-            else:
-                replica.obstacle = Limit.NONE
-                costed.append((cost + tuning.PLACEMENT * offer.score / offers[0].score, offer))
-        return [offer for _, offer in sorted(costed, key=itemgetter(0))]
+        case = self._cases.get(ticket)
+        return self._cheapest_first(case, offers, now) if case and offers else offers
 
     def start(self, ticket: Ticket, replica: Replica, now: float) -> None:
         if case := self._cases.get(ticket):
@@ -114,6 +102,25 @@ class ExpectedHarm(Slo):
         if self.batches.pop(replica, None):
             self._peers.pop(replica).withdraw()
             self._by_counter = {k: v for k, v in self._by_counter.items() if v is not replica}
+
+    def _cheapest_first(self, case: Case, offers: Sequence[Offer], now: float) -> Iterator[Offer]:
+        """An offer is tried only while placement's dislike of it leaves it a chance to win."""
+        standing, case.last_moment_at = case.standing(now), now
+        for offer in offers:
+            self._batch(offer.replica).refresh(now)
+            offer.replica.obstacle = Limit.NONE
+        costed: list[tuple[float, Offer]] = []
+        for offer in offers:
+            replica, dislike = offer.replica, tuning.PLACEMENT * offer.score / offers[0].score
+            while costed and costed[0][0] <= dislike:
+                yield costed.pop(0)[1]
+            cost = try_on(case, standing, offer, self.batches[replica], self._peers[replica], now)
+            if isinstance(cost, Limit):
+                replica.obstacle = cost
+            else:
+                insort(costed, (cost + dislike, offer), key=itemgetter(0))
+        for _, offer in costed:
+            yield offer
 
     def _batch(self, replica: Replica) -> Batch:
         if (batch := self.batches.get(replica)) is None:
