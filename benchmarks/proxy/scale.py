@@ -69,7 +69,7 @@ def size() -> None:
                 uvloop.run(beside_streams(server, streams, small_us))
         with kneegate(two, knee=8, **_ROOMY) as server:
             short_queue_us = steady_request_us(server, 32)
-            row("10,000 waiting", steady_request_us(server, 10_016), short_queue_us, server)
+            row("8,000 waiting", steady_request_us(server, 8016), short_queue_us, server)
         with kneegate(ports) as server:
             request_us(server, 2)
             row("256 replicas", request_us(server, 3), small_us, server)
