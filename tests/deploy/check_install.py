@@ -39,9 +39,12 @@ def installed(tmp_path_factory):
 
 def test_the_image_holds_only_pinned_versions(installed):
     listing = output_of("pip", "--python", installed, "list", "--format", "json")
-    held = {f"{each['name']}=={each['version']}" for each in json.loads(listing)}
+    held = {
+        f"{re.sub('[_.]', '-', each['name'].lower())}=={each['version']}"
+        for each in json.loads(listing)
+    }
     pinned = (REPOSITORY / "deploy/constraints.txt").read_text().split()
-    unpinned = {each.lower().replace("_", "-") for each in held} - set(pinned)
+    unpinned = held - set(pinned)
     assert [each.partition("==")[0] for each in unpinned] == ["kneegate"], "Run `make pins`."
 
 
