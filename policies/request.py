@@ -32,6 +32,7 @@ class Request(NamedTuple):
     demand: Demand
     service_class: ServiceClass = ServiceClass.INTERACTIVE
     only_replica: str | None = None  # Set for a request that builds on one replica's state.
+    session_name: str = ""  # A digest of what its client calls the conversation, if anything.
 
     @property
     def is_batch(self) -> bool:

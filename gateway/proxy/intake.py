@@ -14,6 +14,7 @@ from gateway.proxy.outbound import Outbound
 from gateway.proxy.prompt import Prompt
 from gateway.proxy.request import HttpRequest
 from gateway.proxy.routes import GENERATE, RESPONSES, Route
+from gateway.proxy.session_names import session_name
 from gateway.proxy.sizing import is_on, measure
 from gateway.proxy.stored import StoredResponses, previous_key
 from gateway.proxy.tokenizer import Tokenizers
@@ -99,9 +100,10 @@ class Intake:
         if body.size > demand.body_bytes and not holding.try_hold_body(body.size):
             raise no_room()
         _, mark, query = call.request.target.partition("?")
+        session = session_name(call.request.headers, document)
         outbound = Outbound(
             route,
-            Ticket(Request(call.id, principal, demand, service_class)),
+            Ticket(Request(call.id, principal, demand, service_class, None, session)),
             route.path + mark + query,
             self._headers_for_replica(call),
             body,

@@ -1,6 +1,7 @@
 """What a request's prompts are made of: text, token ids and media."""
 
 import json
+import re
 from array import array
 from typing import Any
 from zlib import crc32
@@ -45,6 +46,9 @@ _LABELS = frozenset(
 _LONGEST_LABEL = 64  # A template may print a label, so a longer one is text.
 _JSON_FIELDS = frozenset({"arguments", "tools"})
 _ROLES = {role: role[0].encode() for role in ("assistant", "developer", "system", "tool", "user")}
+
+# Claude Code opens its system prompt with a line that changes on every request. vLLM drops it.
+_BILLING_LINE = re.compile(rb"x-anthropic-billing-header[^\n]{0,256}(?:\n|\Z)")
 
 # In the fingerprint a medium takes about as many bytes as text of as many tokens would.
 _MEDIUM_BYTES = 2048
@@ -125,6 +129,8 @@ class Prompt:
         if isinstance(value, str):
             text = value.encode("utf-8", "replace")
             self.texts.append(text)
+            if text.startswith(b"x-") and (billing := _BILLING_LINE.match(text)):
+                text = text[billing.end() :]
             self.parts.append(text)
             return
         if depth > MAX_DEPTH:
@@ -141,6 +147,13 @@ class Prompt:
         self.is_plain = False
         self.texts.append(text := _dumps(value))
         self.parts.append(text)
+
+    def add_tools(self, tools: Any) -> None:
+        """A client moves its `cache_control` marks from turn to turn, and no engine prints one."""
+        for tool in tools if isinstance(tools, list) else ():
+            if type(tool) is dict:
+                tool.pop("cache_control", None)
+        self.add_json(tools)
 
     def add_media(self, value: Any) -> None:
         if value is not None:
@@ -167,12 +180,15 @@ class Prompt:
         if isinstance(kind, str) and kind in _MEDIA_TYPES:
             self.add_media({n: m for n, m in members.items() if n in _MEDIA_FIELDS} or None)
             members = {n: m for n, m in members.items() if n not in _MEDIA_FIELDS}
-        for name, member in members.items():
+        role: Any = members.get("role")
+        if has_role := type(role) is str and role in _ROLES:
+            self.parts.append(_ROLES[role])
+        for name in sorted(members):  # Their order means nothing to an engine.
+            member = members[name]
             if type(member) is str:
                 if name in _SEALS or (name in _LABELS and len(member) <= _LONGEST_LABEL):
                     continue
-                if name == "role" and member in _ROLES:
-                    self.parts.append(_ROLES[member])
+                if has_role and name == "role":
                     continue
             elif member is None or name == "cache_control":
                 continue
@@ -195,6 +211,6 @@ class Prompt:
 
 def _dumps(value: Any) -> bytes:
     try:
-        return orjson.dumps(value)
+        return orjson.dumps(value, option=orjson.OPT_SORT_KEYS)
     except orjson.JSONEncodeError:  # It takes less than the engines do: see `Body.parse`.
-        return json.dumps(value).encode()
+        return json.dumps(value, sort_keys=True).encode()

@@ -19,7 +19,7 @@ _LONG_ANSWER_TOKENS = 256  # With so high a minimum, earlier answers say nothing
 _CHOICE_FIELDS = ("n", "best_of", "n_cmpl", "beam_width")
 _MINIMUM_FIELDS = ("min_tokens", "min_new_tokens")
 _SAMPLING_FIELDS = frozenset(("ignore_eos", *_MINIMUM_FIELDS, *_CHOICE_FIELDS))
-_JSON_FIELDS = ("tools", "functions", "chat_template", "chat_template_kwargs", "suffix")
+_JSON_FIELDS = ("functions", "chat_template", "chat_template_kwargs", "suffix")
 _MEDIA_FIELDS = ("image_data", "audio_data", "video_data", "prompt_embeds")
 _HIDING_FIELDS = (
     "chat_template",
@@ -45,7 +45,7 @@ _UNSHARED_FIELDS = (
 _RARE_FIELDS = frozenset(
     (
         *(*_JSON_FIELDS, *_MEDIA_FIELDS, *_HIDING_FIELDS, *_SALT_FIELDS, *_UNSHARED_FIELDS),
-        *("cache_prompt", "echo", "logprob_start_len", "truncation", "use_beam_search"),
+        *("cache_prompt", "echo", "logprob_start_len", "tools", "truncation", "use_beam_search"),
     )
 )
 
@@ -88,6 +88,8 @@ def measure(route: Route, document: Json, body: Body) -> tuple[Demand, Prompt]:
             continue
         if name == "documents":  # A template may print any member of one.
             prompt.add_json(value)
+        elif name == "input" and isinstance(value, str):  # The next turn spells it out.
+            prompt.add_conversation([{"role": "user", "content": value}])
         else:
             prompt.add_conversation(value)
         if route is EMBEDDINGS and isinstance(value, list) and isinstance(value[0], list):
@@ -143,6 +145,8 @@ def _shares_nothing(document: Json) -> bool:
 
 
 def _read_rare_fields(output: _Output, prompt: Prompt, document: Json) -> None:
+    if tools := document.get("tools"):
+        prompt.add_tools(tools)
     for name in _JSON_FIELDS:
         if value := document.get(name):
             prompt.add_json(value)
