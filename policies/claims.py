@@ -1,8 +1,10 @@
 """What policies ask of the counters that all gateways share. Nothing here knows of LLMs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
+
+LONGEST_NOTE_BYTES = 4096
 
 
 @dataclass(slots=True)
@@ -46,6 +48,25 @@ class Denial:
     retry_after_s: float = 0.0
 
 
+class Bulletin(Protocol):
+    """Small notes that gateways tell each other. They are hints: a Redis that fails may lose some.
+
+    On each key the latest post stands, whichever gateway made it.
+    """
+
+    def post(self, key: str, value: str, life_s: float, now: float) -> None:
+        """Tell the other gateways, and for `life_s` any that joins. It never waits.
+
+        A note whose key and value together pass `LONGEST_NOTE_BYTES` of UTF-8 is not told.
+        """
+
+    def listen(self, hear: Callable[[str, str], None]) -> None:
+        """Have the loop call `hear(key, value)` with the others' live notes, and then each new one.
+
+        A note never follows a later one on its key, but after a reconnection it may come again.
+        """
+
+
 class Counters(Protocol):
     """The fleet's counters as this gateway last knew them. No method waits or does I/O."""
 
@@ -54,6 +75,8 @@ class Counters(Protocol):
 
     epoch_s: float
     """Add this to `now` for a time that means the same on every gateway."""
+
+    bulletin: Bulletin
 
     def take(self, lease: str, claims: Sequence[Claim], now: float) -> Denial | None:
         """Take every claim or none. Taking a lease that is already held changes nothing."""

@@ -228,11 +228,14 @@ for _, key in ipairs(message.recalls or {}) do
   tell('recalled', key, call('GET', fleet .. ':note:' .. key) or nil)
 end
 
+if message.bulletin then update.posted = bulletin.post(gateway, message.bulletin, now) end
+
 if update.gone then
   dismiss(update.gone)
   if update.gone[gateway] then call('DEL', receipt_key, terms_key .. gateway) end
 end
 call('PUBLISH', channel, cjson.encode(update))
+if message.missed then return cjson.encode({page = bulletin.page(gateway, message.missed, now)}) end
 if not join then return nil end
 
 local holdings, flags, terms = {}, {}, {}
@@ -241,5 +244,5 @@ for member in pairs(cjson.decode(call('HGET', fleet, 'deadlines'))) do
 end
 each_holding(function(holder, counter, amount) holdings[holder][counter] = amount end)
 for _, flag in ipairs(call('SMEMBERS', flags_key)) do flags[flag] = true end
-update.snapshot = {holdings = holdings, flags = flags, terms = terms}
+update.snapshot = {holdings = holdings, flags = flags, terms = terms, serial = bulletin.serial()}
 return cjson.encode(update)

@@ -5,6 +5,7 @@ wrong, the cure is the same: a new connection, and a join that states everything
 """
 
 from gateway.ledger.agreement import Terms, differences
+from gateway.ledger.bulletin import SharedBulletin
 from gateway.ledger.deltas import Take
 from gateway.ledger.memory import add
 from gateway.ledger.messages import Join, LinkError, Message, Snapshot, Update
@@ -20,11 +21,17 @@ _STEP_S = 1.0  # The script puts up with twice as much.
 
 class Exchanges:
     def __init__(
-        self, ledger: SharedLedger, gateway: str, lease_ttl_s: float, expected_gateways: int
+        self,
+        ledger: SharedLedger,
+        bulletin: SharedBulletin,
+        gateway: str,
+        lease_ttl_s: float,
+        expected_gateways: int,
     ) -> None:
         self.joined = False
         self.asked_at: float | None = None  # While an exchange is under way.
         self._ledger = ledger
+        self._bulletin = bulletin
         self._id = gateway
         self._ttl_s = lease_ttl_s
         self._sequence = self._answered = 0
@@ -39,7 +46,7 @@ class Exchanges:
 
     def next_message(self, now: float) -> Message | None:
         ledger, deltas = self._ledger, self._ledger.deltas
-        if self.asked_at is not None or (self.joined and not (self._renewal_due or deltas)):
+        if self.asked_at is not None or (self.joined and not self._has_more_to_say):
             return None
         join = None if self.joined else self._join(now)
         self._sequence += 1
@@ -47,6 +54,8 @@ class Exchanges:
         message = deltas.message(self._id, self._sequence, ledger.ranks, ledger.limit_on)
         if join:
             message["join"] = join
+        else:
+            self._bulletin.add_to(message, bool(ledger.peers.by_id), now)
         if ledger.epoch:
             message["clock"] = now + ledger.epoch_s
         if self._terms and (join or self._terms_due):
@@ -81,6 +90,10 @@ class Exchanges:
         if "wrong_clock" in update:
             self._stepped |= self._read_clock(update["now"], now) > _STEP_S
             raise LinkError("its clock has stepped" if self._stepped else "the answer came late")
+        if "page" in update:
+            self._bulletin.read_page(update["page"])
+            ledger.touched.set()
+            return
         snapshot = update.get("snapshot")
         if not (snapshot or self.joined):
             return  # The snapshot will include it.
@@ -102,12 +115,14 @@ class Exchanges:
         if gone := update.get("gone"):
             changed += self._roll_call.dismiss(gone, now)
             self.joined = not (self._leaving and self._id in gone)
-        if self._renewal_due or ledger.deltas:
+        if self._has_more_to_say:
             ledger.touched.set()
         if not ledger.shares:
             ledger.gateways = len(peers.by_id) + 1
         if snapshot or changed:
             ledger.on_change(None if snapshot else changed)
+        if posted := update.get("posted"):
+            self._bulletin.hear(posted, own=update["gateway"] == self._id)
 
     def beat(self, now: float) -> None:
         ledger = self._ledger
@@ -128,6 +143,7 @@ class Exchanges:
         ledger = self._ledger
         self.asked_at = None
         self._resync.unanswered()
+        self._bulletin.unanswered()
         if not self.joined:
             return
         self.joined = False
@@ -143,6 +159,13 @@ class Exchanges:
             self._roll_call.guess()
         ledger.judge_again(True, now)
         ledger.on_change(None)
+
+    @property
+    def _has_more_to_say(self) -> bool:
+        ledger = self._ledger
+        return bool(
+            self._renewal_due or ledger.deltas or self._bulletin.is_behind(bool(ledger.peers.by_id))
+        )
 
     def _compare_terms(self, now: float) -> bool:
         ledger, before = self._ledger, self._ledger.differences
@@ -180,6 +203,7 @@ class Exchanges:
     def _start_from(self, snapshot: Snapshot, epoch: str, now: float) -> None:
         ledger = self._ledger
         self.joined, self._stepped = True, False
+        self._bulletin.join(int(snapshot["serial"]), same_epoch=epoch == ledger.epoch)
         ledger.epoch, ledger.saved = epoch, Saved()
         self._roll_call.join(snapshot, now)
         flags = snapshot["flags"] | ledger.deltas.flags

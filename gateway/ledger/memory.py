@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Collection, Sequence
 
 from gateway.ledger.debt import Debt
-from policies.claims import Claim, Denial, Hold, Spend
+from policies.claims import Bulletin, Claim, Denial, Hold, Spend
 
 _FEWEST_BUDGETS_TO_SWEEP = 1024
 
@@ -15,7 +15,16 @@ def add(totals: dict[str, int], counter: str, change: int) -> None:
         totals[counter] = total
 
 
+class _NoBulletin:
+    def post(self, key: str, value: str, life_s: float, now: float) -> None:
+        """There is no other gateway to tell."""
+
+    def listen(self, hear: Callable[[str, str], None]) -> None:
+        """There is no other gateway to hear."""
+
+
 class MemoryLedger:
+    bulletin: Bulletin = _NoBulletin()
     epoch_s = 0.0
     degraded = False
     gateways = 1

@@ -3,7 +3,9 @@
 from importlib.resources import files
 from typing import NotRequired, Protocol, TypedDict
 
-SCRIPT = files("gateway.ledger").joinpath("exchange.lua").read_text()
+SCRIPT = "".join(
+    files("gateway.ledger").joinpath(name).read_text() for name in ("bulletin.lua", "exchange.lua")
+)
 _FORMAT = "v1"
 
 Draw = tuple[int, float]  # An amount, and the budget's refill per second.
@@ -11,6 +13,7 @@ Owed = tuple[float, float]  # A debt, and the budget's refill per second.
 Reminder = tuple[float, float, str]  # The same, and the epoch in which it was known.
 Condition = tuple[str, int] | tuple[str, int, int] | tuple[str, int, int, float]
 """A counter and an amount; then its limit if it has one; then for a budget its refill."""
+Note = tuple[str, str]  # Of the bulletin: a key and its value.
 
 
 def fleet_key(namespace: str) -> str:
@@ -43,6 +46,8 @@ class Message(TypedDict):
     reminders: NotRequired[dict[str, Reminder]]  # Redis restores these if lost, and announces them.
     notes: NotRequired[dict[str, tuple[str, int]]]  # Each with its life in seconds.
     recalls: NotRequired[list[str]]
+    bulletin: NotRequired[list[tuple[str, str, float, float]]]  # Notes, each with age and life.
+    missed: NotRequired[tuple[str, str]]  # Asks for notes after one serial, and up to another.
     renew: NotRequired[Renewal]
     join: NotRequired[Join]
     clock: NotRequired[float]  # What Redis's clock should read. If it does not, nothing is done.
@@ -54,6 +59,18 @@ class Snapshot(TypedDict):
     holdings: dict[str, dict[str, int]]  # By gateway and counter.
     flags: dict[str, bool]
     terms: dict[str, dict[str, str]]  # By gateway and setting.
+    serial: str  # Of the bulletin's latest note. As text, since Lua would round a number.
+
+
+class Posted(TypedDict):
+    notes: list[Note]
+    standing: list[Note]  # Later notes, which those of this exchange did not replace.
+    serial: str
+
+
+class Page(TypedDict):
+    notes: list[Note]
+    serial: str  # Up to which the missed notes have now been given.
 
 
 class Update(TypedDict):
@@ -70,12 +87,14 @@ class Update(TypedDict):
     posts: NotRequired[dict[str, str | None]]
     flags: NotRequired[dict[str, bool]]
     recalled: NotRequired[dict[str, str]]
+    posted: NotRequired[Posted]
     longest_lease_s: NotRequired[float]
     gone: NotRequired[dict[str, bool]]
     scan: NotRequired[str]
     terms: NotRequired[dict[str, str]]
     wrong_clock: NotRequired[bool]  # Only in an answer, to an exchange that did nothing.
     snapshot: NotRequired[Snapshot]  # Only in the answer to a join.
+    page: NotRequired[Page]  # Alone, beside the answer, and only to the gateway that asked.
 
 
 class LinkError(Exception):

@@ -7,6 +7,7 @@ from contextlib import suppress
 
 import orjson
 
+from gateway.ledger.bulletin import SharedBulletin
 from gateway.ledger.exchanges import Exchanges
 from gateway.ledger.messages import Link, LinkError, Misconfigured
 from gateway.ledger.shared import SharedLedger
@@ -28,12 +29,13 @@ class Session:
     def __init__(
         self, link: Link, lease_ttl_s: float, expected_gateways: int, gateway: str | None = None
     ) -> None:
-        self.ledger = SharedLedger()
+        bulletin = SharedBulletin()
+        self.ledger = SharedLedger(bulletin)
         self.error: BaseException | None = None  # Why the last connection ended.
         self.started = asyncio.Event()  # It has joined, or has stopped waiting to.
         self._link = link
         gateway = gateway or secrets.token_hex(6)
-        self._exchanges = Exchanges(self.ledger, gateway, lease_ttl_s, expected_gateways)
+        self._exchanges = Exchanges(self.ledger, bulletin, gateway, lease_ttl_s, expected_gateways)
         self.state_terms = self._exchanges.state_terms
         self._differing_beats = 0
         self._loop = asyncio.get_running_loop()

@@ -18,15 +18,16 @@ from gateway.ledger.messages import Draw, Owed
 from gateway.ledger.peers import Peers
 from gateway.ledger.shares import LeaseTimes, Shares
 from gateway.ledger.store import Saved
-from policies.claims import Claim, Denial, Hold, Spend, Turn
+from policies.claims import Bulletin, Claim, Denial, Hold, Spend, Turn
 
 _BLIND_ALLOWANCE_S = 3600.0
 _BLIND_RETRY_S = 30.0
 
 
 class SharedLedger(MemoryLedger):
-    def __init__(self) -> None:
+    def __init__(self, bulletin: Bulletin) -> None:
         super().__init__()
+        self.bulletin = bulletin
         self.deltas = Deltas()
         self.touched = asyncio.Event()
         self.peers = Peers(self._held)
