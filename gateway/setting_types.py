@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Annotated, NamedTuple, TypeVar
@@ -17,6 +17,7 @@ Value = TypeVar("Value")
 _UNIT_BYTES = {"": 1, "k": 2**10, "m": 2**20, "g": 2**30}
 _SIZE = re.compile(r"(\d+\.?\d*)\s*(?:([kmg])i?)?b?")
 _COUNT = re.compile(r"\d{1,3}([,_]\d{3})+|\d+")
+_ORIGIN = re.compile(r"\*|([a-z][a-z\d+.-]*)://([\w.-]+|\[[\w:]+\])(:\d{1,5})?/?", re.ASCII)
 _MOST = 10**12
 
 
@@ -49,6 +50,22 @@ def _endpoint(text: str) -> ListenAddress:
     if port is None or parts.path.strip("/") or parts.query or parts.username is not None:
         raise ValueError(fix)
     return ListenAddress(parts.hostname or "127.0.0.1", port)
+
+
+def _origins(text: str) -> tuple[str, ...]:
+    return tuple(map(_origin, re.findall(r"""[^\s,"'\[\]]+(?:\[[\w:]+\][^\s,"'\]]*)?""", text)))
+
+
+def _origin(text: str) -> str:
+    """Return it as a browser's `Origin` header spells it."""
+    match = _ORIGIN.fullmatch(text.lower())
+    if match is None:
+        raise ValueError(
+            "give origins separated by commas, each a scheme and a whole host with no path, "
+            "such as https://chat.example.com, or * alone for all"
+        )
+    origin = match[0].removesuffix("/")
+    return origin.removesuffix({"http": ":80", "https": ":443"}.get(match[1], ""))
 
 
 def _count(text: str) -> int:
@@ -123,6 +140,7 @@ long_time = partial(duration, bare_below_s=10_000)
 _POSITIVE = at_least(1e-9, "give a value above zero, or leave it unset")
 
 Listen = Annotated[ListenAddress, parsed_by(_endpoint)]
+Origins = Annotated[Sequence[str], parsed_by(_origins)]
 Count = Annotated[int, parsed_by(_count)]
 PositiveCount = Annotated[Count, _POSITIVE]
 Seconds = Annotated[float, parsed_by(long_time)]

@@ -26,6 +26,7 @@ from gateway.setting_types import (
     FirstTokenSeconds,
     Key,
     Listen,
+    Origins,
     PositiveCount,
     PositiveSeconds,
     Seconds,
@@ -37,7 +38,8 @@ from gateway.setting_types import (
     parsed_by,
 )
 from gateway.spelling import meant
-from policies.config import Config, Order
+from gateway.tls import server_context
+from policies.config import Config, Mode, Order
 
 PREFIX = "KNEEGATE_"
 
@@ -46,6 +48,7 @@ _INJECTED = re.compile(r"(.*_)?(port(_\d+_\w+)?|service_(host|port)(_\w+)?|name|
 _OUR_LINE = re.compile(rf"\s*(?:export\s+|set\s+|-\s*)?({PREFIX}\w+)\b\s*\S", re.IGNORECASE)
 _SHORTEST_TTFT_S, _SHORTEST_GAP_S, _LONGEST_GAP_S = 0.02, 0.001, 10.0
 _REPLICAS = parsed_by(lambda text: parse_replicas(text) if text else ())
+_SWITCHED_OFF = parsed_by(lambda text: "0" if text.lower() == "off" else text)
 _LOWER_CASE = parsed_by(str.lower)
 
 
@@ -59,6 +62,9 @@ class Settings(BaseSettings):
 
     replicas: Annotated[Sequence[Address], _REPLICAS] = Field(
         (), description="Replica URLs, separated by commas, each with its own limits."
+    )
+    mode: Annotated[Mode, _LOWER_CASE] = _setting(
+        "enforce", "enforce, or observe to hold back and refuse nothing."
     )
     fleet_file: File | None = _setting(None, "TOML file of replicas and of each model's targets.")
     knee: PositiveCount | None = _setting(None, "Most requests in flight on one replica.")
@@ -77,6 +83,9 @@ class Settings(BaseSettings):
     queue_max_bytes: Bytes = _setting("256MiB", "Most bytes of bodies that wait.")
     queue_max_age: PositiveSeconds = _setting("30s", "Longest wait of an interactive request.")
     batch_max_age: PositiveSeconds = _setting("5m", "Longest standstill of waiting batch work.")
+    session_max_wait: PositiveSeconds = _setting(
+        "240s", "Longest wait of a coding agent's session for room in a replica's cache."
+    )
     queue_order: Annotated[Order, _LOWER_CASE] | None = _setting(None, "fcfs, fair or goodput.")
 
     principals_file: File | None = _setting(None, "TOML file of callers, keys and budgets.")
@@ -94,6 +103,12 @@ class Settings(BaseSettings):
     )
 
     listen: Listen = _setting("127.0.0.1:8080", "Where callers connect.")
+    tls_cert_file: File | None = _setting(None, "PEM certificate chain, for TLS toward callers.")
+    tls_key_file: File | None = _setting(None, "The PEM key of that certificate.")
+    cors_origins: Origins = Field((), description="Origins that browsers may call from, or *.")
+    keep_alive: Annotated[Seconds, _SWITCHED_OFF] = _setting(
+        "45s", "Silence after which a stream gets a comment, or off."
+    )
     admin_listen: Listen = _setting("127.0.0.1:9464", "Metrics, probes and the status page.")
     admin_key: Key | None = _setting(None, "The key for draining a replica by hand.")
     max_body_bytes: Bytes = _setting("32MiB", "Largest request body.")
@@ -122,11 +137,13 @@ class Settings(BaseSettings):
     @property
     def config(self) -> Config:
         return Config(
+            mode=self.mode,
             max_new_tokens_clip=self.max_new_tokens_clip,
             queue_size=self.queue_size,
             queue_max_bytes=self.queue_max_bytes,
             queue_max_age_s=self.queue_max_age,
             batch_max_age_s=self.batch_max_age,
+            session_max_wait_s=self.session_max_wait,
             order=self.queue_order or (Order.GOODPUT if self.target_ttft else Order.FCFS),
             order_is_fixed=self.queue_order is not None,
             target_ttft_s=self.target_ttft,
@@ -145,6 +162,10 @@ def load_settings(argv: Sequence[str], prog: str, description: str | None = None
             f"{PREFIX}REPLICAS is not set: give your engines' URLs, "
             f"such as http://gpu-1:8000,http://gpu-2:8000, or list them in a {PREFIX}FLEET_FILE"
         )
+    if settings.tls_cert_file:
+        server_context(settings.tls_cert_file, settings.tls_key_file)
+    elif settings.tls_key_file:
+        raise UsageError(f"{PREFIX}TLS_KEY_FILE is set: give {PREFIX}TLS_CERT_FILE too")
     for doubt in doubts(settings.config):
         print(f"kneegate: {doubt}", file=sys.stderr)
     return settings

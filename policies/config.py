@@ -7,6 +7,11 @@ from policies.principal import ServiceClass
 from policies.targets import NO_TARGETS, Targets
 
 
+class Mode(StrEnum):
+    ENFORCE = "enforce"
+    OBSERVE = "observe"
+
+
 class Order(StrEnum):
     FCFS = "fcfs"
     FAIR = "fair"
@@ -23,11 +28,13 @@ class ModelConfig:
 
 @dataclass(frozen=True, slots=True)
 class Config:
+    mode: Mode = Mode.ENFORCE
     max_new_tokens_clip: int = 4096
     queue_size: int = 1000
     queue_max_bytes: int = 256 * 2**20
     queue_max_age_s: float = 30.0
     batch_max_age_s: float = 300.0
+    session_max_wait_s: float = 240.0
     order: Order = Order.FCFS
     order_is_fixed: bool = False  # Otherwise a first-token target brings the `goodput` order.
     target_ttft_s: float | None = None

@@ -1,6 +1,7 @@
 import argparse
 import os
 import re
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -56,6 +57,11 @@ def test_flags_beat_the_environment_which_beats_dotenv(load):
         ("LISTEN", "http://0.0.0.0:9000/", ("0.0.0.0", 9000)),
         ("LOG_LEVEL", "DEBUG", "debug"),
         ("REQUEST_LOG", "False", False),
+        ("MODE", "Observe", "observe"),
+        ("KEEP_ALIVE", "OFF", 0),
+        ("CORS_ORIGINS", "*", ("*",)),
+        ("CORS_ORIGINS", "https://A.b:443/, http://[::1]:81", ("https://a.b", "http://[::1]:81")),
+        ("CORS_ORIGINS", '["http://a:8080","app://b"]', ("http://a:8080", "app://b")),
     ],
 )
 def test_values_are_read_as_people_type_them(load, variable, text, value):
@@ -78,6 +84,12 @@ def test_values_are_read_as_people_type_them(load, variable, text, value):
         ("LEASE_TTL", "5000", "5000ms"),
         ("QUEUE_MAX_AGE", "30000", "30000ms"),
         ("EXPECTED_GATEWAYS", "5000", "1000 or less"),
+        ("MODE", "watch", "'observe'"),
+        ("KEEP_ALIVE", "45000", "45000ms"),
+        ("CORS_ORIGINS", "chat.example.com", "https://chat.example.com"),
+        ("CORS_ORIGINS", "https://*.example.com", "whole host"),
+        ("CORS_ORIGINS", "https://example.com/chat", "no path"),
+        ("TLS_CERT_FILE", "absent.pem", "No such file"),
         ("QUEUE_ORDER", "lifo", "'fair'"),
         ("LISTEN", "localhost", "HOST:PORT"),
         ("LISTEN", "0.0.0.0:70000", "HOST:PORT"),
@@ -108,6 +120,27 @@ def test_targets_that_make_little_sense_are_named(load, capsys, variables, doubt
     load(**variables)
     said = capsys.readouterr().err
     assert doubt in said and len(said.splitlines()) == bool(doubt)
+
+
+def test_a_certificate_and_key_that_cannot_serve_stop_the_start(load):
+    def make(name, *options):
+        command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -subj /CN=a"
+        files = ["-keyout", f"{name}.key", "-out", f"{name}.pem"]
+        subprocess.run([*command.split(), *files, *options], check=True, capture_output=True)
+
+    make("a", "-nodes"), make("b", "-nodes"), make("locked", "-passout", "pass:secret")
+    Path("both.pem").write_text(Path("a.pem").read_text() + Path("a.key").read_text())
+    assert load(TLS_CERT_FILE="a.pem", TLS_KEY_FILE="a.key").tls_key_file == Path("a.key")
+    assert load(TLS_CERT_FILE="both.pem").tls_key_file is None
+    for cert, key, fix in [
+        ("a.pem", "b.key", "another certificate"),
+        ("a.pem", "", "its PEM key"),
+        ("a.key", "a.pem", "PEM certificate"),
+        ("", "a.key", "TLS_CERT_FILE too"),
+        ("locked.pem", "locked.key", "no passphrase"),
+    ]:
+        with pytest.raises(UsageError, match=fix):
+            load(TLS_CERT_FILE=cert, TLS_KEY_FILE=key)
 
 
 def test_the_message_says_where_the_wrong_value_stands(load):
