@@ -1,4 +1,4 @@
-"""A gateway's side of the talk with Redis, without I/O: what to say, and what update means.
+"""A gateway's side of the talk with Redis, without I/O: what to say, and what updates mean.
 
 One exchange is under way at a time, so under load each carries many requests. Whatever goes
 wrong, the cure is the same: a new connection, and a join that states everything afresh.

@@ -106,7 +106,7 @@ class Misconfigured(LinkError):
 
 
 class Link(Protocol):
-    """One connection. It delivers all update in the order Redis made it, or raises `LinkError`."""
+    """One connection. It delivers all updates in the order Redis made them, or raises `LinkError`."""
 
     async def connect(self) -> None: ...
 

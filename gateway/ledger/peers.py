@@ -1,4 +1,4 @@
-"""The other gateways, as their update shows them."""
+"""The other gateways, as their updates show them."""
 
 import math
 from collections.abc import Iterable

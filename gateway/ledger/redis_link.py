@@ -32,7 +32,8 @@ class RedisLink:
         )
         self._key = fleet_key(namespace).encode()
         # Channels, unlike keys, are common to all of a server's databases.
-        self._channel = b"%s:update:%d" % (self._key, options.get("db", 0))
+        # The name is part of the format: gateways of every release must hear each other.
+        self._channel = b"%s:news:%d" % (self._key, options.get("db", 0))
         self._sentinels = list(self._url.sentinels)
         self._message = b""
 

@@ -1,7 +1,7 @@
 """The ledger of a gateway among others, as policies see it.
 
 They decide at once, on a book that holds this gateway's leases and the others' totals. What they
-do piles up in `untold`, until an exchange takes it to Redis.
+do piles up in `deltas`, until an exchange takes it to Redis.
 """
 
 import asyncio
@@ -104,7 +104,7 @@ class SharedLedger(MemoryLedger):
 
     def held(self, counter: str) -> int:
         if self.degraded and counter in self.gauges.by_counter:
-            return self._in_touch(counter)  # The gauge knows the rest better than old update does.
+            return self._in_touch(counter)  # The gauge knows the rest better than old updates do.
         return self._held.get(counter, 0)
 
     def room(self, counter: str, limit: int) -> int:
