@@ -4,13 +4,17 @@ A request reserves its forecast on arrival. While it runs, it also commits the r
 could spend, and what is spent and committed together stays within twice the budget.
 """
 
-from policies.claims import Claim, Counters, Denial, Hold, Spend
+from datetime import UTC, datetime, timedelta
+from functools import lru_cache
+
+from policies.claims import Claim, Counters, Denial, Hold, Spend, end_of, ending_at
 from policies.principal import Principal
 from policies.refusal import Reason, Refused
 from policies.ticket import Ticket, Usage
 
 _MINUTE_S = 60.0
 _DAY_S = 86400.0
+_PERIODS = {_MINUTE_S: "minute", _DAY_S: "day"}
 
 
 def budget_lease(ticket: Ticket) -> str:
@@ -27,6 +31,41 @@ def arrival_leases(ticket: Ticket) -> list[str]:
     if ticket.request.principal.max_queued is not None:
         leases.append(place_lease(ticket))
     return leases
+
+
+def budgets_of(principal: Principal, counters: Counters, now: float) -> dict[str, Spend]:
+    """Return them by their names in the principals file, each with a request of no tokens."""
+    return {_name(spend): spend for spend in _spends(principal, 0, counters, now)}
+
+
+def tightest(
+    principal: Principal, counters: Counters, now: float
+) -> dict[str, tuple[Spend, float]]:
+    """Return the budget with the least left, and how much, for "requests" and for "tokens"."""
+    found: dict[str, tuple[Spend, float]] = {}
+    for spend in _spends(principal, 0, counters, now):
+        unit, left = _unit(spend), counters.left(spend, now)
+        if unit not in found or left < found[unit][1]:
+            found[unit] = spend, left
+    return found
+
+
+def reserve(ticket: Ticket, counters: Counters, now: float) -> Denial | None:
+    """Charge an arriving request its forecast."""
+    if not (principal := ticket.request.principal).has_budget:
+        return None
+    ticket.reserved_tokens = tokens_to_reserve(ticket)
+    spends = _spends(principal, ticket.reserved_tokens, counters, now)
+    return counters.take(budget_lease(ticket), spends, now)
+
+
+def settle(ticket: Ticket, used: Usage | None, counters: Counters, now: float) -> None:
+    """Charge what a request used in place of its forecast, to the month in which it ends."""
+    if (principal := ticket.request.principal).has_budget:
+        tokens = used.prompt_tokens + used.output_tokens if used else 0
+        lease = budget_lease(ticket)
+        counters.resize(lease, _spends(principal, tokens, counters, now) if used else [], now)
+        counters.release(lease)
 
 
 def request_spend(principal: Principal) -> Spend | None:
@@ -53,7 +92,7 @@ def charge(principal: Principal, used: Usage) -> list[Spend]:
 
 def tokens_to_reserve(ticket: Ticket) -> int:
     """Return the forecast, where the caller's limit says anything and a budget could hold it."""
-    if (budget := ticket.request.principal.token_budget) is None:
+    if not (budget := ticket.request.principal.token_budget):
         return 0
     tokens = ticket.size.prompt_tokens + ticket.size.sequences * ticket.size.output_tokens
     if tokens > budget or ticket.request.demand.max_new_tokens != ticket.size.limit_tokens:
@@ -74,7 +113,8 @@ def running_holds(ticket: Ticket, counters: Counters, now: float) -> list[Hold]:
     if limit := principal.max_kv_tokens:
         holds.append(Hold(f"running-kv:{principal.name}", min(ticket.size.kv_tokens, limit), limit))
     if tokens := _tokens_to_commit(ticket):
-        room = min(each.capacity + counters.left(each, now) for each in token_spends(principal))
+        spends = _token_spends(principal, 0, counters, now)
+        room = min(each.capacity + counters.left(each, now) for each in spends)
         holds.append(Hold(_committed(principal), tokens, max(0, int(room))))
     return holds
 
@@ -89,11 +129,11 @@ def overdraft(ticket: Ticket, counters: Counters, now: float) -> Refused | None:
     if not tokens or counters.held(_committed(ticket.request.principal)):
         return None
     denials = []
-    for spend in token_spends(ticket.request.principal):
+    for spend in _token_spends(ticket.request.principal, 0, counters, now):
         left = counters.left(spend, now)
         if tokens > int(spend.capacity + left):
             lacking = max(tokens - spend.capacity, 0) - left
-            denials.append(Denial(spend, lacking * spend.period_s / spend.capacity))
+            denials.append(Denial(spend, spend.wait_s(lacking)))
     return refusal(max(denials, key=lambda each: each.retry_after_s), 0) if denials else None
 
 
@@ -108,12 +148,12 @@ def refusal(denial: Denial, drain_s: float) -> Refused:
     claim = denial.claim
     if not isinstance(claim, Spend):
         return Refused(Reason.QUEUE_BUDGET, "All your places in the queue are taken.", drain_s)
-    requests = claim.counter.startswith("requests:")
-    reason, unit = (
-        (Reason.REQUEST_BUDGET, "requests") if requests else (Reason.TOKEN_BUDGET, "tokens")
-    )
-    period = "day" if claim.period_s == _DAY_S else "minute"
-    message = f"Your budget of {claim.capacity} {unit} per {period} has too little left."
+    unit = _unit(claim)
+    reason = Reason.REQUEST_BUDGET if unit == "requests" else Reason.TOKEN_BUDGET
+    message = f"Your budget of {claim.capacity} {unit} per {_period(claim)} has too little left."
+    if claim.ends_in_s is not None:
+        ends = datetime.fromtimestamp(end_of(claim.counter), UTC)
+        message += f" The next month begins on {ends:%Y-%m-%d} at 00:00 UTC."
     return Refused(reason, message, denial.retry_after_s)
 
 
@@ -160,3 +200,40 @@ def _most_output(ticket: Ticket, open_tokens: int) -> int:
     limit = ticket.size.limit_tokens
     last = limit if ticket.request.demand.forced else min(limit, open_tokens)
     return (ticket.size.sequences - 1) * limit + last
+
+
+def _spends(principal: Principal, tokens: int, counters: Counters, now: float) -> list[Spend]:
+    spends = _token_spends(principal, tokens, counters, now)
+    if limit := principal.requests_per_minute:
+        spends.append(Spend(f"requests:{principal.name}", 1, limit, _MINUTE_S))
+    return spends
+
+
+def _token_spends(principal: Principal, tokens: int, counters: Counters, now: float) -> list[Spend]:
+    spends = token_spends(principal, tokens)
+    if limit := principal.tokens_per_month:
+        unix_s = counters.unix_time(now)
+        began, ends = _month_of(int(unix_s // _DAY_S))
+        counter = ending_at(ends, f"monthly-tokens:{principal.name}")
+        spends.append(Spend(counter, tokens, limit, ends - began, ends - unix_s))
+    return spends
+
+
+@lru_cache(maxsize=1)
+def _month_of(unix_day: int) -> tuple[int, int]:
+    """Return when the calendar month begins and ends in UTC, in Unix time."""
+    first = datetime.fromtimestamp(unix_day * _DAY_S, UTC).replace(day=1)
+    following = (first + timedelta(days=31)).replace(day=1)
+    return int(first.timestamp()), int(following.timestamp())
+
+
+def _unit(spend: Spend) -> str:
+    return "requests" if spend.counter.startswith("requests:") else "tokens"
+
+
+def _period(spend: Spend) -> str:
+    return _PERIODS.get(spend.period_s, "month")
+
+
+def _name(spend: Spend) -> str:
+    return f"{_unit(spend)}_per_{_period(spend)}"

@@ -1,5 +1,6 @@
 """What policies ask of the counters that all gateways share. Nothing here knows of LLMs."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -27,6 +28,17 @@ class Spend:
     amount: int
     capacity: int
     period_s: float
+    ends_in_s: float | None = None  # If set, it never refills, and `ending_at` named its counter.
+
+    @property
+    def refill_per_s(self) -> float:
+        return self.capacity / self.period_s if self.ends_in_s is None else 0.0
+
+    def wait_s(self, lacking: float) -> float:
+        """Return the time until the budget has so much more."""
+        if lacking <= 0:
+            return 0.0
+        return lacking * self.period_s / self.capacity if self.ends_in_s is None else self.ends_in_s
 
 
 @dataclass(slots=True)
@@ -78,6 +90,9 @@ class Counters(Protocol):
 
     bulletin: Bulletin
 
+    def unix_time(self, now: float) -> float:
+        """Return the time by the calendar: Redis's once it has answered, else this machine's."""
+
     def take(self, lease: str, claims: Sequence[Claim], now: float) -> Denial | None:
         """Take every claim or none. Taking a lease that is already held changes nothing."""
 
@@ -115,3 +130,12 @@ def hold_alone(counters: Counters, counter: str, amount: int, now: float) -> Non
         counters.resize(counter, [Hold(counter, amount)], now)
     else:
         counters.release(counter)
+
+
+def ending_at(unix_s: int, counter: str) -> str:
+    """Name the counter of a budget that ends, so that whoever stores it can tell when."""
+    return f"until:{unix_s}:{counter}"
+
+
+def end_of(counter: str) -> float:
+    return int(counter.split(":")[1]) if counter.startswith("until:") else math.inf

@@ -1,6 +1,6 @@
 """Who is calling, and within which limits."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 
 
@@ -18,22 +18,22 @@ class Principal:
     requests_per_minute: int | None = None
     tokens_per_minute: int | None = None
     tokens_per_day: int | None = None
+    tokens_per_month: int | None = None
     max_concurrent: int | None = None
     max_kv_tokens: int | None = None
     max_queued: int | None = None
     models: frozenset[str] | None = None
     target_ttft_s: float | None = None  # This and the next overrule the model's.
     target_tpot_s: float | None = None
+    token_budget: int = field(init=False, repr=False)  # The smallest of them, or 0.
+
+    def __post_init__(self) -> None:
+        budgets = self.tokens_per_minute, self.tokens_per_day, self.tokens_per_month
+        object.__setattr__(self, "token_budget", min(filter(None, budgets), default=0))
 
     @property
     def has_budget(self) -> bool:
-        return bool(self.requests_per_minute or self.tokens_per_minute or self.tokens_per_day)
-
-    @property
-    def token_budget(self) -> int | None:
-        """Return the smallest of its token budgets."""
-        minute, day = self.tokens_per_minute, self.tokens_per_day
-        return min(minute, day) if minute and day else minute or day
+        return bool(self.requests_per_minute or self.token_budget)
 
 
 ANONYMOUS = Principal("anonymous")

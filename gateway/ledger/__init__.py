@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Sequence, Set
 from typing import Protocol
 
-from policies.claims import Counters, Denial
+from policies.claims import Counters, Denial, Spend
 
 
 class Ledger(Counters, Protocol):
@@ -25,6 +25,9 @@ class Ledger(Counters, Protocol):
 
     async def set_flag(self, name: str, raised: bool) -> bool:
         """Return False if the other gateways cannot be told until Redis is back."""
+
+    async def reset(self, budgets: Sequence[Spend]) -> bool:
+        """Make these budgets full for all gateways. Return False if Redis has not confirmed it."""
 
     def note(self, key: str, value: str, ttl_s: float) -> None:
         """Leave a value for the other gateways. It never waits, and an outage may lose it."""

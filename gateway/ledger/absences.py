@@ -72,6 +72,9 @@ class Absences:
         assumed = self._assumed.setdefault(counter, Debt(owed_before, now, 0.0))
         assumed.change(draw[0] * self._weight, draw[1], now)
 
+    def note_reset(self, counter: str) -> None:
+        self._assumed.pop(counter, None)
+
     def lacking(self, spend: Spend, now: float) -> float:
         owed = debt.remaining(now) if (debt := self._assumed.get(spend.counter)) else 0.0
         return owed + min(spend.amount * self._weight, spend.capacity) - spend.capacity

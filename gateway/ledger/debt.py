@@ -1,9 +1,10 @@
-"""A budget that refills, kept as what it lacks of being full."""
+"""A budget, kept as what it lacks of being full."""
 
 from bisect import bisect_right
 from dataclasses import dataclass, field
 from operator import itemgetter
 
+KEPT_PAST_END_S = 86400  # Of a budget that ends, in case a clock is ahead and is put right.
 _MOST_LOWS = 16
 _time = itemgetter(0)
 

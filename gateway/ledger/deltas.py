@@ -5,7 +5,7 @@ that overtakes its grant and a lost reply all come out right by subtraction.
 """
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from gateway.ledger.memory import add
@@ -22,6 +22,8 @@ class Take:
     waiter: asyncio.Future[None] | None = None
     recall: str | None = None  # The key of a note to bring back with the grant.
     recalled: str | None = None
+    resets: Sequence[Spend] = ()  # Budgets to make full before the grant.
+    answered: bool = False
 
 
 class Deltas:
@@ -57,7 +59,7 @@ class Deltas:
             for claim in take.claims:
                 counter, amount = claim.counter, claim.amount
                 if isinstance(claim, Spend):
-                    refill_per_s = claim.capacity / claim.period_s
+                    refill_per_s = claim.refill_per_s
                     _draw(spends, counter, -amount, refill_per_s)
                     conditions.append((counter, amount, claim.capacity, refill_per_s))
                 else:
@@ -86,6 +88,8 @@ class Deltas:
             message["notes"], self.notes = self.notes, {}
         if recalls := [take.recall for take in self.takes.values() if take.recall]:
             message["recalls"] = recalls
+        if resets := [spend for take in self.takes.values() for spend in take.resets]:
+            message["resets"] = {spend.counter: spend.refill_per_s for spend in resets}
         return message
 
     def subtract(self, answer: Update) -> None:

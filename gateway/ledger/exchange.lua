@@ -53,8 +53,14 @@ local function dismiss(holders)
 end
 
 -- A budget is a key with its debt, the time of that, its refill per second, and the epoch in which
--- it began from nothing, if it did. It expires once it is full again.
+-- it began from nothing, if it did. It expires once it is full again. One named until:TIME:... never
+-- refills, and ends at that time.
 local debts, changed, began = {}, {}, {}
+local function wait_for(counter, amount, refill)
+  if refill > 0 then return amount / refill end
+  return math.max(0.001, (string.match(counter, '^until:(%d+):') or 0) - now)
+end
+
 local function debt_of(counter, refill)
   if not debts[counter] then
     local amount, stored = 0, call('GET', fleet .. ':debt:' .. counter)
@@ -162,6 +168,11 @@ if message.scan then
 end
 for counter, spend in pairs(spends) do charge(counter, spend[1], spend[2]) end
 for _, debt in pairs(debts) do debt[1] = math.max(0, debt[1]) end
+for counter, refill in pairs(message.resets or {}) do
+  -- It no longer began from nothing, so no reminder of an earlier epoch can undo this.
+  debts[counter], changed[counter], began[counter] = {0, refill}, true, ''
+end
+update.resets = message.resets
 
 local totals = {}
 local function obstacle(claims)
@@ -169,7 +180,8 @@ local function obstacle(claims)
   for index, claim in ipairs(claims) do
     local counter, amount, limit, refill = claim[1], claim[2], claim[3], claim[4]
     if refill then
-      local wait_s = (debt_of(counter, refill)[1] + amount - limit) / refill
+      local lacking = debt_of(counter, refill)[1] + amount - limit
+      local wait_s = lacking > 0 and wait_for(counter, lacking, refill) or 0
       if wait_s > longest_s then worst, longest_s = index, wait_s end
     elseif limit then
       totals[counter] = totals[counter] or tonumber(call('HGET', fleet, '=' .. counter)) or 0
@@ -205,7 +217,9 @@ for counter, change in pairs(holds) do
 end
 for counter in pairs(changed) do
   local amount, refill = debts[counter][1], debts[counter][2]
-  local life_s = math.ceil(math.min(amount / refill, 365 * DAY_S)) + SPARE_S
+  local kept = refill == 0 or (message.resets or {})[counter]
+  local life_s = math.ceil(math.min(wait_for(counter, amount, refill), 365 * DAY_S))
+    + (kept and DAY_S or SPARE_S)
   local stored = struct.pack('<ddds', amount, now, refill, began[counter])
   call('SET', fleet .. ':debt:' .. counter, stored, 'EX', life_s)
 end

@@ -109,6 +109,8 @@ class Exchanges:
             return  # Our own join, heard a second time.
         for counter, (told, refill_per_s) in update.get("debts", {}).items():
             ledger.set_debt(counter, told, refill_per_s, now)
+        for counter in update.get("resets", ()):
+            ledger.note_reset(counter)
         for name, raised in update.get("flags", {}).items():
             if name not in ledger.deltas.flags:
                 (ledger.flags.add if raised else ledger.flags.discard)(name)
@@ -231,6 +233,7 @@ class Exchanges:
             else:
                 if take.recall:
                     take.recalled = update.get("recalled", {}).get(take.recall)
+                take.answered = True
                 ledger.grant(take.lease)
         return changed
 

@@ -1,10 +1,12 @@
 """The ledger of a gateway that runs alone."""
 
+import asyncio
 import math
+import time
 from collections.abc import Callable, Collection, Sequence
 
-from gateway.ledger.debt import Debt
-from policies.claims import Bulletin, Claim, Denial, Hold, Spend
+from gateway.ledger.debt import KEPT_PAST_END_S, Debt
+from policies.claims import Bulletin, Claim, Denial, Hold, Spend, end_of
 
 _FEWEST_BUDGETS_TO_SWEEP = 1024
 
@@ -41,6 +43,9 @@ class MemoryLedger:
         self._held: dict[str, int] = {}
         self._sweep_size = _FEWEST_BUDGETS_TO_SWEEP
 
+    def unix_time(self, now: float) -> float:
+        return time.time()
+
     def take(self, lease: str, claims: Sequence[Claim], now: float) -> Denial | None:
         if lease in self._leases:
             return None
@@ -50,7 +55,7 @@ class MemoryLedger:
                 if claim.limit is not None and claim.amount > self.room(claim.counter, claim.limit):
                     return Denial(claim)
             elif isinstance(claim, Spend):
-                wait_s = self._lacking(claim, now) * claim.period_s / claim.capacity
+                wait_s = claim.wait_s(self._lacking(claim, now))
                 if wait_s > (denial.retry_after_s if denial else 0):
                     denial = Denial(claim, wait_s)  # The longest wait is the true one.
             elif self.lowest(claim.counter) < claim.rank:
@@ -90,6 +95,12 @@ class MemoryLedger:
 
     async def set_flag(self, name: str, raised: bool) -> bool:
         (self.flags.add if raised else self.flags.discard)(name)
+        return True
+
+    async def reset(self, budgets: Sequence[Spend]) -> bool:
+        now = asyncio.get_running_loop().time()
+        for spend in budgets:
+            self._spend(spend, math.floor(self.left(spend, now)) - spend.capacity, now)
         return True
 
     def note(self, key: str, value: str, ttl_s: float) -> None:
@@ -137,15 +148,18 @@ class MemoryLedger:
         add(self._held, counter, change)
 
     def _spend(self, spend: Spend, change: int, now: float) -> None:
-        self._debt(spend.counter, now).change(change, spend.capacity / spend.period_s, now)
+        self._debt(spend.counter, now).change(change, spend.refill_per_s, now)
         self.unsaved[spend.counter] = self.unsaved.get(spend.counter, 0) + change
 
     def _debt(self, counter: str, now: float) -> Debt:
         debt = self.debts.get(counter)
         if debt is None:
             if len(self.debts) >= self._sweep_size:
+                ended_by = self.unix_time(now) - KEPT_PAST_END_S
                 self.debts = {
-                    name: each for name, each in self.debts.items() if each.remaining(now)
+                    name: each
+                    for name, each in self.debts.items()
+                    if each.remaining(now) and end_of(name) > ended_by
                 }
                 self._sweep_size = max(_FEWEST_BUDGETS_TO_SWEEP, 2 * len(self.debts))
             debt = self.debts[counter] = Debt(0.0, now, 0.0)

@@ -48,6 +48,7 @@ class Message(TypedDict):
     recalls: NotRequired[list[str]]
     bulletin: NotRequired[list[tuple[str, str, float, float]]]  # Notes, each with age and life.
     missed: NotRequired[tuple[str, str]]  # Asks for notes after one serial, and up to another.
+    resets: NotRequired[dict[str, float]]  # Budgets to make full, each with its refill.
     renew: NotRequired[Renewal]
     join: NotRequired[Join]
     clock: NotRequired[float]  # What Redis's clock should read. If it does not, nothing is done.
@@ -87,6 +88,7 @@ class Update(TypedDict):
     posts: NotRequired[dict[str, str | None]]
     flags: NotRequired[dict[str, bool]]
     recalled: NotRequired[dict[str, str]]
+    resets: NotRequired[dict[str, float]]
     posted: NotRequired[Posted]
     longest_lease_s: NotRequired[float]
     gone: NotRequired[dict[str, bool]]
@@ -106,7 +108,7 @@ class Misconfigured(LinkError):
 
 
 class Link(Protocol):
-    """One connection. It delivers all updates in the order Redis made them, or raises `LinkError`."""
+    """One connection. It delivers updates in the order Redis made them, or raises `LinkError`."""
 
     async def connect(self) -> None: ...
 

@@ -33,7 +33,8 @@ class Saving:
         """Take back changes that could not be saved."""
         debts, unsaved = self._ledger.debts, self._ledger.unsaved
         for counter in debts if file_lost else changes.spent | changes.debts:
-            if counter in debts and (owed := debts[counter].remaining(now)):
+            if counter in debts:
+                owed = debts[counter].remaining(now)
                 change = unsaved.get(counter, 0) + changes.spent.get(counter, (0, 0))[0]
                 unsaved[counter] = owed if file_lost else min(change, owed)
 

@@ -18,7 +18,7 @@ from gateway.ledger.messages import Draw, Owed
 from gateway.ledger.peers import Peers
 from gateway.ledger.shares import LeaseTimes, Shares
 from gateway.ledger.store import Saved
-from policies.claims import Bulletin, Claim, Denial, Hold, Spend, Turn
+from policies.claims import Bulletin, Claim, Denial, Hold, Spend, Turn, end_of
 
 _BLIND_ALLOWANCE_S = 3600.0
 _BLIND_RETRY_S = 30.0
@@ -44,6 +44,10 @@ class SharedLedger(MemoryLedger):
         self._denials: dict[str, Denial] = {}
         self._errands = count()
         self._loop = asyncio.get_running_loop()
+        self._started_at = self._loop.time()
+
+    def unix_time(self, now: float) -> float:
+        return now + self.epoch_s if self.epoch else super().unix_time(now)
 
     def take(self, lease: str, claims: Sequence[Claim], now: float) -> Denial | None:
         if lease in self._leases:
@@ -51,7 +55,7 @@ class SharedLedger(MemoryLedger):
         if self.differences and not self.shares:
             claims = [self._in_step(each) if isinstance(each, Turn) else each for each in claims]
         if denial := super().take(lease, claims, now):
-            if self.is_blind and denial.retry_after_s > _BLIND_RETRY_S:
+            if denial.retry_after_s > _BLIND_RETRY_S and self._may_be_wrong(denial.claim):
                 return Denial(denial.claim, _BLIND_RETRY_S)  # Redis may know better by then.
             return denial
         self._denials.pop(lease, None)
@@ -91,6 +95,9 @@ class SharedLedger(MemoryLedger):
         self.deltas.flags[name] = raised
         await self._next_exchange()
         return not self.degraded
+
+    async def reset(self, budgets: Sequence[Spend]) -> bool:
+        return (await self._next_exchange(resets=budgets)).answered
 
     def note(self, key: str, value: str, ttl_s: float) -> None:
         if not self.degraded:
@@ -155,6 +162,10 @@ class SharedLedger(MemoryLedger):
         if self.absences.binding and not self.shares:
             self.absences.note_spend(counter, draw, self._debt(counter, now).remaining(now), now)
 
+    def note_reset(self, counter: str) -> None:
+        self.absences.note_reset(counter)
+        self._spent_apart.pop(counter, None)
+
     def note_held(self, counters: Iterable[str]) -> None:
         if self._misses_some:
             for counter in self.gauges.by_counter.keys() & counters:
@@ -216,7 +227,7 @@ class SharedLedger(MemoryLedger):
         return {
             name: (debt.remaining(now) - self._weighted(self.deltas.spent(name)), debt.refill_per_s)
             for name in (self.debts if counters is None else counters)
-            if (debt := self.debts.get(name)) and debt.refill_per_s
+            if (debt := self.debts.get(name)) and (debt.refill_per_s or end_of(name) < math.inf)
         }
 
     def set_debt(self, counter: str, told: float, refill_per_s: float, now: float) -> None:
@@ -246,6 +257,10 @@ class SharedLedger(MemoryLedger):
     def _misses_some(self) -> bool:
         return bool(self.shares or self.absences.by_id)
 
+    def _may_be_wrong(self, denied: Claim) -> bool:
+        """A share of a budget that never refills would send its principal away for weeks."""
+        return self.is_blind or (self._misses_some and end_of(denied.counter) < math.inf)
+
     def _in_touch(self, counter: str) -> int:
         """Return what is held by this gateway and those that it hears."""
         return self._held.get(counter, 0) - self.peers.held_in_silence(counter)
@@ -272,8 +287,8 @@ class SharedLedger(MemoryLedger):
         self.limits_in_use.note(counter, limit, self._loop.time())
         return int(min(limit, self.lowest(limit_post(counter))))
 
-    async def _next_exchange(self, recall: str | None = None) -> Take:
-        take = Take(f"errand:{next(self._errands)}", [], recall=recall)
+    async def _next_exchange(self, recall: str | None = None, resets: Sequence[Spend] = ()) -> Take:
+        take = Take(f"errand:{next(self._errands)}", [], recall=recall, resets=resets)
         if not self.degraded:
             self.deltas.takes[take.lease] = take
             self.touched.set()
@@ -301,7 +316,9 @@ class SharedLedger(MemoryLedger):
             needed = min(needed + max(0, spend.capacity - lowest), max(needed, spend.capacity))
         if self.is_blind and spend.period_s > _BLIND_ALLOWANCE_S:
             # The budget may be spent already. So it counts only on an hour's refill.
-            allowance = spend.capacity * _BLIND_ALLOWANCE_S / spend.period_s
+            # One that never refills is taken to, evenly, so that a long outage stops nobody.
+            allowed_s = _BLIND_ALLOWANCE_S + (0 if spend.refill_per_s else now - self._started_at)
+            allowance = spend.capacity * allowed_s / spend.period_s
             spent = self._weighted(self.deltas.spent(spend.counter))
             return max(needed - left, min(needed, allowance) + spent - allowance)
         return needed - left
@@ -317,7 +334,7 @@ class SharedLedger(MemoryLedger):
         self.touched.set()
 
     def _spend(self, spend: Spend, change: int, now: float) -> None:
-        self.charge(spend.counter, change, spend.capacity / spend.period_s, now)
+        self.charge(spend.counter, change, spend.refill_per_s, now)
 
     def _weighted(self, deltas: int) -> int:
         """Degraded, a gateway takes each of the others to spend as much as it does itself."""

@@ -10,7 +10,9 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from gateway.ledger.debt import KEPT_PAST_END_S
 from gateway.ledger.messages import Owed
+from policies.claims import end_of
 
 _LOCK_WAIT_S = 2.0
 _ORPHANED_S = 5.0
@@ -109,8 +111,10 @@ class Store:
 
     def _sweep(self, db: sqlite3.Connection, now: float) -> None:
         self._swept_at = now
-        db.execute(f"DELETE FROM debts WHERE {_OWED} = 0", {"now": now})
-        db.execute(f"DELETE FROM outage WHERE {_ASSUMED} = 0", {"now": now})
+        db.create_function("end_of", 1, end_of)
+        ended = f"end_of(counter) < :now - {KEPT_PAST_END_S}"
+        db.execute(f"DELETE FROM debts WHERE {_OWED} = 0 OR {ended}", {"now": now})
+        db.execute(f"DELETE FROM outage WHERE {_ASSUMED} = 0 OR {ended}", {"now": now})
 
     def _adopt(self, db: sqlite3.Connection, now: float) -> dict[str, Owed]:
         orphans, values = "FROM outage WHERE orphaned_at < :now", {"now": now}

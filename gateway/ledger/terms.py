@@ -25,6 +25,7 @@ def terms_of(
     for name in _DURATIONS:
         seconds = getattr(settings, name)
         terms[name.upper()] = f"{seconds:g}s" if seconds else "unset"
+    terms["MODE"] = settings.mode.value
     terms["QUEUE_ORDER"] = settings.config.order.value
     # KNEE and KV_TOKENS count through each replica, so that two spellings of one limit agree.
     replicas = (

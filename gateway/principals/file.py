@@ -146,6 +146,7 @@ _LIMITS: dict[str, Reader] = {
     "requests_per_minute": _whole,
     "tokens_per_minute": _whole,
     "tokens_per_day": _whole,
+    "tokens_per_month": _whole,
     "max_concurrent": _whole,
     "max_kv_tokens": _whole,
     "max_queued": lambda value: _whole(value, least=0),

@@ -90,7 +90,7 @@ _OF_A_REFUSAL = {
     Reason.TOKEN_BUDGET: Cause(
         "budget",
         "the principal has spent its token budget",
-        "raise its tokens_per_minute or tokens_per_day if it should get more",
+        "raise or reset its token budget if it should get more",
     ),
     Reason.QUEUE_BUDGET: Cause(
         "own_limit",

@@ -34,6 +34,7 @@ def test_every_limit_is_read(path):
         requests_per_minute = 600
         tokens_per_minute = 2e5
         tokens_per_day = 5_000_000
+        tokens_per_month = 1e8
         max_concurrent = 8
         max_kv_tokens = 9000
         max_queued = 0
@@ -42,7 +43,7 @@ def test_every_limit_is_read(path):
         models = "qwen"
     """
     assert principals_of(path, "\ufeff" + SEARCH + limits).listed["search"] == Principal(
-        "search", True, ServiceClass.BATCH, 2, 600, 200_000, 5_000_000, 8, 9000, 0, {"qwen"}
+        "search", True, ServiceClass.BATCH, 2, 600, 200_000, 5_000_000, 10**8, 8, 9000, 0, {"qwen"}
     )
 
 
@@ -93,7 +94,7 @@ def test_a_trusted_header_names_listed_and_unlisted_callers(path):
         (SEARCH + "request_per_minute = 1", "did you mean requests_per_minute"),
         (SEARCH + "tokensPerDay = 1", "did you mean tokens_per_day"),
         (SEARCH + "tokens-per-min = 1", "did you mean tokens_per_minute"),
-        (SEARCH + "tokens_per_month = 1", "have only tokens_per_minute and tokens_per_day$"),
+        (SEARCH + "tokens_per_week = 1", "only tokens_per_minute.* and tokens_per_month$"),
         (SEARCH + "requests_per_day = 1", "requests have only requests_per_minute$"),
         (SEARCH + "sk-secret = 1", "principals.search: entry 2"),
         (SEARCH + "max_concurrent = 0", "principals.search.max_concurrent"),
@@ -124,7 +125,7 @@ def test_a_mistake_is_named_with_its_place_and_without_the_key(path, text, messa
 @pytest.mark.parametrize(
     "name",
     [
-        *("tokens_per_month", "tokens_per_hour", "tokens_per_second", "requests_per_second"),
+        *("tokens_per_year", "tokens_per_hour", "tokens_per_second", "requests_per_second"),
         *("max_tokens", "min_concurrent", "max_queued_tokens", "output_tokens_per_day"),
         *("cents_per_day", "blocked_models", "max_new_tokens", "tokens_per_request"),
     ],
