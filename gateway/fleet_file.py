@@ -1,4 +1,4 @@
-"""The fleet file: replicas, and each model's own targets."""
+"""The fleet file: replicas, and each model's own targets, aliases and fallback."""
 
 import asyncio
 import json
@@ -23,10 +23,11 @@ from gateway.toml_file import (
     read_toml,
 )
 from policies.config import ModelConfig
+from policies.names import LONGEST_NAME
 from policies.targets import Targets
 
 _LARGEST_FILE_BYTES = 2**20
-_NOT_SUPPORTED = ("aliases", "fallback")
+_MOST_WILDCARDS = 256  # An unlisted name is tried against each.
 _DURATIONS = {
     "target_ttft": partial(as_seconds, first_token_time),
     "target_tpot": partial(as_seconds, token_time),
@@ -53,11 +54,19 @@ class FleetFile(FollowedFile[Layout]):
 
     def unserved_models(self, served: Container[str]) -> list[str]:
         """Return a line for each model that the file names and no replica lists."""
-        return [
-            f"{self.path}: {_place(name)} names a model that no replica lists."
-            for name in self.content.models
-            if name not in served
-        ]
+        lines = []
+        for name, own in self.content.models.items():
+            place = f"{self.path}: {_place(name)}"
+            if name not in served:
+                lines.append(f"{place} names a model that no replica lists.")
+            if own.fallback and own.fallback not in served:
+                lines.append(f"{place} falls back on {own.fallback}, which no replica lists.")
+            lines += [
+                f"{place} has the alias {alias}, which is unused while a replica lists that name."
+                for alias in own.aliases
+                if alias in served
+            ]
+        return lines
 
     def doubts(self) -> Iterator[str]:
         """Name the targets that make little sense, other than those of the settings alone."""
@@ -80,6 +89,7 @@ def _layout(given: Sequence[Address], document: Table) -> Layout:
     check_names("top level", document, ("replicas", "models"))
     tables = at("models", as_table, document.get("models", {}))
     models = {name: _model(name, table) for name, table in tables.items()}
+    _check_aliases(models)
     listed = at("replicas", _addresses, document.get("replicas", []))
     replicas = {each.name: each for each in (*given, *listed)}
     if not replicas:
@@ -96,21 +106,57 @@ def _addresses(value: object) -> Sequence[Address]:
 
 
 def _model(name: str, value: object) -> ModelConfig:
-    if not name or name != name.strip() or not name.isprintable():
+    if not _is_name(name):
         raise ValueError(f"models: {name!r} is no model's name: copy it from /v1/models")
     if not isinstance(value, dict):
         raise ValueError('models: give each model a table of its own, headed [models."NAME"]')
-    place = _place(name)
+    place, readers = _place(name), _DURATIONS | {"aliases": _aliases, "fallback": _fallback}
     for key, entry in value.items():
-        if key in _NOT_SUPPORTED:
-            raise ValueError(f"{place}.{key} is not supported by this version: remove it")
         if key == "replicas":
             raise ValueError(f"{place}: move replicas to the top, above the first table")
-        if isinstance(entry, dict) and key not in _DURATIONS:
+        if isinstance(entry, dict) and key not in readers:
             raise ValueError(f'{place}: a name with a dot needs quotes, as in [models."a-3.5"]')
-    seconds = read_fields(place, value, _DURATIONS).get
-    targets = Targets(seconds("target_ttft"), seconds("target_tpot"), seconds("target_itl"))
-    return ModelConfig(targets, seconds("queue_max_age"))
+    given = read_fields(place, value, readers).get
+    if given("fallback") == name:
+        raise ValueError(f"{place}.fallback: name another model than itself")
+    targets = Targets(given("target_ttft"), given("target_tpot"), given("target_itl"))
+    return ModelConfig(targets, given("queue_max_age"), given("aliases", ()), given("fallback"))
+
+
+def _is_name(text: str) -> bool:
+    return bool(text) and text == text.strip() and text.isprintable()
+
+
+def _aliases(value: object) -> tuple[str, ...]:
+    aliases = tuple(dict.fromkeys(as_texts(value)))
+    if not all(_is_name(each) and len(each) <= LONGEST_NAME for each in aliases):
+        raise ValueError(f"each needs 1 to {LONGEST_NAME} printable characters")
+    if any("," in each for each in aliases):
+        raise ValueError('give each its own quotes, as in ["fast", "claude-*"]')
+    return aliases
+
+
+def _fallback(value: object) -> str:
+    if not (isinstance(value, str) and _is_name(value.strip())) or "*" in value:
+        raise ValueError("give one model's name in quotes; that model may have its own fallback")
+    return value.strip()
+
+
+def _check_aliases(models: Mapping[str, ModelConfig]) -> None:
+    owners: dict[str, str] = {}
+    for name, own in models.items():
+        for alias in own.aliases:
+            if alias in models and alias != name:
+                raise ValueError(f"{_place(name)}.aliases: {alias!r} is a model with its own table")
+            if (owner := owners.setdefault(alias, name)) != name:
+                raise ValueError(f"{_place(name)}.aliases: {alias!r} is {_place(owner)}'s too")
+    for name, own in models.items():
+        if own.fallback in owners and own.fallback not in models:
+            raise ValueError(
+                f"{_place(name)}.fallback: write {owners[own.fallback]!r}, not its alias"
+            )
+    if sum("*" in alias for alias in owners) > _MOST_WILDCARDS:
+        raise ValueError(f"models: give at most {_MOST_WILDCARDS} aliases with a *")
 
 
 def _place(model: str) -> str:

@@ -10,9 +10,10 @@ from collections.abc import Callable, Collection, Coroutine, Mapping
 from gateway.ledger import Ledger
 from policies.admission import Admission
 from policies.budgets import arrival_leases
-from policies.config import Config, ModelConfig
+from policies.config import Config, Mode, ModelConfig
 from policies.engine import EngineStats, ReplicaInfo
 from policies.lifecycle import Outcome, State
+from policies.observing import Observing
 from policies.refusal import Refused
 from policies.replica import Replica
 from policies.ticket import Ticket, Usage
@@ -20,7 +21,7 @@ from policies.ticket import Ticket, Usage
 
 class Gate:
     def __init__(self, config: Config, ledger: Ledger) -> None:
-        self.admission = Admission(config, ledger)
+        self.admission = (Observing if config.mode is Mode.OBSERVE else Admission)(config, ledger)
         self.fleet = self.admission.fleet
         self.ledger = ledger
         self.before_deciding: Callable[[], None] = lambda: None
@@ -105,6 +106,8 @@ class Gate:
                     self.admission.requeue(ticket, self._now())
                     self._decide()
         except BaseException as error:
+            if isinstance(error, Refused) and self.admission.fall_back(ticket, error, self._now()):
+                return await self._wait_for_replica(ticket, first_try=True)
             self.finish(
                 ticket, Outcome.REFUSED if isinstance(error, Refused) else Outcome.CANCELLED
             )
@@ -116,7 +119,7 @@ class Gate:
         self._decide()
         for lease in arrival_leases(ticket):
             if denial := await self.ledger.confirm(lease):
-                raise self.admission.budget_refusal(ticket, denial, self._now())
+                self.admission.deny(ticket, denial, self._now())
 
     async def _wait(self, ticket: Ticket) -> None:
         waiter = self._waiters[ticket] = self._loop.create_future()
@@ -141,7 +144,7 @@ class Gate:
         scheduler = self.admission.scheduler
         if not (scheduler.waiting_models or scheduler.decided):
             return
-        for ticket in scheduler.decide(self._loop.time()):
+        for ticket in self.admission.decide(self._loop.time()):
             self._tell(ticket)
         if scheduler.wake_at < self._alarm_at:
             if self._alarm:

@@ -66,7 +66,7 @@ class Settings(BaseSettings):
     mode: Annotated[Mode, _LOWER_CASE] = _setting(
         "enforce", "enforce, or observe to hold back and refuse nothing."
     )
-    fleet_file: File | None = _setting(None, "TOML file of replicas and of each model's targets.")
+    fleet_file: File | None = _setting(None, "TOML file of replicas and of each model's settings.")
     knee: PositiveCount | None = _setting(None, "Most requests in flight on one replica.")
     kv_tokens: PositiveCount | None = _setting(None, "KV pool of one replica, in tokens.")
     upstream_api_key: Key | None = _setting(None, "The key that the replicas ask for.")
@@ -84,7 +84,7 @@ class Settings(BaseSettings):
     queue_max_age: PositiveSeconds = _setting("30s", "Longest wait of an interactive request.")
     batch_max_age: PositiveSeconds = _setting("5m", "Longest standstill of waiting batch work.")
     session_max_wait: PositiveSeconds = _setting(
-        "240s", "Longest wait of a coding agent's session for room in a replica's cache."
+        "3m", "Longest wait of a coding agent's session for room in a replica's cache."
     )
     queue_order: Annotated[Order, _LOWER_CASE] | None = _setting(None, "fcfs, fair or goodput.")
 

@@ -1,6 +1,6 @@
 """The only way in: a request is charged, queued, dispatched to a replica and settled.
 
-Events come in as method calls. After each, `scheduler.decide` says whose wait is over.
+Events come in as method calls. After each, `decide` says whose wait is over.
 """
 
 from collections.abc import Collection, Mapping
@@ -13,13 +13,13 @@ from policies.dispatch import Dispatcher
 from policies.engine import EngineStats, ReplicaInfo
 from policies.fleet import Fleet
 from policies.lifecycle import Outcome, State
-from policies.model import NO_REPLICA_RETRY_S
+from policies.model import NO_REPLICA_RETRY_S, Model
 from policies.placement import eligible
 from policies.refusal import Reason, Refused
 from policies.replica import Replica
 from policies.scheduler import Scheduler
 from policies.slo.expected_harm import ExpectedHarm
-from policies.ticket import Ticket, Usage
+from policies.ticket import Ticket, Tier, Usage
 
 _SHUTTING_DOWN = "This gateway is shutting down."
 
@@ -35,6 +35,10 @@ class Admission:
         self._counters = counters
         self._numbers = count()
 
+    def decide(self, now: float) -> list[Ticket]:
+        """Return the tickets whose wait is over, each with a replica or a refusal."""
+        return self.scheduler.decide(now)
+
     # A request's events.
 
     def arrive(self, ticket: Ticket, now: float) -> None:
@@ -47,13 +51,14 @@ class Admission:
             ticket.number, ticket.arrived_at = next(self._numbers), now
         if self.draining:
             raise Refused(Reason.DRAINING, _SHUTTING_DOWN, 1.0)
-        model = self.fleet.model_for(request.demand.model, request.principal)
-        config = self.fleet.config_of(model.name or request.demand.model)
-        ticket.deadline = ticket.arrived_at + config.max_age_s(request.service_class)
+        waits_from = now if ticket.passed_over else ticket.arrived_at
+        model, ticket.is_renamed, ticket.passed_over = self.fleet.choose_for(ticket)
+        config = model.config if model.name else self.fleet.config_of(request.demand.model)
+        ticket.deadline = waits_from + config.max_age_s(request.service_class)
         ticket.review_at = ticket.deadline
         if model is not self.fleet.unknown_model:
             model.take(ticket)
-            self._charge(ticket, now)
+            self._charge(ticket, model, now)
             if not self.is_learning and (model.by_goodput or any(ticket.targets)):
                 self.is_learning, self.dispatcher.slo = True, ExpectedHarm(self._counters)
             self.dispatcher.slo.arrive(ticket, model, now)
@@ -85,6 +90,25 @@ class Admission:
             raise Refused(Reason.NO_REPLICA, "No replica took the request.", NO_REPLICA_RETRY_S)
         self.scheduler.enter(ticket)
 
+    def fall_back(self, ticket: Ticket, refusal: Refused, now: float) -> bool:
+        """If a fallback can spare a request its 503, make it ready to arrive there."""
+        if self.draining or refusal.reason.status != 503 or ticket.state is State.ARRIVING:
+            return False
+        if not (passed_over := self.fleet.passing_over(ticket)):
+            return False
+        ticket.refusal = refusal
+        self.dispatcher.slo.finish(ticket)
+        ticket.move(State.ARRIVING)
+        ticket.passed_over, ticket.refusal, ticket.tried = passed_over, None, ()
+        ticket.tier, ticket.cost = Tier.FIRST, 0
+        return True
+
+    def deny(self, ticket: Ticket, denial: Denial, now: float) -> None:
+        """Raise the refusal of a request whose budget or place in the queue is not to be had."""
+        is_spend = isinstance(denial.claim, Spend)
+        drain_s = 0 if is_spend else self.fleet.model_of(ticket).retry_after_s(ticket, now)
+        raise budgets.refusal(denial, drain_s)
+
     def progress(self, ticket: Ticket, events: int, now: float) -> None:
         """Count a stream's events that carry output."""
         ticket.events += events
@@ -115,15 +139,8 @@ class Admission:
                 output_tokens = ticket.charged.output_tokens
         self._release(ticket, output_tokens, now)
         self.dispatcher.slo.finish(ticket)
-        if (principal := ticket.request.principal).has_budget:
-            lease, used = budgets.budget_lease(ticket), ticket.charged
-            self._counters.resize(lease, budgets.charge(principal, used) if used else [], now)
-            self._counters.release(lease)
-
-    def budget_refusal(self, ticket: Ticket, denial: Denial, now: float) -> Refused:
-        is_spend = isinstance(denial.claim, Spend)
-        drain_s = 0 if is_spend else self.fleet.model_of(ticket).retry_after_s(ticket, now)
-        return budgets.refusal(denial, drain_s)
+        if ticket.request.principal.has_budget:
+            self._settle_budget(ticket, ticket.charged, now)
 
     # The fleet's events.
 
@@ -131,6 +148,7 @@ class Admission:
         for model in self.fleet.configure(models):
             for ticket in list(model.queue):
                 model.queue.move(ticket, *self.dispatcher.slo.place(ticket, model, now))
+        self.scheduler.recall_unplaced()
 
     def update(self, name: str, info: ReplicaInfo, now: float, ease_in: bool = False) -> None:
         self.fleet.update(name, info, now, ease_in)
@@ -161,13 +179,15 @@ class Admission:
             for ticket in list(model.queue)[::-1]:
                 self.scheduler.refuse(ticket, Reason.DRAINING, _SHUTTING_DOWN, now)
 
-    def _charge(self, ticket: Ticket, now: float) -> None:
+    def _charge(self, ticket: Ticket, model: Model, now: float) -> None:
+        if not model.can_hold(ticket):
+            raise model.too_long(ticket)
         budgets.refuse_if_never_within(ticket)
-        if ticket.request.principal.has_budget:
-            ticket.reserved_tokens = budgets.tokens_to_reserve(ticket)
-            lease, spends = budgets.budget_lease(ticket), budgets.reservation(ticket)
-            if denial := self._counters.take(lease, spends, now):
-                raise self.budget_refusal(ticket, denial, now)
+        if denial := budgets.reserve(ticket, self._counters, now):
+            self.deny(ticket, denial, now)
+
+    def _settle_budget(self, ticket: Ticket, used: Usage | None, now: float) -> None:
+        budgets.settle(ticket, used, self._counters, now)
 
     def _queue(self, ticket: Ticket, now: float) -> None:
         scheduler = self.scheduler
@@ -180,7 +200,7 @@ class Admission:
             and (holds := budgets.waiting_holds(ticket.request.principal))
             and (denial := self._counters.take(budgets.place_lease(ticket), holds, now))
         ):
-            raise self.budget_refusal(ticket, denial, now)
+            self.deny(ticket, denial, now)
         scheduler.keep_bounds(ticket, now)
 
     def _release(self, ticket: Ticket, output_tokens: int | None, now: float) -> None:

@@ -24,6 +24,8 @@ class ModelConfig:
 
     targets: Targets = NO_TARGETS
     queue_max_age_s: float | None = None
+    aliases: tuple[str, ...] = ()
+    fallback: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,7 +36,7 @@ class Config:
     queue_max_bytes: int = 256 * 2**20
     queue_max_age_s: float = 30.0
     batch_max_age_s: float = 300.0
-    session_max_wait_s: float = 240.0
+    session_max_wait_s: float = 180.0
     order: Order = Order.FCFS
     order_is_fixed: bool = False  # Otherwise a first-token target brings the `goodput` order.
     target_ttft_s: float | None = None

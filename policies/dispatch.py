@@ -3,8 +3,9 @@
 from collections.abc import Collection
 
 from policies import budgets
-from policies.claims import Counters, Turn
+from policies.claims import Counters, Hold, Turn
 from policies.model import Model
+from policies.placement import Offer
 from policies.replica import Replica
 from policies.slo import Slo
 from policies.ticket import Ticket
@@ -30,17 +31,21 @@ class Dispatcher:
         offers = model.placement.offers(ticket)
         if kept:
             offers = [offer for offer in offers if offer.replica not in kept]
-        for _, replica, cached_tokens in self.slo.choose(ticket, offers, now):
-            claims = [*replica.claims(ticket), Turn(model.turn_counter, self.rank(ticket))]
+        for offer in self.slo.choose(ticket, offers, now):
+            claims = [*offer.replica.claims(ticket), Turn(model.turn_counter, self.rank(ticket))]
             claims += budgets.running_holds(ticket, self._counters, now)
             if self._counters.take(ticket.request.id, claims, now) is None:
-                self.replicas[ticket] = replica
-                ticket.replica, ticket.expected_cached_tokens = replica.name, cached_tokens
-                replica.add(ticket)
-                model.placement.note(ticket, replica)
-                self.slo.start(ticket, replica, now)
+                self._start(ticket, model, offer, now)
                 return True
         return False
+
+    def force(self, ticket: Ticket, model: Model, offer: Offer, now: float) -> None:
+        """Put a request on a replica whatever the limits. It counts against them all the same."""
+        claims = offer.replica.claims(ticket)
+        claims += budgets.running_holds(ticket, self._counters, now)
+        holds = [Hold(each.counter, each.amount) for each in claims if isinstance(each, Hold)]
+        self._counters.take(ticket.request.id, holds, now)
+        self._start(ticket, model, offer, now)
 
     def first_token(self, ticket: Ticket, now: float) -> None:
         if replica := self.replicas.get(ticket):
@@ -54,3 +59,10 @@ class Dispatcher:
             self._counters.release(ticket.request.id)
             replica.remove(ticket, output_tokens, now)
             self.slo.stop(ticket, replica, output_tokens, now)
+
+    def _start(self, ticket: Ticket, model: Model, offer: Offer, now: float) -> None:
+        replica = self.replicas[ticket] = offer.replica
+        ticket.replica, ticket.expected_cached_tokens = replica.name, offer.cached_tokens
+        replica.add(ticket)
+        model.placement.note(ticket, replica)
+        self.slo.start(ticket, replica, now)

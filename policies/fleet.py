@@ -3,21 +3,20 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
+from policies.catalog import Catalog
 from policies.claims import Counters
 from policies.config import Config, ModelConfig
 from policies.engine import ReplicaInfo
 from policies.model import Model
-from policies.principal import Principal
-from policies.refusal import Reason, Refused
+from policies.names import Names
 from policies.replica import Replica
 from policies.ticket import Ticket
 
 
-class Fleet:
+class Fleet(Catalog):
     def __init__(self, config: Config, counters: Counters) -> None:
+        super().__init__(Model("", config))
         self.replicas: dict[str, Replica] = {}
-        self.models: dict[str, Model] = {}
-        self.unknown_model = Model("", config)  # One that a loading replica may serve.
         self.by_counter: dict[str, Replica] = {}
         self._config = config
         self._model_configs: dict[str | None, Config] = {}
@@ -28,24 +27,26 @@ class Fleet:
 
         Return the models whose order has changed.
         """
+        self.names = Names(models)
         self._model_configs = {name: self._config.overruled_by(own) for name, own in models.items()}
         orders = {model: model.order for model in self.models.values()}
         for model in orders:
-            model.configure(self.config_of(model.name))
+            model.configure(self._model_configs.get(model.name, self._config))
         return [model for model, order in orders.items() if model.order is not order]
 
     def config_of(self, model: str | None) -> Config:
         """It need not be served yet."""
-        return self._model_configs.get(model, self._config)
+        return self._model_configs.get(self.meant_by(model), self._config)
 
     def update(self, name: str, info: ReplicaInfo, now: float, ease_in: bool) -> None:
         replica = self.replicas.get(name)
+        is_new = replica is None
         if replica is None:
             replica = self.replicas[name] = Replica(name, self._counters, now if ease_in else None)
             self.by_counter |= dict.fromkeys(replica.counter_names, replica)
         before = replica.info
         replica.update(info, now)
-        if info != before:
+        if is_new or info != before:
             self._regroup({*before.models, *info.models})
 
     def remove(self, name: str, now: float) -> Replica | None:
@@ -60,28 +61,11 @@ class Fleet:
     def model_of(self, ticket: Ticket) -> Model:
         return self.models[ticket.model] if ticket.model else self.unknown_model
 
-    def model_for(self, name: str | None, principal: Principal) -> Model:
-        model = self.models.get(name) if name else self._only_model()
-        name = model.name if model else name
-        if not name and self.models:
-            raise Refused(Reason.MODEL_REQUIRED, "Several models are served here: name one.")
-        if not name or principal.models is None or name in principal.models:
-            if model:
-                return model
-            if not self.models or not all(each.info.models for each in self.replicas.values()):
-                return self.unknown_model
-        raise Refused(Reason.UNKNOWN_MODEL, "No such model is served to you: see /v1/models.")
-
-    def _only_model(self) -> Model | None:
-        """An engine lists its base model first, and takes that where a request names none."""
-        names = {each.info.models[0] for each in self.replicas.values() if each.info.models}
-        names = names or set(self.models)
-        return self.models[names.pop()] if len(names) == 1 else None
-
     def _regroup(self, names: set[str]) -> None:
         # A model outlives its replicas: its callers get 503 through a redeployment, not 404.
         for name in sorted(names):
             if name not in self.models:
-                self.models[name] = Model(name, self.config_of(name))
+                self.models[name] = Model(name, self._model_configs.get(name, self._config))
             replicas = [each for each in self.replicas.values() if name in each.info.models]
             self.models[name].set_replicas(replicas)
+        self._take_stock(self.replicas.values())

@@ -18,8 +18,9 @@ MOVES = {
     State.WAITING: (State.DISPATCHED, State.REFUSED, State.ARRIVING, State.ENDED),
     State.DISPATCHED: (State.RUNNING, State.WAITING, State.ENDED),
     # One that its replica never began waits for another.
-    State.RUNNING: (State.WAITING, State.ENDED),
-    State.REFUSED: (State.ENDED,),
+    State.RUNNING: (State.WAITING, State.ARRIVING, State.ENDED),
+    # One that its model could not serve, here or above, may arrive at the model's fallback.
+    State.REFUSED: (State.ARRIVING, State.ENDED),
     State.ENDED: (),
 }
 

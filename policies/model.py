@@ -52,15 +52,9 @@ class Model:
         self._longest_tokens, self._longest_tokens_for_all = max(longest), min(longest)
 
     def take(self, ticket: Ticket) -> None:
-        """Give a request its targets and size, or refuse a prompt that no replica could hold."""
+        """Give a request its targets and size."""
         demand, principal = ticket.request.demand, ticket.request.principal
         ticket.model = self.name
-        if demand.exact_longest_prompt > self._longest_tokens:
-            raise Refused(
-                Reason.NEVER_FITS,
-                f"The prompt has {demand.exact_longest_prompt} tokens, and the largest replica "
-                f"holds {self._longest_tokens:.0f}.",
-            )
         ticket.targets = self.targets
         if principal.target_ttft_s or principal.target_tpot_s:
             own = Targets(principal.target_ttft_s, principal.target_tpot_s)
@@ -75,6 +69,16 @@ class Model:
             tokens = min(tokens, max(each.longest_tokens for each in self.serving or self.replicas))
             if tokens > self._longest_tokens_for_all:
                 ticket.size = size._replace(context_tokens=tokens)
+
+    def can_hold(self, ticket: Ticket) -> bool:
+        return ticket.request.demand.exact_longest_prompt <= self._longest_tokens
+
+    def too_long(self, ticket: Ticket) -> Refused:
+        return Refused(
+            Reason.NEVER_FITS,
+            f"The prompt has {ticket.request.demand.exact_longest_prompt} tokens, and the largest "
+            f"replica holds {self._longest_tokens:.0f}.",
+        )
 
     def settle(
         self, ticket: Ticket, reported: Usage | None, body_bytes: int, run_s: float

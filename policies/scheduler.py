@@ -91,7 +91,7 @@ class Scheduler:
             moved_at = model.queue.lane_of(ticket).moved_at
             ticket.deadline = max(ticket.deadline, moved_at + self._config.batch_max_age_s)
         if now >= ticket.deadline:
-            self.refuse(ticket, *_EXPIRIES.get(ticket.held_by, _TIMEOUT), now)
+            self.refuse(ticket, *expiry(ticket.held_by), now)
         elif model.serving and self._dispatcher.slo.is_hopeless(ticket, now):
             self.refuse(ticket, Reason.OVERLOADED, "The replicas are overloaded.", now)
         else:
@@ -101,9 +101,8 @@ class Scheduler:
         """Hand back the requests for an unknown model that a replica's word now settles."""
         unknown = self._fleet.unknown_model
         for ticket in sorted(unknown.queue, key=attrgetter("number")):
-            request = ticket.request
             with suppress(Refused):
-                if self._fleet.model_for(request.demand.model, request.principal) is unknown:
+                if self._fleet.choose_for(ticket).model is unknown:
                     continue
             self.leave(ticket, State.ARRIVING)
             self.decided.append(ticket)
@@ -211,6 +210,11 @@ class Scheduler:
                 each.number,
             ),
         )
+
+
+def expiry(held_by: Limit) -> tuple[Reason, str]:
+    """Return the refusal of a request that this limit has kept waiting too long."""
+    return _EXPIRIES.get(held_by, _TIMEOUT)
 
 
 def _limit_on(ticket: Ticket, model: Model) -> Limit:

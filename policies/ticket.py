@@ -7,7 +7,7 @@ from typing import NamedTuple
 from policies.kv.lengths import NO_ANSWER, AnswerLengths
 from policies.lifecycle import MOVES, Outcome, State
 from policies.limit import Limit
-from policies.refusal import Refused
+from policies.refusal import Reason, Refused
 from policies.request import Request
 from policies.targets import NO_TARGETS, Targets
 
@@ -37,6 +37,15 @@ class Usage:
     cached_tokens: int | None = None
 
 
+@dataclass(slots=True)
+class Verdict:
+    """What enforcing would have done to a request that observe mode let through."""
+
+    held_by: Limit = Limit.NONE
+    waited_s: float = 0.0
+    refusal: Reason | None = None
+
+
 class Tier(IntEnum):
     """Where a request stands in the `goodput` order. The other orders have only the first."""
 
@@ -55,7 +64,9 @@ class Ticket:
     # From its arrival.
     number: int = 0
     arrived_at: float = 0.0
-    model: str = ""
+    model: str = ""  # As a replica lists it, and never a caller's text.
+    is_renamed: bool = False  # The replica must be told `model`, in place of what was asked for.
+    passed_over: tuple[str, ...] = ()  # The models whose fallback it went to, its own first.
     targets: Targets = NO_TARGETS
     size: Size = _UNSIZED
     reserved_tokens: int = 0  # Of its principal's token budgets.
@@ -80,6 +91,7 @@ class Ticket:
     refusal: Refused | None = None
     charged: Usage | None = None
     outcome: Outcome | None = None
+    verdict: Verdict | None = None
 
     def move(self, state: State) -> None:
         assert state in MOVES[self.state], f"{self.state.name} cannot become {state.name}"

@@ -22,6 +22,7 @@ class Endpoint:
     tls: ssl.SSLContext | None = None
     server_hostname: str | None = None
     authorization: str | None = field(default=None, repr=False)
+    rank_header: str = ""  # A whole line, which sends a request to one data-parallel rank.
 
 
 @dataclass(frozen=True)

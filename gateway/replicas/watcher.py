@@ -15,6 +15,7 @@ from gateway.replicas.client import ProbeError
 from gateway.replicas.engines.base import Card
 from gateway.replicas.probing import Probing
 from gateway.replicas.watch import Watch
+from policies.principal import ANONYMOUS, Principal
 
 _FIRST_LOOK_S = 0.2
 _ROUNDS_PER_LOOKUP = 2
@@ -85,19 +86,33 @@ class Watcher:
             self._followed[name].address = address
         self._reconcile(ease_in)
 
-    def models(self) -> list[Card]:
-        """Return one card for each model, from a replica that is up where there is one."""
-        cards: dict[str, Card] = {}
-        for watch in sorted(self.replicas.values(), key=lambda each: not each.replica.serving):
-            for card in watch.probe.found.cards:
-                cards.setdefault(card["id"], card)
-        return list(cards.values())
+    def models(self, principal: Principal = ANONYMOUS) -> list[Card]:
+        """Return a card for each model that a caller may use, then for each exact alias."""
+        listed = self._cards()
+        names = dict.fromkeys([*listed, *self._gate.fleet.names.exact])
+        return [card for name in names if (card := self._card(name, principal, listed))]
+
+    def card(self, name: str, principal: Principal) -> Card | None:
+        return self._card(name, principal, self._cards())
 
     async def set_drained(self, name: str, drained: bool) -> bool:
         """Return False if the other gateways cannot be told until Redis is back."""
         told = await self._gate.ledger.set_flag(_drain_flag(self.replicas[name]), drained)
         self._reconcile()
         return told
+
+    def _cards(self) -> dict[str, Card]:
+        """Return one card for each model, from a replica that is up where there is one."""
+        cards: dict[str, Card] = {}
+        for watch in sorted(self.replicas.values(), key=lambda each: not each.replica.serving):
+            for card in watch.probe.found.cards:
+                cards.setdefault(card["id"], card)
+        return cards
+
+    def _card(self, name: str, principal: Principal, listed: dict[str, Card]) -> Card | None:
+        meant = self._gate.fleet.meant_by(name) or name
+        is_allowed = principal.models is None or not principal.models.isdisjoint((name, meant))
+        return listed[meant] | {"id": name} if is_allowed and meant in listed else None
 
     def _start(self, key: Watch | _Followed | str, work: Callable[[], Awaitable[None]]) -> None:
         async def keep_going() -> None:

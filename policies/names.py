@@ -1,0 +1,42 @@
+"""The operator's names for models: aliases, and who stands in for whom."""
+
+from collections.abc import Iterator, Mapping
+
+from policies.config import ModelConfig
+
+LONGEST_NAME = 256
+
+
+class Names:
+    def __init__(self, models: Mapping[str, ModelConfig]) -> None:
+        aliases = {alias: name for name, own in models.items() for alias in own.aliases}
+        self.exact = {alias: name for alias, name in aliases.items() if "*" not in alias}
+        patterns = [(alias.split("*"), name) for alias, name in aliases.items() if "*" in alias]
+        self._patterns = sorted(patterns, key=lambda pair: -sum(map(len, pair[0])))
+        self.fallbacks = {name: own.fallback for name, own in models.items() if own.fallback}
+        self.declared = {*models, *self.fallbacks.values()}
+
+    def matching(self, name: str) -> str | None:
+        """Return the model of the wildcard that spells out the most of a name."""
+        if len(name) > LONGEST_NAME or name in self.declared:
+            return None
+        return next((model for parts, model in self._patterns if _matches(parts, name)), None)
+
+    def chain(self, name: str) -> Iterator[str]:
+        """Yield a model, its fallback, that one's fallback and so on, each once."""
+        seen = set()
+        while name not in seen:
+            yield name
+            seen.add(name)
+            name = self.fallbacks.get(name, name)
+
+
+def _matches(parts: list[str], name: str) -> bool:
+    """Only `*` is special, since names hold brackets and dots. It never backtracks."""
+    first, *middle, last = parts
+    at = len(first)
+    for part in middle:
+        if (found := name.find(part, at)) < 0:
+            return False
+        at = found + len(part)
+    return name.startswith(first) and name.endswith(last, at)
