@@ -83,13 +83,6 @@ def token_spends(principal: Principal, tokens: int = 0) -> list[Spend]:
     return spends
 
 
-def charge(principal: Principal, used: Usage) -> list[Spend]:
-    spends = token_spends(principal, used.prompt_tokens + used.output_tokens)
-    if request := request_spend(principal):
-        spends.append(request)
-    return spends
-
-
 def tokens_to_reserve(ticket: Ticket) -> int:
     """Return the forecast, where the caller's limit says anything and a budget could hold it."""
     if not (budget := ticket.request.principal.token_budget):
@@ -98,10 +91,6 @@ def tokens_to_reserve(ticket: Ticket) -> int:
     if tokens > budget or ticket.request.demand.max_new_tokens != ticket.size.limit_tokens:
         tokens = ticket.size.prompt_tokens
     return min(tokens, budget)
-
-
-def reservation(ticket: Ticket) -> list[Spend]:
-    return charge(ticket.request.principal, Usage(ticket.reserved_tokens, 0))
 
 
 def running_holds(ticket: Ticket, counters: Counters, now: float) -> list[Hold]:

@@ -9,7 +9,9 @@ from gateway.gate import Gate
 from gateway.principals import Principals
 from gateway.replicas.watcher import Watcher
 from gateway.settings import Settings
+from policies.budgets import budgets_of
 from policies.model import Model
+from policies.principal import Principal
 from policies.replica import Replica
 
 
@@ -48,6 +50,18 @@ class Parts:
         """Without targets nothing says how much a replica can take."""
         is_known = model.by_goodput or self.has_targets(model)
         return model.replicas_needed or 0.0 if is_known else None
+
+    def budgets(self, principal: Principal, now: float) -> dict[str, dict[str, float]]:
+        """Return each budget's figures, by its name in the principals file."""
+        ledger, budgets = self.gate.ledger, {}
+        for name, budget in budgets_of(principal, ledger, now).items():
+            left = ledger.left(budget, now)
+            budgets[name] = {
+                "limit": budget.capacity,
+                "remaining": max(0, int(left)),
+                "full_in_s": budget.wait_s(budget.capacity - left),
+            }
+        return budgets
 
     def unserved_models(self) -> list[str]:
         """Say which models the files name in vain, once any model is known."""

@@ -1,16 +1,21 @@
-"""The metrics of each principal that has called, written straight as text.
+"""The metrics of each principal, written straight as text.
 
 Ten thousand principals make 100,000 samples, on which prometheus-client spends half a second.
 """
 
-from collections.abc import Iterator, Sequence
-from functools import cache
+import asyncio
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache, partial
 from operator import attrgetter
+from typing import TypeVar
 
 from gateway.admin.parts import Parts
 from gateway.admin.recorder import Caller
+from policies.principal import Principal
 
-_LINES_AT_ONCE = 2000
+T = TypeVar("T")
+
+_AT_ONCE = 500
 _ESCAPES = str.maketrans({"\\": r"\\", "\n": r"\n", '"': r"\""})
 _COUNTERS = {
     "admitted_total": ("Requests admitted.", "admitted"),
@@ -22,51 +27,102 @@ _COUNTERS = {
     "asked_tokens_total": ("Clipped output limits of completed requests.", "asked_tokens"),
     "unused_tokens_total": ("The part of those limits that went unused.", "unused_tokens"),
 }
+_USAGE = {
+    "requests": "Requests that ran, by principal and model.",
+    "prompt_tokens": "Their prompt tokens.",
+    "cached_tokens": "Those of the prompt tokens that the engine said were cached.",
+    "output_tokens": "Their output tokens.",
+}
 
 
 def principal_metrics(parts: Parts) -> Iterator[str]:
     """Yield the text in pieces that are each quick to make."""
-    records = parts.recorder.callers
-    for suffix, (meaning, attribute) in _COUNTERS.items():
-        name, read = f"kneegate_principal_{suffix}", attrgetter(attribute)
-        yield _header(name, meaning)
-        for callers in _pieces(list(records)):
-            yield "".join(
-                [f"{name}{{{_labels(each)}}} {read(records[each])}\n" for each in callers]
-            )
+    yield from _of_callers(parts)
+    yield from _of_usage(parts)
+    yield from _of_budgets(parts)
 
-    name = "kneegate_principal_rejections_total"
-    yield _header(name, "Requests refused.")
-    for callers in _pieces(list(records)):
-        yield "".join(
+
+def _of_callers(parts: Parts) -> Iterator[str]:
+    records = parts.recorder.callers
+
+    def counts(attribute: str, name: str, callers: Sequence[Caller]) -> Iterable[str]:
+        read = attrgetter(attribute)
+        return [f"{name}{{{_labels(each)}}} {read(records[each])}\n" for each in callers]
+
+    for suffix, (meaning, attribute) in _COUNTERS.items():
+        yield from _family(f"principal_{suffix}", meaning, records, partial(counts, attribute))
+
+    def rejections(name: str, callers: Sequence[Caller]) -> Iterable[str]:
+        return (
             f'{name}{{{_labels(caller)},reason="{reason}"}} {count}\n'
             for caller in callers
             for reason, count in records[caller].rejections.items()
         )
 
+    yield from _family("principal_rejections_total", "Requests refused.", records, rejections)
+
+    def open_now(counts: dict[Caller, int], name: str, callers: Sequence[Caller]) -> Iterable[str]:
+        return [f"{name}{{{_labels(each)}}} {counts.get(each, 0)}\n" for each in callers]
+
     for name, meaning, count_by_caller in (
-        ("kneegate_principal_waiting", "Requests waiting here.", parts.waiting_by_caller),
-        ("kneegate_principal_running", "Requests running from here.", parts.running_by_caller),
+        ("principal_waiting", "Requests waiting here.", parts.waiting_by_caller),
+        ("principal_running", "Requests running from here.", parts.running_by_caller),
     ):
-        yield _header(name, meaning)
-        counts = count_by_caller()
-        for callers in _pieces(list(records | counts)):
-            yield "".join(
-                [f"{name}{{{_labels(each)}}} {counts.get(each, 0)}\n" for each in callers]
-            )
+        by_caller = count_by_caller()
+        yield from _family(name, meaning, records | by_caller, partial(open_now, by_caller))
 
 
-def _header(name: str, meaning: str) -> str:
-    kind = "counter" if name.endswith("_total") else "gauge"
-    return f"# HELP {name} {meaning}\n# TYPE {name} {kind}\n"
+def _of_usage(parts: Parts) -> Iterator[str]:
+    records = parts.recorder.callers
+
+    def lines(attribute: str, name: str, callers: Sequence[Caller]) -> Iterable[str]:
+        return [
+            f'{name}{{{_labels(caller)},model="{_escaped(model)}"}} {count}\n'
+            for caller in callers
+            for model, usage in records[caller].usage.items()
+            if (count := getattr(usage, attribute)) is not None
+        ]
+
+    for attribute, meaning in _USAGE.items():
+        yield from _family(f"usage_{attribute}_total", meaning, records, partial(lines, attribute))
+
+
+def _of_budgets(parts: Parts) -> Iterator[str]:
+    """Budgets are the fleet's, so a principal has these even if it has never called here."""
+    listed = parts.principals.listed.values() if parts.principals else ()
+    budgeted = [principal for principal in listed if principal.has_budget]
+
+    def lines(figure: str, name: str, principals: Sequence[Principal]) -> Iterable[str]:
+        now = asyncio.get_running_loop().time()
+        return [
+            f'{name}{{budget="{budget}",principal="{_escaped(each.name)}"}} {figures[figure]}\n'
+            for each in principals
+            for budget, figures in parts.budgets(each, now).items()
+        ]
+
+    for figure, meaning in (
+        ("limit", "A principal's budget, in the tokens or requests that its name says."),
+        ("remaining", "What is left of it, across all gateways."),
+    ):
+        yield from _family(f"budget_{figure}", meaning, budgeted, partial(lines, figure))
+
+
+def _family(
+    name: str, meaning: str, items: Iterable[T], lines: Callable[[str, Sequence[T]], Iterable[str]]
+) -> Iterator[str]:
+    name, kind = f"kneegate_{name}", "counter" if name.endswith("_total") else "gauge"
+    items = list(items)  # More may come between the pieces.
+    yield f"# HELP {name} {meaning}\n# TYPE {name} {kind}\n"
+    for start in range(0, len(items), _AT_ONCE):
+        yield "".join(lines(name, items[start : start + _AT_ONCE]))
 
 
 @cache
 def _labels(caller: Caller) -> str:
     name, service_class = caller
-    return f'class="{service_class}",principal="{name.translate(_ESCAPES)}"'
+    return f'class="{service_class}",principal="{_escaped(name)}"'
 
 
-def _pieces(callers: Sequence[Caller]) -> Iterator[Sequence[Caller]]:
-    for start in range(0, len(callers), _LINES_AT_ONCE):
-        yield callers[start : start + _LINES_AT_ONCE]
+@cache
+def _escaped(name: str) -> str:
+    return name.translate(_ESCAPES)

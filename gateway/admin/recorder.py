@@ -51,17 +51,32 @@ class ModelRecord:
 
 
 @dataclass(slots=True)
+class UsageRecord:
+    requests: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int | None = None  # Until an engine reports them.
+    output_tokens: int = 0
+
+
+@dataclass(slots=True)
 class CallerRecord:
     admitted: int = 0
     good: int = 0
     failed: int = 0
     refused: int = 0
     queue_time_s: float = 0.0
-    prompt_tokens: int = 0
-    output_tokens: int = 0
     asked_tokens: int = 0
     unused_tokens: int = 0
     rejections: dict[str, int] = field(default_factory=dict)
+    usage: defaultdict[str, UsageRecord] = field(default_factory=lambda: defaultdict(UsageRecord))
+
+    @property
+    def prompt_tokens(self) -> int:
+        return sum([each.prompt_tokens for each in self.usage.values()])
+
+    @property
+    def output_tokens(self) -> int:
+        return sum([each.output_tokens for each in self.usage.values()])
 
 
 @dataclass(slots=True)
@@ -143,9 +158,14 @@ class Recorder:
         if (used := ticket.charged) is None:
             return
         caller = self.callers[caller_of(ticket)]
-        for record in (model, caller):
-            record.prompt_tokens += used.prompt_tokens
-            record.output_tokens += used.output_tokens
+        usage = caller.usage[ticket.model]
+        usage.requests += 1
+        usage.prompt_tokens += used.prompt_tokens
+        usage.output_tokens += used.output_tokens
+        model.prompt_tokens += used.prompt_tokens
+        model.output_tokens += used.output_tokens
+        if used.cached_tokens is not None:
+            usage.cached_tokens = (usage.cached_tokens or 0) + used.cached_tokens
         if ticket.outcome is not Outcome.COMPLETED:
             return
         if replica:

@@ -25,6 +25,8 @@ from gateway.principals import Principals
 from gateway.replicas.watcher import Watcher
 from gateway.setting_types import ListenAddress
 from gateway.settings import Settings
+from policies.budgets import budgets_of
+from policies.principal import Principal
 
 log = logging.getLogger(__name__)
 
@@ -70,6 +72,8 @@ class AdminPort:
                 web.get("/metrics", self._metrics),
                 web.get("/status.json", self._status),
                 web.post("/replicas/{name:.+}/{action:drain|resume}", self._set_drained),
+                web.get("/principals/{name:.+}/budgets", self._budgets),
+                web.post("/principals/{name:.+}/reset", self._reset),
                 *(web.get(path, _page) for path in _PAGE),
             ]
         )
@@ -149,6 +153,36 @@ class AdminPort:
                 "other_gateways_told": shared,
             }
         )
+
+    async def _budgets(self, request: web.Request) -> web.Response:
+        self._check_key(request)
+        return web.json_response(self._standing(self._principal(request)))
+
+    async def _reset(self, request: web.Request) -> web.Response:
+        self._check_key(request)
+        principal, ledger = self._principal(request), self._parts.gate.ledger
+        budgets = budgets_of(principal, ledger, self._loop.time())
+        names = request.query.getall("budget", list(budgets))
+        # A misspelt choice of one budget must not reset them all.
+        if request.query.keys() - {"budget"} or request.body_exists:
+            raise web.HTTPBadRequest(text="Send no body, and no parameter but ?budget=NAME.\n")
+        if not names or set(names) - budgets.keys():
+            its_own = ", ".join(budgets) or "none"
+            raise web.HTTPBadRequest(text=f"No such budget. This principal has: {its_own}.\n")
+        if not await ledger.reset([budgets[name] for name in names]):
+            raise web.HTTPServiceUnavailable(text="Redis is out of reach: repeat this later.\n")
+        log.warning("principal %s had its %s reset by hand", principal.name, ", ".join(names))
+        return web.json_response(self._standing(principal) | {"reset": names})
+
+    def _principal(self, request: web.Request) -> Principal:
+        principals = self._parts.principals
+        if not (principal := principals and principals.named(request.match_info["name"])):
+            raise web.HTTPNotFound(text="No principal has that name: see PRINCIPALS_FILE.\n")
+        return principal
+
+    def _standing(self, principal: Principal) -> Document:
+        budgets = self._parts.budgets(principal, self._loop.time())
+        return {"principal": principal.name, "listed": principal.listed, "budgets": budgets}
 
     def _check_key(self, request: web.Request) -> None:
         key = self._parts.settings.admin_key

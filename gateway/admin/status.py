@@ -53,7 +53,7 @@ def status(parts: Parts, recent: Recent, now: float) -> Document:
             for model in models
         ],
         "rejections_last_minute": dict(recent.rejections().most_common()),
-        **_principals(parts, recent),
+        **_principals(parts, recent, now),
         "history": _history(recent),
     }
 
@@ -98,7 +98,7 @@ def _replica(replica: Replica, parts: Parts, recent: Recent) -> Document:
     }
 
 
-def _principals(parts: Parts, recent: Recent) -> Document:
+def _principals(parts: Parts, recent: Recent, now: float) -> Document:
     """List first those who are harmed now, then those with most going on, refusals included."""
     records = parts.recorder.callers
     waiting, running = parts.waiting_by_caller(), parts.running_by_caller()
@@ -114,7 +114,7 @@ def _principals(parts: Parts, recent: Recent) -> Document:
         nlargest(_PRINCIPALS_SHOWN, zip(records, requests, strict=True), key=itemgetter(1)),
     )
     hit = filter(records.__contains__, product(harmed, ServiceClass))
-    rows = []
+    rows, listed = [], parts.principals.listed if parts.principals else {}
     for caller in nlargest(
         _PRINCIPALS_SHOWN, dict.fromkeys([*busiest, *hit, *waiting, *running]), key=rank
     ):
@@ -134,6 +134,7 @@ def _principals(parts: Parts, recent: Recent) -> Document:
                 "output_tokens": record.output_tokens,
                 "asked_tokens": record.asked_tokens,
                 "unused_tokens": record.unused_tokens,
+                "budgets": parts.budgets(listed[caller[0]], now) if caller[0] in listed else {},
             }
         )
     callers = len(records) + sum(caller not in records for caller in waiting)

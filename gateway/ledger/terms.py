@@ -50,7 +50,9 @@ def _limits(knee: int | None, kv_tokens: int | None) -> str:
 
 def _given(own: ModelConfig) -> str:
     named = zip((*_DURATIONS, "queue_max_age"), (*own.targets, own.queue_max_age_s), strict=True)
-    return ", ".join(f"{name} {seconds:g}s" for name, seconds in named if seconds)
+    given = [f"{name} {seconds:g}s" for name, seconds in named if seconds]
+    given += [f"alias {alias}" for alias in sorted(own.aliases)]
+    return ", ".join(given + [f"fallback {own.fallback}"] * bool(own.fallback))
 
 
 def _limits_of(principal: Principal) -> str:

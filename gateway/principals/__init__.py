@@ -51,7 +51,7 @@ class Principals(FollowedFile[Roster]):
     def identify(self, headers: MultiMapping[str]) -> Principal:
         roster = self.content
         if roster.trusted_header and (names := headers.getall(roster.trusted_header, None)):
-            return self._named(names)
+            return self._from_header(names)
         scheme, _, token = headers.get("authorization", "").partition(" ")
         bearer = token.strip() if scheme.lower() == "bearer" else ""
         keys = bearer, headers.get("x-api-key", "")
@@ -65,12 +65,19 @@ class Principals(FollowedFile[Roster]):
             raise Unidentified("Unknown API key. One of 64 hex digits is listed by its digest.")
         raise Unidentified("Unknown API key.")
 
-    def _named(self, names: list[str]) -> Principal:
-        name = names[0].strip()
+    def named(self, name: str) -> Principal | None:
+        """Return the principal that a request under this name would be from."""
+        roster = self.content
+        if name in roster.listed:
+            return roster.listed[name]
+        if roster.trusted_header and 0 < len(name) <= _LONGEST_NAME and name.isprintable():
+            return Principal(name, listed=False, **roster.unlisted_limits)
+        return None
+
+    def _from_header(self, names: list[str]) -> Principal:
         # With two values, one is the caller's own claim, and nothing says which.
-        if len(names) > 1 or not 0 < len(name) <= _LONGEST_NAME or not name.isprintable():
+        if len(names) > 1 or not (principal := self.named(names[0].strip())):
             raise Unidentified(
                 f"The identity header needs one name of up to {_LONGEST_NAME} characters."
             )
-        roster = self.content
-        return roster.listed.get(name) or Principal(name, listed=False, **roster.unlisted_limits)
+        return principal

@@ -236,3 +236,20 @@ tests:
           - exp_labels: {job: g, severity: warning}
             exp_annotations:
               summary: The fleet file has a mistake, so its latest changes are not in force.
+
+  - name: a month's budget that runs out is named, unless only a gateway without Redis thinks so
+    interval: 1m
+    input_series:
+      - {series: 'kneegate_budget_limit{job="f",instance="1",principal="a",budget="tokens_per_month"}', values: 1000x10}
+      - {series: 'kneegate_budget_remaining{job="f",instance="1",principal="a",budget="tokens_per_month"}', values: 50x10}
+      - {series: 'kneegate_budget_limit{job="f",instance="1",principal="b",budget="tokens_per_minute"}', values: 1000x10}
+      - {series: 'kneegate_budget_remaining{job="f",instance="1",principal="b",budget="tokens_per_minute"}', values: 0x10}
+      - {series: 'kneegate_budget_limit{job="f",instance="2",principal="c",budget="tokens_per_month"}', values: 1000x10}
+      - {series: 'kneegate_budget_remaining{job="f",instance="2",principal="c",budget="tokens_per_month"}', values: 0x10}
+      - {series: 'kneegate_redis_degraded{job="f",instance="2"}', values: 1x10}
+    alert_rule_test:
+      - alertname: KneegateBudgetRunningOut
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {job: f, principal: a, severity: warning}
+            exp_annotations: {summary: "a has 5% of this month's tokens left."}

@@ -61,7 +61,7 @@ async def test_promtool_finds_no_fault_in_the_metrics(first_scrape):
 def test_every_dashboard_query_parses(tmp_path):
     queries = [target["expr"] for panel in PANELS for target in panel.get("targets", ())]
     rules = [
-        {"record": f"query_{number}", "expr": query.replace("$__rate_interval", "1m")}
+        {"record": f"query_{number}", "expr": re.sub(r"\$__(rate_interval|range)", "1m", query)}
         for number, query in enumerate(queries)
     ]
     (tmp_path / "rules.yml").write_text(json.dumps({"groups": [{"name": "g", "rules": rules}]}))

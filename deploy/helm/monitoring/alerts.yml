@@ -86,6 +86,18 @@ groups:
         annotations:
           summary: "{{ $labels.principal }} leaves {{ $value | humanizePercentage }} of its max_tokens unused."
 
+      # A gateway without Redis only estimates what is left.
+      - alert: KneegateBudgetRunningOut
+        expr: |
+          min by (job, principal) (
+            kneegate_budget_remaining{budget="tokens_per_month"} / kneegate_budget_limit
+              unless on (job, instance) kneegate_redis_degraded == 1
+          ) < 0.1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.principal }} has {{ $value | humanizePercentage }} of this month's tokens left."
+
       - alert: KneegateShedding
         expr: |
           job:kneegate_shed:rate5m / (job:kneegate_shed:rate5m + job:kneegate_completed:rate5m) > 0.05

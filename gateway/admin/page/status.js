@@ -5,6 +5,7 @@ import { element, keyed, show } from "./dom.js";
 const UNKNOWN = "–";
 const HISTORY_S = 120;
 const RATE_OVER_S = 10;
+const LOW_BUDGET = 0.1;
 const LIMITS = {
   none: "nothing",
   knee: "knee",
@@ -18,6 +19,7 @@ const LIMITS = {
 
 const byId = (id) => document.getElementById(id);
 const whole = (value) => (value == null ? UNKNOWN : Math.round(value).toLocaleString("en"));
+const brief = (value) => value.toLocaleString("en", { notation: "compact", maximumFractionDigits: 2 });
 const tenths = (value) => (value == null ? UNKNOWN : value.toFixed(1));
 const percent = (part, all) => (all ? `${Math.round((100 * part) / all)}%` : UNKNOWN);
 
@@ -160,6 +162,17 @@ function showQueues({ queues, rejections_last_minute }) {
   show(byId("rejections"), `Refused in the last minute: ${counts.join(", ") || "none"}`);
 }
 
+// A minute's budget is spent and refilled too fast to read, so it is shown only when it is alone.
+function budgetLeft({ budgets }) {
+  const share = ([, { remaining, limit }]) => remaining / limit;
+  const all = Object.entries(budgets).toSorted((a, b) => share(a) - share(b));
+  const tightest = all.find(([name]) => !name.endsWith("minute")) ?? all[0];
+  if (!tightest) return UNKNOWN;
+  const [name, { remaining, limit }] = tightest;
+  const left = element("span", share(tightest) < LOW_BUDGET ? "toned warning" : "", whole(remaining));
+  return [left, small(`of ${brief(limit)} ${name.replaceAll("_", " ")}`)];
+}
+
 function showPrincipals({ principals, principals_not_shown: more }) {
   const unanswered = (p) => p.refused + p.failed;
   const worstFirst = principals.toSorted((a, b) => unanswered(b) - unanswered(a) || a.name.localeCompare(b.name));
@@ -175,6 +188,7 @@ function showPrincipals({ principals, principals_not_shown: more }) {
     "Tokens in": (p) => whole(p.prompt_tokens),
     "Tokens out": (p) => whole(p.output_tokens),
     "max_tokens used": (p) => percent(p.asked_tokens - p.unused_tokens, p.asked_tokens),
+    ...(principals.some((p) => Object.keys(p.budgets).length) && { "Budget left": budgetLeft }),
   });
   show(byId("more-principals"), more ? `${whole(more)} quieter ones are in the metrics.` : "");
 }
