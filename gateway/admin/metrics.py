@@ -21,8 +21,10 @@ from gateway.admin.parts import (
     longest_wait_s,
 )
 from gateway.admin.recorder import ModelRecord
+from policies.config import Mode
 from policies.limit import Limit
 from policies.principal import ServiceClass
+from policies.refusal import Reason
 from policies.replica import Replica
 
 Row = tuple[Sequence[str], float | None]
@@ -59,6 +61,7 @@ class FleetCollector:
 
     def collect(self) -> Iterator[Metric]:
         yield from self._requests()
+        yield from self._verdicts()
         yield from self._queues()
         yield from self._replicas()
         yield from self._gateway()
@@ -109,6 +112,48 @@ class FleetCollector:
         ):
             rows = [([model], getattr(record, attribute)) for model, record in models.items()]
             yield _histograms(name, meaning, ["model"], rows)
+        yield _family(
+            "fallbacks_total",
+            "Requests that a fallback served in place of their model.",
+            ["model", "fallback"],
+            [
+                ([name, fallback], count)
+                for name, record in recorder.models.items()
+                for fallback, count in record.fallbacks.items()
+            ],
+        )
+
+    def _verdicts(self) -> Iterator[Metric]:
+        recorder = self._parts.recorder
+        observed = self._parts.models if recorder.observing else []
+        models = {model.name: recorder.models[model.name] for model in observed}
+        yield _family(
+            "would_wait_total",
+            "Requests that enforcing would have held back, and then admitted.",
+            ["model", "limit"],
+            [
+                ([name, limit], record.would_wait[limit])
+                for name, record in models.items()
+                for limit in Limit
+                if limit is not Limit.NONE
+            ],
+        )
+        yield _family(
+            "would_wait_seconds_total",
+            "The least that they would have waited.",
+            ["model"],
+            [([name], record.would_wait_s) for name, record in models.items()],
+        )
+        yield _family(
+            "would_refuse_total",
+            "Requests that enforcing would have refused.",
+            ["model", "reason"],
+            [
+                ([name, reason], record.would_refuse[reason])
+                for name, record in models.items()
+                for reason in Reason
+            ],
+        )
 
     def _queues(self) -> Iterator[Metric]:
         models, now = self._parts.models, asyncio.get_running_loop().time()
@@ -178,6 +223,12 @@ class FleetCollector:
         parts = self._parts
         settings, ledger = parts.settings, parts.gate.ledger
         yield _family("build_info", "The running version.", ["version"], [([__version__], 1)])
+        yield _family(
+            "mode",
+            "1 for the mode that this gateway is in.",
+            ["mode"],
+            [([mode], mode is settings.mode) for mode in Mode],
+        )
         yield _family(
             "target_seconds",
             "The latency targets that are set.",

@@ -27,6 +27,10 @@ _COUNTERS = {
     "asked_tokens_total": ("Clipped output limits of completed requests.", "asked_tokens"),
     "unused_tokens_total": ("The part of those limits that went unused.", "unused_tokens"),
 }
+_WHEN_OBSERVING = {
+    "would_wait_total": ("Requests that enforcing would have held back.", "would_wait"),
+    "would_refuse_total": ("Requests that enforcing would have refused.", "would_refuse"),
+}
 _USAGE = {
     "requests": "Requests that ran, by principal and model.",
     "prompt_tokens": "Their prompt tokens.",
@@ -49,8 +53,9 @@ def _of_callers(parts: Parts) -> Iterator[str]:
         read = attrgetter(attribute)
         return [f"{name}{{{_labels(each)}}} {read(records[each])}\n" for each in callers]
 
-    for suffix, (meaning, attribute) in _COUNTERS.items():
-        yield from _family(f"principal_{suffix}", meaning, records, partial(counts, attribute))
+    for suffix, (meaning, attribute) in (_COUNTERS | _WHEN_OBSERVING).items():
+        callers = records if parts.recorder.observing or suffix in _COUNTERS else ()
+        yield from _family(f"principal_{suffix}", meaning, callers, partial(counts, attribute))
 
     def rejections(name: str, callers: Sequence[Caller]) -> Iterable[str]:
         return (

@@ -43,6 +43,7 @@ class Sample:
     retractions: dict[str, int]
     rejections: Counter[str]
     tally: Tally
+    verdicts: Tally
 
     @property
     def waiting(self) -> int:
@@ -65,7 +66,7 @@ class Recent:
                 {model.name: sample_model(model, records[model.name]) for model in parts.models},
                 {each.name: each.retractions for each in parts.replicas if each.retractions},
                 parts.recorder.rejections.copy(),
-                parts.recorder.take_tally(),
+                *parts.recorder.take_tallies(),
             )
         )
         self._note_work(now)
@@ -103,14 +104,13 @@ class Recent:
         So a busy fleet is soon seen to recover, and a quiet one is not fine between failures.
         Harms with `NO_MODEL` are set against the requests for every model.
         """
-        served, harms = 0, Counter[Harm]()
-        tallies = [self._parts.recorder.tally, *(each.tally for each in reversed(self.samples))]
-        for age, tally in enumerate(tallies[: _MINUTE + 1]):
-            if age > _LATEST and served + harms.total() >= _ENOUGH_REQUESTS:
-                break
-            harms.update(tally.harms.get(model, ()))
-            served += tally.with_a_model if model == NO_MODEL else tally.served.get(model, 0)
-        return Service(served, harms)
+        past = (each.tally for each in reversed(self.samples))
+        return _latest([self._parts.recorder.tally, *past], model)
+
+    def latest_verdicts(self, model: str) -> Service:
+        """Return, likewise, what enforcing would have given them."""
+        past = (each.verdicts for each in reversed(self.samples))
+        return _latest([self._parts.recorder.verdicts, *past], model)
 
     def harmed_principals(self) -> Counter[str]:
         """Count each one's harms of the last ten seconds."""
@@ -165,3 +165,13 @@ def sample_model(model: Model, record: ModelRecord) -> ModelSample:
             "token_gap": record.gaps.counts.copy(),
         },
     )
+
+
+def _latest(tallies: list[Tally], model: str) -> Service:
+    served, harms = 0, Counter[Harm]()
+    for age, tally in enumerate(tallies[: _MINUTE + 1]):
+        if age > _LATEST and served + harms.total() >= _ENOUGH_REQUESTS:
+            break
+        harms.update(tally.harms.get(model, ()))
+        served += tally.with_a_model if model == NO_MODEL else tally.served.get(model, 0)
+    return Service(served, harms)

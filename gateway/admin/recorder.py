@@ -3,10 +3,12 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import Self
 
 from gateway.admin.histogram import Histogram
 from gateway.gate import Gate
-from policies.diagnosis.causes import ENGINE_REFUSED, UNKNOWN_KEY
+from policies.config import Mode
+from policies.diagnosis.causes import ENGINE_REFUSED, FOR_LACK_OF_ROOM, UNKNOWN_KEY
 from policies.diagnosis.symptoms import Fate, Harm
 from policies.lateness import delayed_by, ended_on_target, patience_s
 from policies.lifecycle import Outcome
@@ -30,7 +32,6 @@ FORECAST_BOUNDS = (0.05, 0.1, 0.25, 0.5, 0.75, 0.9, 1, 1.1, 1.25, 1.5, 2, 4)
 
 _OTHERS = "(others)"
 _HARMS_KEPT = 50
-_FOR_LACK_OF_ROOM = (Reason.QUEUE_FULL, Reason.QUEUE_TIMEOUT, Reason.OVERLOADED)
 _NOT_THE_CALLERS_DOING = (Reason.NO_REPLICA, Reason.DRAINING, "uploads_full")
 
 Caller = tuple[str, ServiceClass]
@@ -48,6 +49,10 @@ class ModelRecord:
         self.first_tokens = {each: Histogram(WAIT_BOUNDS_S) for each in ServiceClass}
         self.gaps = Histogram(GAP_BOUNDS_S)
         self.forecast_errors = Histogram(FORECAST_BOUNDS)
+        self.fallbacks = Counter[str]()  # By the model that served in its place.
+        self.would_wait = Counter[str]()  # By limit.
+        self.would_wait_s = 0.0
+        self.would_refuse = Counter[str]()  # By reason.
 
 
 @dataclass(slots=True)
@@ -67,6 +72,8 @@ class CallerRecord:
     queue_time_s: float = 0.0
     asked_tokens: int = 0
     unused_tokens: int = 0
+    would_wait: int = 0
+    would_refuse: int = 0
     rejections: dict[str, int] = field(default_factory=dict)
     usage: defaultdict[str, UsageRecord] = field(default_factory=lambda: defaultdict(UsageRecord))
 
@@ -91,6 +98,14 @@ class Tally:
         harmed = sum(each.total() for model, each in self.harms.items() if model != NO_MODEL)
         return harmed + sum(self.served.values())
 
+    def cut_down(self) -> Self:
+        """Merge the rarest harms' principals, to a size that is cheap to keep."""
+        for harms in self.harms.values():
+            for harm, _ in harms.most_common()[_HARMS_KEPT:]:
+                count = harms.pop(harm)
+                harms[harm._replace(principal=_OTHERS)] += count
+        return self
+
 
 class Recorder:
     def __init__(self, gate: Gate, fault_reasons: Iterable[str] = ()) -> None:
@@ -99,15 +114,14 @@ class Recorder:
         self.callers: defaultdict[Caller, CallerRecord] = defaultdict(CallerRecord)
         self.answers = defaultdict[str, int](int)  # Completed, by replica.
         self.tally = Tally()
+        self.verdicts = Tally()  # What they would have got, in observe mode.
+        self.observing = gate.admission.config.mode is Mode.OBSERVE
 
-    def take_tally(self) -> Tally:
-        """Return the tally so far, cut down to a size that is cheap to keep, and start anew."""
-        tally, self.tally = self.tally, Tally()
-        for harms in tally.harms.values():
-            for harm, _ in harms.most_common()[_HARMS_KEPT:]:
-                count = harms.pop(harm)
-                harms[harm._replace(principal=_OTHERS)] += count
-        return tally
+    def take_tallies(self) -> tuple[Tally, Tally]:
+        """Return the tally and the verdicts so far, and start anew."""
+        taken = self.tally.cut_down(), self.verdicts.cut_down()
+        self.tally, self.verdicts = Tally(), Tally()
+        return taken
 
     def admitted(self, ticket: Ticket) -> None:
         assert ticket.admitted_at is not None
@@ -135,7 +149,7 @@ class Recorder:
             record = self.callers[caller_of(whose)]
             record.refused += 1
             record.rejections[reason] = record.rejections.get(reason, 0) + 1
-        if reason in _FOR_LACK_OF_ROOM:
+        if reason in FOR_LACK_OF_ROOM:
             self._harm(Fate.SHED, whose.held_by if isinstance(whose, Ticket) else Limit.NONE, whose)
         else:
             self._harm(
@@ -149,6 +163,8 @@ class Recorder:
         assert ticket.outcome is not None
         model = self.models[ticket.model]
         model.outcomes[ticket.outcome] += 1
+        if self.observing:
+            self._count_verdict(ticket)
         if ticket.outcome is Outcome.FAILED:
             self._failed(ticket, status, replica)
         elif ticket.outcome is Outcome.CANCELLED:
@@ -157,6 +173,8 @@ class Recorder:
                 self._harm(Fate.ABANDONED, delayed_by(ticket, now), ticket)
         if (used := ticket.charged) is None:
             return
+        if ticket.passed_over:
+            self._count_fallback(ticket)
         caller = self.callers[caller_of(ticket)]
         usage = caller.usage[ticket.model]
         usage.requests += 1
@@ -184,6 +202,25 @@ class Recorder:
             caller.asked_tokens += asked_tokens
             caller.unused_tokens += max(0, asked_tokens - used.output_tokens)
 
+    def _count_verdict(self, ticket: Ticket) -> None:
+        if not (ticket.verdict and (harm := verdict_on(ticket))):
+            self.verdicts.served[ticket.model] += 1
+            return
+        self.verdicts.harms[ticket.model][harm] += 1
+        model, caller = self.models[ticket.model], self.callers[caller_of(ticket)]
+        if harm.fate is Fate.WOULD_WAIT:
+            model.would_wait[harm.cause] += 1
+            model.would_wait_s += ticket.verdict.waited_s
+            caller.would_wait += 1
+        else:
+            model.would_refuse[harm.cause] += 1
+            caller.would_refuse += 1
+
+    def _count_fallback(self, ticket: Ticket) -> None:
+        asked = ticket.passed_over[0]
+        self.models[asked].fallbacks[ticket.model] += 1
+        self.tally.harms[asked][Harm(Fate.DIVERTED, Limit.NONE, caller_of(ticket)[0])] += 1
+
     def _failed(self, ticket: Ticket, status: int | None, replica: str | None) -> None:
         self.callers[caller_of(ticket)].failed += 1
         if status and 400 <= status < 500:
@@ -196,6 +233,15 @@ class Recorder:
         model = whose.model if isinstance(whose, Ticket) else NO_MODEL
         principal = caller_of(whose)[0] if whose else UNIDENTIFIED
         self.tally.harms[model][Harm(fate, cause, principal)] += 1
+
+
+def verdict_on(ticket: Ticket) -> Harm | None:
+    """Return what enforcing would have done to a request. A refusal counts, and not its wait."""
+    if (verdict := ticket.verdict) and verdict.refusal:
+        return Harm(Fate.WOULD_BE_REFUSED, verdict.refusal, caller_of(ticket)[0])
+    if verdict and verdict.held_by is not Limit.NONE:
+        return Harm(Fate.WOULD_WAIT, verdict.held_by, caller_of(ticket)[0])
+    return None
 
 
 def caller_of(whose: Ticket | Principal) -> Caller:

@@ -7,7 +7,7 @@ from typing import Any
 
 from gateway.admin.parts import Parts, known_retractions, kv_used_tokens, longest_wait_s
 from gateway.admin.recent import Recent
-from gateway.admin.recorder import Caller, CallerRecord
+from gateway.admin.recorder import Caller, CallerRecord, Recorder
 from gateway.admin.symptoms import findings
 from policies.diagnosis import Finding
 from policies.lifecycle import Outcome
@@ -31,6 +31,7 @@ def status(parts: Parts, recent: Recent, now: float) -> Document:
         "finding": finding,
         "other_findings": other_findings,
         "problems": _problems(parts),
+        "mode": settings.mode,
         "order": orders.pop() if len(orders) == 1 else settings.config.order,
         "targets": settings.config.targets._asdict(),
         "redis": redis if settings.redis_url else None,
@@ -49,6 +50,8 @@ def status(parts: Parts, recent: Recent, now: float) -> Document:
                 "replicas_serving": len(model.serving),
                 "replicas_needed": parts.replicas_needed(model),
                 "last_minute": recent.service(model.name) if model.name in sampled else {},
+                "fallbacks": dict(parts.recorder.models[model.name].fallbacks),
+                "if_enforcing": _if_enforcing(parts.recorder, model.name),
             }
             for model in models
         ],
@@ -74,6 +77,20 @@ def _problems(parts: Parts) -> list[str]:
         if file and file.fault:
             problems.append(f"The last good {kind} file is in use. {file.fault}")
     return problems + parts.unserved_models()
+
+
+def _if_enforcing(recorder: Recorder, model: str) -> Document | None:
+    """Return the totals since the gateway started, the commonest cause first."""
+    if not recorder.observing:
+        return None
+    record = recorder.models[model]
+    waits = record.would_wait.total()
+    return {
+        "requests": sum(record.outcomes.values()),
+        "would_wait": dict(record.would_wait.most_common()),
+        "mean_wait_s": record.would_wait_s / waits if waits else None,
+        "would_refuse": dict(record.would_refuse.most_common()),
+    }
 
 
 def _replica(replica: Replica, parts: Parts, recent: Recent) -> Document:
@@ -134,6 +151,8 @@ def _principals(parts: Parts, recent: Recent, now: float) -> Document:
                 "output_tokens": record.output_tokens,
                 "asked_tokens": record.asked_tokens,
                 "unused_tokens": record.unused_tokens,
+                "would_wait": record.would_wait if parts.recorder.observing else None,
+                "would_refuse": record.would_refuse if parts.recorder.observing else None,
                 "budgets": parts.budgets(listed[caller[0]], now) if caller[0] in listed else {},
             }
         )

@@ -9,7 +9,7 @@ from statistics import fmean
 
 from gateway.admin.parts import Parts
 from gateway.admin.recent import Recent, sample_model
-from gateway.admin.recorder import GAP_BOUNDS_S, NO_MODEL, caller_of
+from gateway.admin.recorder import GAP_BOUNDS_S, NO_MODEL, caller_of, verdict_on
 from gateway.replicas.watch import State
 from policies.diagnosis import Finding, diagnose
 from policies.diagnosis.symptoms import Fate, GatewaySymptoms, Harm, ModelSymptoms, Service
@@ -45,6 +45,7 @@ def _of_gateway(parts: Parts, recent: Recent) -> GatewaySymptoms:
         service=recent.latest(NO_MODEL),
         down=down | parts.watcher.problems,
         draining=parts.gate.admission.draining,
+        observing=parts.recorder.observing,
         redis_degraded=parts.gate.ledger.degraded,
         disagreements=parts.gate.ledger.differences,
     )
@@ -67,6 +68,7 @@ def _of_model(
     return ModelSymptoms(
         serving=len(model.serving),
         service=service,
+        verdicts=_verdicts(model, recent) if parts.recorder.observing else None,
         down=sum(not (each.info.healthy or each.info.draining) for each in replicas),
         drained=sum(each.info.draining for each in model.replicas),
         silent=[each.name for each in model.serving if recent.silence_s(each, now) > silent_s],
@@ -83,6 +85,11 @@ def _of_model(
         kv_used_share=fmean(known_shares) if known_shares else None,
         targets_set=parts.has_targets(model),
     )
+
+
+def _verdicts(model: Model, recent: Recent) -> Service:
+    ended, running = recent.latest_verdicts(model.name), list(map(verdict_on, _running(model)))
+    return Service(ended.served + running.count(None), ended.harms + Counter(filter(None, running)))
 
 
 def _overdue(model: Model, now: float) -> Iterator[Harm]:

@@ -24,6 +24,9 @@ _WHAT_HAPPENED = {
     Fate.REFUSED: "{were} refused",
     Fate.ABANDONED: "{were} given up by the caller",
     Fate.LATE: "missed a target",
+    Fate.DIVERTED: "went to a fallback",
+    Fate.WOULD_WAIT: "would have waited",
+    Fate.WOULD_BE_REFUSED: "would have been refused",
 }
 
 
@@ -45,6 +48,7 @@ class Finding:
 
 
 _FINE = Finding("none", Severity.FINE, "Nothing limits the fleet: requests start as they come.")
+_OBSERVED_FINE = replace(_FINE, sentence="Enforcing would have changed nothing of late.")
 
 
 def diagnose(gateway: GatewaySymptoms, models: Mapping[str, ModelSymptoms]) -> list[Finding]:
@@ -56,7 +60,7 @@ def diagnose(gateway: GatewaySymptoms, models: Mapping[str, ModelSymptoms]) -> l
     ]
     findings += _of_gateway(gateway)
     findings.sort(key=lambda each: (each.severity, each.share), reverse=True)
-    return list(dict.fromkeys(findings)) or [_FINE]
+    return list(dict.fromkeys(findings)) or [_OBSERVED_FINE if gateway.observing else _FINE]
 
 
 def _of_gateway(symptoms: GatewaySymptoms) -> Iterator[Finding]:
@@ -84,17 +88,19 @@ def _of_gateway(symptoms: GatewaySymptoms) -> Iterator[Finding]:
 def _of_model(symptoms: ModelSymptoms) -> Iterator[Finding]:
     harms = symptoms.service.harms
     failing = _few(sorted({each.cause for each in harms if each.fate is Fate.FAILED}))
+    cure = causes.UNENFORCED.remedy if causes.would_have_spared_engines(symptoms) else None
 
     def explain(fate: Fate, cause: str) -> Cause:
         if fate is Fate.FAILED:
             return causes.of_failure(failing)
         if fate is Fate.REFUSED:
             return causes.in_outage(causes.of_refusal(cause), symptoms)
-        if fate is Fate.SHED:
+        if fate in (Fate.SHED, Fate.DIVERTED):
             return causes.of_delay(symptoms.limit if cause == Limit.NONE else cause, symptoms)
-        return causes.of_delay(cause, symptoms, otherwise=causes.SLOW_ENGINES)
+        return causes.of_delay(cause, symptoms, otherwise=causes.of_slowness(symptoms))
 
     yield from _of_harms(symptoms.service, explain)
+    yield from _of_verdicts(symptoms)
     if not symptoms.serving:
         yield _state(causes.NO_REPLICA, Severity.CRITICAL)
     if symptoms.silent:
@@ -103,16 +109,26 @@ def _of_model(symptoms: ModelSymptoms) -> Iterator[Finding]:
         count = symptoms.retractions_per_minute
         why = f"engines retracted {count:.0f} running requests in the last minute"
         remedy = "stop traffic that bypasses the gateway, or lower KV_TOKENS"
-        yield _state(Cause("retractions", why, remedy))
+        yield _state(Cause("retractions", why, cure or remedy))
     if symptoms.long_gaps or symptoms.crawling:
-        yield _because("Tokens come late", causes.SLOW_ENGINES, Severity.WARNING, symptoms.crawling)
-    if symptoms.waiting or symptoms.limit is not Limit.NONE:
+        yield _because(
+            "Tokens come late", causes.of_slowness(symptoms), Severity.WARNING, symptoms.crawling
+        )
+    if symptoms.waiting or (symptoms.limit is not Limit.NONE and symptoms.verdicts is None):
         yield _of_waiting(symptoms)
     elif symptoms.engine_waiting:
         why = "requests wait inside the engines, where the gateway cannot order them"
         remedy = "lower the knee" if symptoms.targets_set else "set TARGET_TTFT and TARGET_TPOT"
         remedy += ", and check that no traffic bypasses the gateway"
-        yield _state(Cause("engine_queue", why, remedy))
+        yield _state(Cause("engine_queue", why, cure or remedy))
+
+
+def _of_verdicts(symptoms: ModelSymptoms) -> Iterator[Finding]:
+    """Nobody came to harm by these, so they ask for no more attention than a wait does."""
+    verdicts = symptoms.verdicts or Service()
+    for finding in _of_harms(verdicts, lambda _, cause: causes.of_verdict(cause, symptoms)):
+        sentence = f"If enforcing, {finding.sentence[0].lower()}{finding.sentence[1:]}"
+        yield replace(finding, severity=Severity.BUSY, sentence=sentence)
 
 
 def _of_waiting(symptoms: ModelSymptoms) -> Finding:
@@ -132,7 +148,7 @@ def _of_harms(service: Service, explain: Callable[[Fate, str], Cause]) -> Iterat
         hit[fate, explain(fate, cause)][principal] += count
         fates[fate] += count
     requests = service.requests
-    let_down = fates.total() - fates[Fate.REFUSED]
+    let_down = fates.total() - fates[Fate.REFUSED] - fates[Fate.DIVERTED]
     for (fate, explained), counts in hit.items():
         count = counts.total()
         which = f"{count:,} of the last {requests:,} requests" if requests > 1 else "A request"

@@ -2,12 +2,13 @@
 
 from typing import NamedTuple
 
-from policies.diagnosis.symptoms import ModelSymptoms
+from policies.diagnosis.symptoms import Fate, ModelSymptoms
 from policies.limit import Limit
 from policies.refusal import Reason
 
 ENGINE_REFUSED = "engine_refused"  # A 4xx of the engine's, which has no reason of the gateway's.
 UNKNOWN_KEY = "unknown_key"
+FOR_LACK_OF_ROOM = Reason.QUEUE_FULL, Reason.QUEUE_TIMEOUT, Reason.OVERLOADED
 
 _FORECAST_FAR_ABOVE_USE = 0.5
 _DIVIDED_IN_AN_OUTAGE = {"knee", "kv_pool", "forecast", "budget", "own_limit"}
@@ -29,6 +30,11 @@ SLOW_ENGINES = Cause(
     "slow_engines",
     "the engines answer too slowly",
     "check the GPUs, look for traffic that bypasses the gateway, or add a replica",
+)
+UNENFORCED = Cause(
+    "unenforced",
+    "this gateway only observes, and lets in what it would have held back",
+    "set MODE=enforce, or add a replica",
 )
 _NONE_FOR_THEM = NO_REPLICA._replace(why="no replica could be had")
 _OVERLOAD = Cause("overload", "more arrive than the replicas can serve", "add a replica")
@@ -90,7 +96,7 @@ _OF_A_REFUSAL = {
     Reason.TOKEN_BUDGET: Cause(
         "budget",
         "the principal has spent its token budget",
-        "raise or reset its token budget if it should get more",
+        "raise or reset it if it should get more",
     ),
     Reason.QUEUE_BUDGET: Cause(
         "own_limit",
@@ -147,6 +153,20 @@ def of_delay(held_by: str, symptoms: ModelSymptoms, otherwise: Cause = _OVERLOAD
     if symptoms.down:
         return Cause("replica_down", why, "bring back those that are down")
     return Cause("replica_drained", why, "resume those that are drained, or add a replica")
+
+
+def of_slowness(symptoms: ModelSymptoms) -> Cause:
+    return UNENFORCED if would_have_spared_engines(symptoms) else SLOW_ENGINES
+
+
+def would_have_spared_engines(symptoms: ModelSymptoms) -> bool:
+    harms = symptoms.verdicts.harms if symptoms.verdicts else ()
+    return any(each.fate is Fate.WOULD_WAIT or each.cause in FOR_LACK_OF_ROOM for each in harms)
+
+
+def of_verdict(cause: str, symptoms: ModelSymptoms) -> Cause:
+    """Explain why enforcing would have held or refused a request."""
+    return _OVERLOAD if cause in FOR_LACK_OF_ROOM else of_delay(cause, symptoms)
 
 
 def in_outage(cause: Cause, symptoms: ModelSymptoms) -> Cause:

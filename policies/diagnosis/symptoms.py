@@ -17,6 +17,9 @@ class Fate(Enum):
     REFUSED = auto()  # For something of the caller's: its key, its budget or its request.
     ABANDONED = auto()  # Its caller gave up waiting.
     LATE = auto()
+    DIVERTED = auto()  # To its model's fallback.
+    WOULD_WAIT = auto()  # This and the next are what enforcing would have done, in observe mode.
+    WOULD_BE_REFUSED = auto()
 
 
 class Harm(NamedTuple):
@@ -45,6 +48,7 @@ class ModelSymptoms:
 
     serving: int
     service: Service = field(default_factory=Service)
+    verdicts: Service | None = None  # In observe mode: what enforcing would have given them.
     down: int = 0
     drained: int = 0
     silent: Sequence[str] = ()  # Replicas that hold requests and have stopped producing tokens.
@@ -69,5 +73,6 @@ class GatewaySymptoms:
     service: Service = field(default_factory=Service)
     down: Mapping[str, str] = field(default_factory=dict)  # What is wrong, by replica.
     draining: bool = False
+    observing: bool = False
     redis_degraded: bool = False
     disagreements: Sequence[str] = ()  # Between the settings of gateways that share replicas.

@@ -98,7 +98,8 @@ async def test_callers_are_refused_for_their_own_reasons(
 ):
     async with (
         MockReplica() as replica,
-        gateway_in_loop(replica, principals_file=principals_file) as gateway,
+        MockReplica(model="n") as other,  # With one model, the engine would judge the name.
+        gateway_in_loop(replica, other, principals_file=principals_file) as gateway,
     ):
         for _ in range(3):
             await gateway.ask(chat(model=model), **key(caller))
@@ -269,11 +270,12 @@ async def test_it_is_fine_exactly_until_a_caller_suffers(principals_file, seed):
 async def test_the_log_says_what_held_a_request_and_who_asked_for_what(principals_file):
     async with (
         MockReplica() as replica,
+        MockReplica(model="n") as other,  # With one model, the engine would judge the name.
         gateway_process(
-            replica, principals_file=principals_file, knee=1, queue_max_age="50ms"
+            replica, other, principals_file=principals_file, knee=1, queue_max_age="50ms"
         ) as gateway,
     ):
-        await until(lambda: gateway.metric("kneegate_replicas_serving"))
+        await until(lambda: gateway.stderr.read_text().count(" is up") == 2)
         replica.go.clear()
         async with gateway.post(chat(stream=True), **key("chat")):
             await gateway.ask(chat(), **key("chat"))

@@ -15,6 +15,8 @@ const LIMITS = {
   pacing: "pacing",
   fair_share: "fair share",
   other_traffic: "other traffic",
+  principal: "own limit",
+  no_replica: "no replica",
 };
 
 const byId = (id) => document.getElementById(id);
@@ -31,6 +33,8 @@ function time(seconds) {
 const toned = (tone, text) => element("span", `toned ${tone}`, text);
 const alarming = (tone, count) => element("span", count ? `toned ${tone}` : "", whole(count));
 const small = (text) => element("small", "", text);
+const counted = (counts, names = {}) =>
+  Object.entries(counts).map(([name, count]) => `${names[name] ?? name} ${whole(count)}`).join(", ");
 
 function bar(limit, parts) {
   if (!limit) return "";
@@ -117,6 +121,21 @@ function showTiles({ history, queues, running, waiting }) {
   );
 }
 
+function showIfEnforcing({ mode, queues }) {
+  byId("observing").hidden = byId("if-enforcing").closest("section").hidden = mode !== "observe";
+  const part = (name, names) => ({ if_enforcing: { requests, [name]: counts } }) => {
+    const count = Object.values(counts).reduce((sum, each) => sum + each, 0);
+    return count ? [`${whole(count)} (${percent(count, requests)})`, small(counted(counts, names))] : "0";
+  };
+  table("if-enforcing", queues.filter((q) => q.if_enforcing), (q) => q.model, {
+    Model: (q) => q.model,
+    Requests: (q) => whole(q.if_enforcing.requests),
+    "Would have waited": part("would_wait", LIMITS),
+    "Their mean wait": (q) => time(q.if_enforcing.mean_wait_s),
+    "Would have been refused": part("would_refuse"),
+  });
+}
+
 function againstKnee({ in_flight, knee, learned_knee }) {
   const limits = [learned_knee != null && `learned knee ${whole(learned_knee)}`, knee && `knee ${knee}`];
   const limit = knee && learned_knee ? Math.min(knee, learned_knee) : (knee ?? learned_knee);
@@ -145,9 +164,10 @@ function showReplicas({ replicas }) {
 function showQueues({ queues, rejections_last_minute }) {
   const spread = (name) => ({ last_minute: minute }) =>
     `${time(minute[`${name}_p50_s`])} / ${time(minute[`${name}_p99_s`])}`;
+  const fallbacks = (q) => counted(q.fallbacks) && small(`in its place so far: ${counted(q.fallbacks)}`);
   const byModel = aimsDiffer(queues);
   table("queues", queues, (q) => q.model, {
-    Model: (q) => [q.model, byModel ? small(aims(q)) : ""],
+    Model: (q) => [q.model, byModel ? small(aims(q)) : "", fallbacks(q)],
     Waiting: (q) => `${whole(q.waiting)} of ${whole(q.size)}`,
     Oldest: (q) => (q.waiting ? time(q.oldest_s) : UNKNOWN),
     "Queue time": spread("queue_time"),
@@ -158,8 +178,7 @@ function showQueues({ queues, rejections_last_minute }) {
     "Replicas serving": (q) => whole(q.replicas_serving),
     Needed: (q) => tenths(q.replicas_needed),
   });
-  const counts = Object.entries(rejections_last_minute).map(([reason, n]) => `${reason} ${whole(n)}`);
-  show(byId("rejections"), `Refused in the last minute: ${counts.join(", ") || "none"}`);
+  show(byId("rejections"), `Refused in the last minute: ${counted(rejections_last_minute) || "none"}`);
 }
 
 // A minute's budget is spent and refilled too fast to read, so it is shown only when it is alone.
@@ -173,7 +192,7 @@ function budgetLeft({ budgets }) {
   return [left, small(`of ${brief(limit)} ${name.replaceAll("_", " ")}`)];
 }
 
-function showPrincipals({ principals, principals_not_shown: more }) {
+function showPrincipals({ mode, principals, principals_not_shown: more }) {
   const unanswered = (p) => p.refused + p.failed;
   const worstFirst = principals.toSorted((a, b) => unanswered(b) - unanswered(a) || a.name.localeCompare(b.name));
   table("principals", worstFirst, (p) => `${p.class} ${p.name}`, {
@@ -181,6 +200,10 @@ function showPrincipals({ principals, principals_not_shown: more }) {
     Waiting: (p) => whole(p.waiting),
     Running: (p) => whole(p.running),
     Refused: (p) => alarming("warning", p.refused),
+    ...(mode === "observe" && {
+      "Would wait": (p) => whole(p.would_wait),
+      "Would refuse": (p) => alarming("warning", p.would_refuse),
+    }),
     Failed: (p) => alarming("critical", p.failed),
     Admitted: (p) => whole(p.admitted),
     "On target": (p) => whole(p.good),
@@ -192,6 +215,8 @@ function showPrincipals({ principals, principals_not_shown: more }) {
   });
   show(byId("more-principals"), more ? `${whole(more)} quieter ones are in the metrics.` : "");
 }
+
+const PARTS = [showProblems, showSetup, showTiles, showIfEnforcing, showReplicas, showQueues, showPrincipals];
 
 async function refresh() {
   setTimeout(refresh, 1000);
@@ -205,7 +230,7 @@ async function refresh() {
     return;
   }
   showFinding(status.finding);
-  for (const part of [showProblems, showSetup, showTiles, showReplicas, showQueues, showPrincipals]) part(status);
+  for (const part of PARTS) part(status);
 }
 
 refresh();
