@@ -1,5 +1,6 @@
 """Each cause of harm or waiting: its name, how to say it, and what to do about it."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from policies.diagnosis.symptoms import Fate, ModelSymptoms
@@ -165,8 +166,13 @@ def would_have_spared_engines(symptoms: ModelSymptoms) -> bool:
 
 
 def of_verdict(cause: str, symptoms: ModelSymptoms) -> Cause:
-    """Explain why enforcing would have held or refused a request."""
-    return _OVERLOAD if cause in FOR_LACK_OF_ROOM else of_delay(cause, symptoms)
+    """Explain why enforcing would have held or refused a request.
+
+    That request has run since, so the pool's present use says nothing of its forecast.
+    """
+    if cause in FOR_LACK_OF_ROOM:
+        return _OVERLOAD
+    return of_delay(cause, replace(symptoms, kv_used_share=None))
 
 
 def in_outage(cause: Cause, symptoms: ModelSymptoms) -> Cause:
