@@ -195,4 +195,4 @@ def _of_limit(limit: Limit, symptoms: ModelSymptoms) -> Cause:
     if limit is Limit.KNEE and not symptoms.producing:
         remedy = "add a replica if their answers are long, but none has shown a token of late"
         return _OF_A_LIMIT[limit]._replace(remedy=remedy)
-    return _OF_A_LIMIT[limit]
+    return _OF_A_LIMIT.get(limit, _OVERLOAD)
