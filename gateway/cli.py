@@ -12,6 +12,7 @@ COMMANDS = {
     "serve": ("gateway.serve", "run the gateway"),
     "demo": ("gateway.demo", "run the gateway on simulated replicas, with traffic"),
     "check": ("gateway.check", "validate the settings, and probe each replica and Redis"),
+    "usage": ("gateway.loadtest.commands.usage", "count requests and tokens in the logs"),
     "sim": ("gateway.simulator.command", "serve simulated replicas over HTTP"),
     "schedule": ("gateway.loadtest.commands.schedule", "freeze arrivals into a file"),
     "load": ("gateway.loadtest.commands.load", "play a schedule against a URL"),
@@ -20,7 +21,7 @@ COMMANDS = {
     "compare": ("gateway.loadtest.commands.compare", "race admission rules on your own traffic"),
     "scoreboard": ("gateway.loadtest.commands.scoreboard", "race them on public traces"),
     "knee": ("gateway.loadtest.commands.knee", "sweep a replica to find its knee"),
-    "plan": ("gateway.loadtest.commands.plan", "count the replicas that a schedule needs"),
+    "plan": ("gateway.loadtest.commands.plan", "count the replicas that your traffic needs"),
 }
 
 

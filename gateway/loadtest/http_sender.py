@@ -109,6 +109,8 @@ class HttpSender:
             headers["x-kneegate-class"] = "batch"
         if request.session is not None:
             headers["x-session-id"] = quote(request.session, safe="")
+        if record.tries > 1:
+            headers["x-stainless-retry-count"] = str(record.tries - 1)
         response = None
         try:
             async with self._session.post(

@@ -3,11 +3,13 @@
 Each function reads a column rightly on the file's own evidence, or says what it needs to be told.
 """
 
+from collections import defaultdict
 from itertools import pairwise
 from statistics import median
 
 from gateway.loadtest import timestamps
 from gateway.loadtest.columns import (
+    ARRIVALS,
     CACHE_PARTS,
     COUNTS,
     DURATIONS_S,
@@ -16,7 +18,7 @@ from gateway.loadtest.columns import (
     Reading,
 )
 from gateway.loadtest.rows import Row, numbers
-from gateway.loadtest.schedule import MAX_TOKENS
+from gateway.loadtest.schedule import MAX_TOKENS, Stop
 
 MOONCAKE_BLOCK_TOKENS = 512
 IMPORT = "`kneegate schedule import"
@@ -25,31 +27,37 @@ _BLOCK_SIZES = (MOONCAKE_BLOCK_TOKENS, *(2**power for power in range(13, -1, -1)
 _FEWEST_TO_JUDGE = 8
 _HIGHEST_LIKELY_RATE = 500
 _LONGEST_LIKELY_PAUSE_S = 600
+_TOOL_STOPS = ("tool", "tool_use", "tool_calls", "function_call")
+# Ours, and every other finish reason of OpenAI's and Anthropic's.
+_USER_STOPS = (
+    *("user", "stop", "length", "content_filter", "end_turn", "stop_sequence", "max_tokens"),
+    *("pause_turn", "refusal", "model_context_window_exceeded"),
+)
 
 
-def offsets_s(rows: list[Row], columns: set[str], reading: Reading) -> list[float]:
+def arrivals_s(rows: list[Row], columns: set[str], reading: Reading) -> timestamps.Clock:
     """Return when each request arrived."""
     if name := next((name for name in OFFSETS_S if name in columns), None):
-        return _given_offsets_s(rows, name)
+        return 0.0, _given_offsets_s(rows, name)
     if not (name := next((name for name in STAMPS if name in columns), None)):
         raise rows[0].error(
             f"offset_s is missing: add it or a timestamp, or use {IMPORT} --spacing`"
         )
-    times_s = timestamps.offsets_s(rows, name, reading.time_unit or _mooncake_unit(rows, name))
+    start_s, times_s = timestamps.clock(rows, name, reading.time_unit or _mooncake_unit(rows, name))
     duration = next((each for each in DURATIONS_S if each in columns), None)
     if reading.time_marks == "end":
         if duration is None or (per_second := DURATIONS_S[duration]) is None:
             raise rows[0].error("--time-marks end needs a column duration_s or duration_ms")
-        taken = numbers(rows, duration)
+        taken = optional_numbers(rows, duration)
         times_s = [end_s - each / per_second for end_s, each in zip(times_s, taken, strict=True)]
         first_s = min(times_s)
-        return [round(time_s - first_s, 6) for time_s in times_s]
-    if duration and name != "arrival" and reading.time_marks is None:
+        return start_s + first_s, [round(time_s - first_s, 6) for time_s in times_s]
+    if duration and name not in ARRIVALS and reading.time_marks is None:
         raise rows[0].error(
             f"beside {duration}, {name} may mark a request's arrival or its end: "
             f"say which with {IMPORT} --time-marks`"
         )
-    return times_s
+    return start_s, times_s
 
 
 def _given_offsets_s(rows: list[Row], name: str) -> list[float]:
@@ -63,7 +71,7 @@ def _given_offsets_s(rows: list[Row], name: str) -> list[float]:
         return [value / per_second for value in values]
     if round(timestamps.TIME_UNITS_S[unit] * per_second, 9) != 1:
         raise rows[0].error(f"{name} holds Unix times in {unit}: name the column arrival")
-    return timestamps.offsets_s(rows, name, unit)
+    return timestamps.clock(rows, name, unit)[1]
 
 
 def _often_falls(values: list[float]) -> bool:
@@ -141,6 +149,32 @@ def _add_cache_parts(rows: list[Row]) -> None:
         row.cells["cached_tokens"] = row.tokens(CACHE_PARTS[0])
         if are_apart:
             row.cells["prompt_tokens"] = row.tokens("prompt_tokens") + tokens
+
+
+def optional_numbers(rows: list[Row], name: str) -> list[float]:
+    """Read a column in which an empty cell is zero."""
+    given = iter(numbers([row for row in rows if name in row.cells], name))
+    return [next(given) if name in row.cells else 0.0 for row in rows]
+
+
+def stop_of(row: Row) -> Stop:
+    if isinstance(row.cells.get("stop"), list):  # A logged request's own stop sequences.
+        return "user"
+    stop = row.text("stop") or "user"
+    if stop.lower() not in _TOOL_STOPS + _USER_STOPS:
+        raise row.error(f"stop must be user or tool, not {stop!r:.40}")
+    return "tool" if stop.lower() in _TOOL_STOPS else "user"
+
+
+def sessions(rows: list[Row]) -> list[list[int]]:
+    """Group the rows' indices by session, in order of turn. A row without one stands alone."""
+    groups: dict[str | int, list[int]] = defaultdict(list)
+    for index, row in enumerate(rows):
+        groups[row.text("session") or index].append(index)
+    for session in groups.values():
+        if any("turn" in rows[index].cells for index in session):
+            session.sort(key=lambda index: rows[index].number("turn"))
+    return list(groups.values())
 
 
 def settle_turns(sessions: list[list[Row]], reading: Reading) -> None:

@@ -7,7 +7,8 @@ from pathlib import Path
 from random import Random
 
 from gateway.errors import UsageError
-from gateway.loadtest.rows import numbers, parse_rows, read_text
+from gateway.loadtest.files import lines_of
+from gateway.loadtest.rows import numbers, parse_rows
 
 WINDOW_S = 600.0
 _SHAPES = (0.01, 1e6)
@@ -30,7 +31,7 @@ class Window:
 
 
 def read_rates(path: Path) -> list[Window]:
-    rows = list(parse_rows(path, read_text(path), _COLUMNS, required=tuple(_COLUMNS.values())))
+    rows = list(parse_rows(path, lines_of(path), _COLUMNS, required=tuple(_COLUMNS.values())))
     windows = []
     columns = (numbers(rows, name) for name in ("window_start_s", "rate_rps", "shape"))
     for row, start_s, rate, shape in zip(rows, *columns, strict=True):

@@ -1,12 +1,12 @@
 """Rows of a JSON Lines or CSV file as people save it, with the line that each came from."""
 
 import csv
-import io
 import math
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +19,17 @@ _SEPARATORS = ",;\t|"
 _COMMENTS = ("#", "//", "```")
 _COMMENT_LINES = re.compile(r"(\s*(#|//|```).*)*+\s*")
 _HEADER_WITHIN_LINES = 50
+_LONGEST_HEADER = 2**17
 _FLAGS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 _GROUPED = re.compile(r"[1-9]\d{0,2}(?:([,. '’\u00a0\u202f_])\d{3})(?:\1\d{3})*")  # noqa: RUF001
 _SPACING = re.compile(r"[ '’\u00a0\u202f]")  # noqa: RUF001
+
+
+csv.field_size_limit(2**31 - 1)  # An export may have a whole conversation in one cell.
+
+
+class NoTable(UsageError):
+    """The file is empty, or holds something else."""
 
 
 @dataclass(slots=True)
@@ -36,10 +44,10 @@ class Row:
 
     def text(self, name: str) -> str | None:
         value = self.cells.get(name)
+        if value is None or (type(value) is str and not value.endswith(".0")):
+            return value
         if isinstance(value, list | dict):
             raise self.error(f"{name} must be a name or a number")
-        if value is None:
-            return None
         # Spreadsheets and data frames turn the name 7 into 7.0.
         whole = str(value).removesuffix(".0")
         return whole if whole.isdigit() else str(value)
@@ -67,6 +75,8 @@ class Row:
 
     def count(self, name: str, most: int) -> int:
         value = self.cells.get(name)
+        if type(value) is int and 0 <= value <= most:
+            return value
         if isinstance(value, str) and not value.isdigit() and _GROUPED.fullmatch(value):
             if value.count(".") == 1:
                 raise self.error(
@@ -88,7 +98,7 @@ class Row:
             raise self.error(f"{name} {value!r} has a point where other rows have a decimal comma")
         try:
             number = float(value)
-        except (ValueError, TypeError):
+        except (ValueError, TypeError, OverflowError):
             number = self._spelled_number(name, str(value), decimal_comma)
         if isinstance(value, bool) or not 0 <= number < math.inf:
             raise self.error(f"{name} must be a number of zero or more, not {value!r:.40}")
@@ -120,36 +130,43 @@ def columns_of(rows: list[Row]) -> set[str]:
     return set().union(*(row.cells for row in rows))
 
 
-def read_text(path: Path) -> str:
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise UsageError(f"{path}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise UsageError(f"{path}: not UTF-8 text; save it as CSV UTF-8 or JSON Lines") from None
-    if not text.strip():
-        raise UsageError(f"{path}: the file is empty")
-    return text
-
-
 def past_comments(text: str, start: int = 0) -> int:
     """Return where the text goes on, after any comments and white space at `start`."""
     comments = _COMMENT_LINES.match(text, start)
     return comments.end() if comments else start
 
 
+def first_content(lines: Iterator[str]) -> tuple[str, Iterator[str]]:
+    """Return the first line that is neither blank nor a comment, and all the lines still."""
+    head = []
+    for line in lines:
+        head.append(line)
+        if (content := line.strip()) and not content.startswith(_COMMENTS):
+            return content, chain(head, lines)
+    return "", iter(head)
+
+
 def parse_rows(
-    path: Path, text: str, columns: Mapping[str, str], required: Collection[str]
+    path: Path, lines: Iterator[str], columns: Mapping[str, str], required: Collection[str]
 ) -> Iterator[Row]:
     """Yield each row's filled cells under the names that `columns` gives their headings.
 
     A heading is looked up in lower case, with its letters and digits only.
     """
-    if text.startswith("{", past_comments(text)):
-        return _json_rows(path, text, columns, required)
-    if re.match(r"\s*\[\s*\{", text):
-        raise UsageError(f"{path}: this is a JSON array; write one object a line (jq -c '.[]')")
-    return _csv_rows(path, text, columns, required)
+    start, lines = first_content(lines)
+    if start.startswith("{"):
+        return _json_rows(path, lines, columns, required)
+    if not start:
+        raise NoTable(f"{path}: the file is empty")
+    return _csv_rows(path, lines, columns, required)
+
+
+def object_rows(
+    path: Path, objects: Iterable[object], columns: Mapping[str, str], required: Collection[str]
+) -> Iterator[Row]:
+    """As `parse_rows`, for the items of a JSON array."""
+    for number, fields in enumerate(objects, start=1):
+        yield _with_fields(Row(path, number, {}, "item"), fields, columns, required)
 
 
 @lru_cache(maxsize=1024)
@@ -168,10 +185,9 @@ def _filled(names: list[str | None], values: Iterable[Any]) -> dict[str, Any]:
 
 
 def _json_rows(
-    path: Path, text: str, columns: Mapping[str, str], required: Collection[str]
+    path: Path, lines: Iterable[str], columns: Mapping[str, str], required: Collection[str]
 ) -> Iterator[Row]:
-    for number, line in enumerate(text.split("\n"), start=1):
-        line = line.strip()
+    for number, line in enumerate(map(str.strip, lines), start=1):
         if not line or line.startswith(_COMMENTS):
             continue
         row = Row(path, number, {})
@@ -179,28 +195,33 @@ def _json_rows(
             fields = orjson.loads(line)
         except orjson.JSONDecodeError as error:
             raise row.error(f"not one JSON object: {error.msg} at column {error.colno}") from None
-        if not isinstance(fields, dict):
-            raise row.error("not a JSON object")
-        names = [columns.get(_plain(key)) for key in fields]
-        row.cells = _filled(names, fields.values())
-        for name in required:
-            if names.count(name) > 1:
-                values = (v for n, v in zip(names, fields.values(), strict=True) if n == name)
-                if any(value not in (None, row.cells.get(name)) for value in values):
-                    raise row.error(f"two fields give {name}, and they differ; remove one")
-        yield row
+        yield _with_fields(row, fields, columns, required)
+
+
+def _with_fields(
+    row: Row, fields: object, columns: Mapping[str, str], required: Collection[str]
+) -> Row:
+    if not isinstance(fields, dict):
+        raise row.error("not a JSON object")
+    names = [columns.get(_plain(key)) for key in fields]
+    row.cells = _filled(names, fields.values())
+    for name in required:
+        if names.count(name) > 1:
+            values = (v for n, v in zip(names, fields.values(), strict=True) if n == name)
+            if any(value not in (None, row.cells.get(name)) for value in values):
+                raise row.error(f"two fields give {name}, and they differ; remove one")
+    return row
 
 
 def _csv_rows(
-    path: Path, text: str, columns: Mapping[str, str], required: Collection[str]
+    path: Path, lines: Iterator[str], columns: Mapping[str, str], required: Collection[str]
 ) -> Iterator[Row]:
-    file = io.StringIO(text)
-    header_line, separator, header = _find_header(path, file, columns, required)
+    header_line, separator, header = _find_header(path, lines, columns, required)
     names = [columns.get(_plain(heading)) for heading in header]
     for name in filter(None, names):
         if names.count(name) > 1:
             raise UsageError(f"{path}, line {header_line}: two columns give {name}; remove one")
-    reader = csv.reader(file, delimiter=separator, skipinitialspace=True, strict=True)
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
     try:
         for values in reader:
             row = Row(path, header_line + reader.line_num, _filled(names, values))
@@ -215,12 +236,12 @@ def _csv_rows(
 
 
 def _find_header(
-    path: Path, file: io.StringIO, columns: Mapping[str, str], required: Collection[str]
+    path: Path, lines: Iterator[str], columns: Mapping[str, str], required: Collection[str]
 ) -> tuple[int, str, list[str]]:
     for number in range(1, _HEADER_WITHIN_LINES + 1):
-        line = file.readline()[: csv.field_size_limit()]
+        line = next(lines, "")[:_LONGEST_HEADER]
         for separator in _SEPARATORS:
             header = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
             if {columns.get(_plain(heading)) for heading in header} >= set(required):
                 return number, separator, header
-    raise UsageError(f"{path}: found no header row with the columns {' and '.join(required)}")
+    raise NoTable(f"{path}: found no header row with the columns {' and '.join(required)}")

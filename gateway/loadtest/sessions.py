@@ -51,6 +51,20 @@ def _in_order(requests: Sequence[Request]) -> Iterator[Request]:
     return map(by_id.__getitem__, order.static_order())
 
 
+def has_sessions(requests: Sequence[Request]) -> bool:
+    return any(request.session is not None and request.after is not None for request in requests)
+
+
+def spaced(requests: Sequence[Request], spacing_s: float) -> list[Request]:
+    """Start each session, or each request that is in none, so long after the last."""
+    offsets_s = {
+        turn.id: round(number * spacing_s, 6)
+        for number, session in enumerate(split(requests))
+        for turn in session.turns
+    }
+    return [replace(request, offset_s=offsets_s[request.id]) for request in requests]
+
+
 def within(sessions: Sequence[Session], context_tokens: int) -> list[Session]:
     """End each session before the first turn that would outgrow the context."""
 

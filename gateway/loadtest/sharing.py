@@ -63,25 +63,34 @@ def built_on_turns(rows: Sequence[Row], turns: Sequence[Request]) -> list[Prefix
     return prefixes(prompts, f"session {turns[0].session} ")
 
 
-def found_in_cache(rows: Sequence[Row], requests: Sequence[Request]) -> list[Prefix]:
-    """Read `cached_tokens`, which does not say what a prompt shared them with.
+class EarlierPrompts:
+    """One principal's. A count of cached tokens does not say which of them a prompt began with."""
 
-    The likeliest is the principal's earlier prompt that is just long enough.
-    """
+    def __init__(self) -> None:
+        self._lengths: list[int] = []
+        self._latest: dict[int, int] = {}
+
+    def add(self, tokens: int, number: int) -> None:
+        if tokens not in self._latest:
+            insort(self._lengths, tokens)
+        self._latest[tokens] = number
+
+    def likeliest(self, tokens: int, cached_tokens: int) -> Prompt:
+        """Base a prompt on the latest of those that are just long enough."""
+        if not (cached_tokens and (lengths := self._lengths)):
+            return Prompt(tokens)
+        length = lengths[min(bisect_left(lengths, cached_tokens), len(lengths) - 1)]
+        return Prompt(tokens, self._latest[length], cached_tokens)
+
+
+def found_in_cache(rows: Sequence[Row], requests: Sequence[Request]) -> list[Prefix]:
+    """Read `cached_tokens`."""
     order = sorted(range(len(rows)), key=lambda index: requests[index].offset_s)
-    lengths: dict[str, list[int]] = defaultdict(list)
-    latest: dict[tuple[str, int], int] = {}
+    sent: dict[str, EarlierPrompts] = defaultdict(EarlierPrompts)
     prompts: list[Prompt] = []
-    for index in order:
-        principal, tokens = requests[index].principal, requests[index].prompt_tokens
-        sent, cached = lengths[principal], rows[index].tokens("cached_tokens")
-        if cached and sent:
-            base = latest[principal, sent[min(bisect_left(sent, cached), len(sent) - 1)]]
-            prompts.append(Prompt(tokens, base, cached))
-        else:
-            prompts.append(Prompt(tokens))
-        if (principal, tokens) not in latest:
-            insort(sent, tokens)
-        latest[principal, tokens] = len(prompts) - 1
+    for number, index in enumerate(order):
+        earlier, tokens = sent[requests[index].principal], requests[index].prompt_tokens
+        prompts.append(earlier.likeliest(tokens, rows[index].tokens("cached_tokens")))
+        earlier.add(tokens, number)
     described = dict(zip(order, prefixes(prompts, "c"), strict=True))
     return [described[index] for index in range(len(rows))]

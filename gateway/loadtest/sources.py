@@ -1,99 +1,180 @@
 """Tells what kind of file a trace is, and brings it to rows of one request each."""
 
+import io
 import json
-from dataclasses import replace
-from itertools import islice
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 from gateway.errors import UsageError
-from gateway.loadtest import logs, weka
-from gateway.loadtest.columns import COLUMNS, LENGTHS, OFFSETS_S, Reading
-from gateway.loadtest.logs import Tell
-from gateway.loadtest.rows import Row, columns_of, parse_rows, past_comments, read_text
+from gateway.loadtest import weka
+from gateway.loadtest.columns import COLUMNS, LENGTHS, Reading
+from gateway.loadtest.files import files_in, lines_of
+from gateway.loadtest.logs import exports, gateway
+from gateway.loadtest.logs.demand import MAX_LINES
+from gateway.loadtest.logs.entry import Entry, Notes, once_each
+from gateway.loadtest.rows import (
+    NoTable,
+    Row,
+    columns_of,
+    first_content,
+    object_rows,
+    parse_rows,
+    past_comments,
+)
 from gateway.loadtest.schedule import MAX_REQUESTS, MAX_TOKENS
 
-_MODELS_NAMED = 5
+_TELLING_LINES = 10_000  # A gateway may say much before its first request comes.
+_TELLING_ROWS = 100
+_PAGE_KEYS = ("data", "result")  # An API's answer has its rows under one of these.
+_DOCUMENT_KEY = re.compile(r'"(block_size|input_lens|total_input_tokens|data|result)"')
 
 
-def read_source(path: Path, reading: Reading, tell: Tell) -> tuple[list[Row], Reading]:
-    """Return the rows, and `reading` with what the kind of file settles."""
-    if path.is_dir():
-        rows = weka.recordings((file, _recording(file)) for file in sorted(path.glob("*.json")))
-        return _some(path, rows), reading
-    text = read_text(path)
-    document = _document(path, text)
-    if weka.is_recording(document):
-        return _some(path, weka.recordings([(path, document)])), reading
-    if logs.is_bench_result(document):
-        rows = logs.with_unanswered(logs.bench_result(path, document), reading, tell)
-        return _some(path, rows), replace(reading, time_unit="s")
-    rows = _some(path, list(islice(parse_rows(path, text, COLUMNS, LENGTHS), MAX_REQUESTS + 1)))
-    if _ends_in_totals(rows):
-        rows.pop()
-    columns = columns_of(rows)
-    if not columns.isdisjoint(OFFSETS_S):
-        return _of_model(rows, reading.model, tell) if reading.model else rows, reading
-    rows = _of_model(rows, reading.model, tell)
-    if logs.is_gateway_log(columns):
-        rows, reading = logs.gateway_log(rows, reading, tell), replace(reading, time_marks="end")
-    elif "log_type" in columns:  # BurstGPT, in which a request that failed has no output.
-        rows = logs.with_unanswered(rows, reading, tell)
-        unit = reading.time_unit or "s"
-        reading = replace(reading, time_unit=unit, time_marks="arrival", prompts="whole")
-    return _some(path, rows), reading
+class Kind(Enum):
+    TRACE = auto()
+    RECORDING = auto()
+    GATEWAY_LOG = auto()
+    EXPORT = auto()
 
 
-def _some(path: Path, rows: list[Row]) -> list[Row]:
+@dataclass(frozen=True, slots=True)
+class Source:
+    path: Path
+    kind: Kind
+    rows: Iterable[Row] = ()
+    recording: dict[str, Any] | None = None
+
+    @property
+    def is_log(self) -> bool:
+        return self.kind in (Kind.GATEWAY_LOG, Kind.EXPORT)
+
+
+def read_sources(
+    paths: Sequence[Path], reading: Reading, notes: Notes
+) -> list[Row] | Iterator[Entry]:
+    """Return the rows of a schedule or trace, or the entries of any number of logs."""
+    sources = _sources(files_in(paths), notes)
+    if (first := next(sources, None)) is None:
+        raise UsageError(f"{named(paths)}: there are no requests in it")
+    if first.is_log:
+        return once_each(_entries(chain([first], sources), reading, notes), notes)
+    if first.kind is Kind.RECORDING:
+        rows = weka.recordings(map(_recording, chain([first], sources)))
+    elif second := next(sources, None):
+        raise UsageError(f"{first.path} is no log, so it cannot be joined with {second.path}")
+    else:
+        rows = _without_totals(list(islice(first.rows, MAX_REQUESTS + 1)))
     if not rows:
-        raise UsageError(f"{path}: there are no requests in it")
+        raise UsageError(f"{named(paths)}: there are no requests in it")
     if len(rows) > MAX_REQUESTS:
-        raise UsageError(f"{path}: more than {MAX_REQUESTS:,} requests; split the file")
+        raise UsageError(f"{named(paths)}: more than {MAX_REQUESTS:,} requests; split the file")
     return rows
 
 
-def _document(path: Path, text: str) -> dict[str, Any]:
-    """Return the recording or result that the text is, or else an empty object."""
+def named(paths: Sequence[Path]) -> str:
+    return f"{paths[0]}" + f" and {len(paths) - 1:,} more" * (len(paths) > 1)
+
+
+def _sources(files: Sequence[Path], notes: Notes) -> Iterator[Source]:
+    passed_over = []
+    for path in files:
+        try:
+            yield _source(path, notes)
+        except NoTable:
+            if len(files) == 1:
+                raise
+            passed_over.append(path.name)
+    if passed_over:
+        notes[f"files that hold no requests, such as {passed_over[0]}"] = len(passed_over)
+
+
+def _source(path: Path, notes: Notes) -> Source:
+    rest = lines_of(path)
+    head: list[str] = []
+    for line in islice(rest, _TELLING_LINES):
+        head.append(line)
+        if gateway.is_its_line(line):
+            return Source(path, Kind.GATEWAY_LOG, gateway.rows(path, chain(head, rest), notes))
+    start, lines = first_content(chain(head, rest))
+    document = None
+    if _may_begin_document(start):
+        document = _document(path, text := "".join(lines))
+        lines = io.StringIO(text)
+    if isinstance(document, list):
+        rows = object_rows(path, document, COLUMNS, LENGTHS)
+    elif document is None:
+        rows = parse_rows(path, lines, COLUMNS, LENGTHS)
+    elif weka.is_recording(document):
+        return Source(path, Kind.RECORDING, recording=document)
+    else:
+        return Source(path, Kind.EXPORT, exports.bench_result(path, document))
+    columns = columns_of(first_rows := list(islice(rows, _TELLING_ROWS)))
+    if not first_rows:
+        raise NoTable(f"{path}: there are no requests in it")
+    if gateway.has_its_columns(columns):
+        return Source(path, Kind.GATEWAY_LOG, chain(first_rows, rows))
+    kind = Kind.EXPORT if exports.has_their_columns(columns) else Kind.TRACE
+    return Source(path, kind, chain(first_rows, rows))
+
+
+def _may_begin_document(line: str) -> bool:
+    if line.startswith("{"):
+        return not line.endswith("}") or bool(_DOCUMENT_KEY.search(line))
+    return bool(re.match(r"\[\s*(\{|\]|$)", line))
+
+
+def _document(path: Path, text: str) -> dict[str, Any] | list[Any] | None:
+    """Return the recording, result or list of rows that the text is, or None for JSON Lines."""
     start = past_comments(text)
     try:
         # Not orjson, which refuses the Infinity that Python writes into a result.
         document, end = json.JSONDecoder().raw_decode(text, start)
     except json.JSONDecodeError as error:
-        if text.startswith("{\n", start):
+        if text.startswith(("{\n", "["), start):
             raise UsageError(f"{path}, line {error.lineno}: not JSON: {error.msg}") from None
-        return {}
+        return None
     except (ValueError, RecursionError):
-        return {}
-    if not isinstance(document, dict):
-        return {}
-    if not (weka.is_recording(document) or logs.is_bench_result(document)):
-        return {}
-    if past_comments(text, end) < len(text):
+        return None
+    if isinstance(document, dict) and not (
+        weka.is_recording(document) or exports.is_bench_result(document)
+    ):
+        pages = (document.get(key) for key in _PAGE_KEYS)
+        document = next((page for page in pages if isinstance(page, list)), None)
+    if document is not None and past_comments(text, end) < len(text):
         raise UsageError(f"{path}: more follows the first result or session; give one in a file")
-    return document
+    return document if isinstance(document, dict | list) else None
 
 
-def _recording(path: Path) -> dict[str, Any]:
-    if not weka.is_recording(document := _document(path, read_text(path))):
-        raise UsageError(f"{path}: not a whole JSON object with block_size and requests")
-    return document
+def _recording(source: Source) -> tuple[Path, dict[str, Any]]:
+    if source.recording is None:
+        raise UsageError(f"{source.path}: not a whole JSON object with block_size and requests")
+    return source.path, source.recording
 
 
-def _ends_in_totals(rows: list[Row]) -> bool:
-    labels = {str(cell).lower().strip(":") for cell in rows[-1].cells.values()}
+def _entries(sources: Iterable[Source], reading: Reading, notes: Notes) -> Iterator[Entry]:
+    """The gateway's lines stream through. An export's columns are judged on all of its rows."""
+    exported: list[Row] = []
+    for source in sources:
+        if source.kind is Kind.GATEWAY_LOG:
+            yield from gateway.entries(source.rows, notes)
+        elif source.kind is Kind.EXPORT:
+            rows = islice(map(exports.flattened, source.rows), MAX_LINES + 1 - len(exported))
+            exported += _without_totals(list(rows))
+            if len(exported) > MAX_LINES:
+                raise UsageError(f"{source.path}: more than {MAX_LINES:,} requests; split it")
+        else:
+            raise UsageError(f"{source.path} is no log, so it cannot be joined with logs")
+    if exported:
+        yield from exports.entries(exported, reading, notes)
+
+
+def _without_totals(rows: list[Row]) -> list[Row]:
+    labels = {str(cell).lower().strip(":") for row in rows[-1:] for cell in row.cells.values()}
     if len(rows) < 2 or labels.isdisjoint({"total", "totals", "grand total", "sum"}):
-        return False
-    *prompts, last = (row.tokens("prompt_tokens", MAX_TOKENS * MAX_REQUESTS) for row in rows)
-    return last == sum(prompts)
-
-
-def _of_model(rows: list[Row], model: str | None, tell: Tell) -> list[Row]:
-    models = sorted({str(row.cells["model"]) for row in rows if "model" in row.cells})
-    names = ", ".join(f"{name!r:.60}" for name in models[:_MODELS_NAMED])
-    if model is None:
-        if len(models) > 1:
-            tell(f"requests to {len(models)} models are taken as one's (see --model): {names}")
         return rows
-    if model not in models:
-        raise UsageError(f"{rows[0].path}: no request is for {model!r}; it has {names or 'none'}")
-    return [row for row in rows if str(row.cells.get("model")) == model]
+    *prompts, last = (row.tokens("prompt_tokens", MAX_TOKENS * MAX_LINES) for row in rows)
+    return rows[:-1] if last == sum(prompts) else rows

@@ -22,10 +22,14 @@ _LONGEST_STAMP = 60
 _UNIX_TIMES_S = range(10**9, 4 * 10**9)
 
 
-def offsets_s(rows: list[Row], name: str, unit: str | None) -> list[float]:
+Clock = tuple[float, list[float]]
+"""The earliest time in seconds, which is a Unix time if that is known, and each one after it."""
+
+
+def clock(rows: list[Row], name: str, unit: str | None) -> Clock:
     """Read dates, or numbers in `unit`. Unix times show their own unit."""
     if ":" in (rows[0].text(name) or ""):
-        return _date_offsets_s(rows, name)
+        return _dates(rows, name)
     values = numbers(rows, name)
     first = min(values)
     if unit and (shown := unix_unit(first)) and shown != unit and unit in ("s", "days"):
@@ -33,9 +37,10 @@ def offsets_s(rows: list[Row], name: str, unit: str | None) -> list[float]:
     if (unit := unit or unix_unit(first)) is None:
         raise rows[0].error(
             f"the unit of {name} is unknown: name the column offset_s or offset_ms, "
-            "or convert the file with `kneegate schedule import --time-unit`"
+            "or give it with `kneegate schedule import --time-unit`"
         )
-    return [round((value - first) * TIME_UNITS_S[unit], 6) for value in values]
+    unit_s = TIME_UNITS_S[unit]
+    return first * unit_s, [round((value - first) * unit_s, 6) for value in values]
 
 
 def unix_unit(value: float) -> str | None:
@@ -44,7 +49,7 @@ def unix_unit(value: float) -> str | None:
     return next((unit for unit in units if int(value * TIME_UNITS_S[unit]) in _UNIX_TIMES_S), None)
 
 
-def _date_offsets_s(rows: list[Row], name: str) -> list[float]:
+def _dates(rows: list[Row], name: str) -> Clock:
     dates, clocks_s = zip(*(_split(row, name) for row in rows), strict=True)
     readings = []
     for formats in (_DAY_FIRST, _MONTH_FIRST):
@@ -53,14 +58,15 @@ def _date_offsets_s(rows: list[Row], name: str) -> list[float]:
         if len(known_s) == len(rows):
             times_s = [day_s - known_s[0] + s for day_s, s in zip(known_s, clocks_s, strict=True)]
             first_s = min(times_s)
-            readings.append([round(time_s - first_s, 6) for time_s in times_s])
+            readings.append((known_s[0] + first_s, [round(s - first_s, 6) for s in times_s]))
     if not readings:
         raise _unreadable(rows[days_s.index(None)], name)
-    if readings[0] != readings[-1]:
+    if readings[0][1] != readings[-1][1]:
         raise rows[0].error(
             f"{name} {rows[0].text(name)!r} may be day first or month first: write 2024-01-31"
         )
-    return readings[0]
+    first_s, offsets_s = readings[0]
+    return first_s if first_s == readings[-1][0] else first_s % TIME_UNITS_S["days"], offsets_s
 
 
 def _split(row: Row, name: str) -> tuple[str, float]:

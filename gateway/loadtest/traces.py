@@ -1,43 +1,68 @@
-"""Reads a schedule, or a trace that can stand for one."""
+"""Reads a schedule, or the traces and logs that can stand for one."""
 
 import sys
-from collections import defaultdict
-from dataclasses import replace
-from graphlib import CycleError, TopologicalSorter
-from itertools import pairwise
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from operator import attrgetter
 from pathlib import Path
-from unicodedata import normalize
 
-from gateway.loadtest import meanings, sharing
-from gateway.loadtest.answers import undeclared, with_length
-from gateway.loadtest.columns import OFFSETS_S, Reading
-from gateway.loadtest.rows import Row, columns_of, numbers
-from gateway.loadtest.schedule import DEFAULT_CLASS, DEFAULT_PRINCIPAL, MAX_TOKENS, Request
-from gateway.loadtest.sessions import Session, split
-from gateway.loadtest.sources import read_source
+from gateway.errors import UsageError
+from gateway.loadtest import tables
+from gateway.loadtest.answers import undeclared
+from gateway.loadtest.columns import Reading
+from gateway.loadtest.logs import demand, turns
+from gateway.loadtest.logs.entry import Entry, Fate, Notes
+from gateway.loadtest.rows import Row
+from gateway.loadtest.schedule import Request
+from gateway.loadtest.sessions import Session, spaced, split
+from gateway.loadtest.sources import named, read_sources
+from gateway.loadtest.terminal import printable
 
-_TOOL_STOPS = ("tool", "tool_use", "tool_calls", "function_call")
-# Ours, and every other finish reason of OpenAI's and Anthropic's.
-_USER_STOPS = (
-    *("user", "stop", "length", "content_filter", "end_turn", "stop_sequence", "max_tokens"),
-    *("pause_turn", "refusal", "model_context_window_exceeded"),
-)
+_MODELS_NAMED = 5
+
+
+@dataclass(frozen=True, slots=True)
+class Logged:
+    """What a log says of the stretch that was kept of it."""
+
+    began_s: float
+    whole_requests: int  # In all of the log, for these models.
+    requests: int
+    unserved: int
+    replicas: int  # Zero if the log names none.
+
+    @property
+    def is_part(self) -> bool:
+        return self.requests < self.whole_requests
+
+
+@dataclass(frozen=True, slots=True)
+class Workload:
+    """One fleet's requests in order of offset. The first `lead_in` only warm it up."""
+
+    requests: list[Request]
+    models: tuple[str, ...] = ()
+    is_schedule: bool = False
+    lead_in: int = 0
+    logged: Logged | None = None
+
+    def playable(self) -> "Workload":
+        """A schedule stands as it is. Any other's lengths go undeclared."""
+        return self if self.is_schedule else replace(self, requests=undeclared(self.requests))
 
 
 def read_schedule(
     path: Path, *, time_unit: str | None = None, spacing_s: float | None = None
 ) -> list[Request]:
-    """Return a file's requests in order of offset, ready to play.
-
-    A file with offsets is a schedule, and stands as it is. A trace's lengths go undeclared.
-    """
-    requests, is_schedule = _read(path, Reading(time_unit, spacing_s))
-    return requests if is_schedule else undeclared(requests)
+    """Return a file's requests in order of offset, ready to play."""
+    return read_workload([path], Reading(time_unit, spacing_s)).playable().requests
 
 
 def read_trace(path: Path, reading: Reading | None = None) -> list[Request]:
     """Return a file's requests in order of offset, with only the limits that it gives them."""
-    return _read(path, reading or Reading())[0]
+    return read_workload([path], reading or Reading()).requests
 
 
 def read_lengths(path: Path) -> list[Request]:
@@ -50,156 +75,87 @@ def read_sessions(path: Path) -> list[Session]:
     return split(read_trace(path, Reading(spacing_s=0.0)))
 
 
-def _read(path: Path, reading: Reading) -> tuple[list[Request], bool]:
-    rows, reading = read_source(
-        path, reading, lambda note: print(f"{path}: {note}", file=sys.stderr)
-    )
-    columns = columns_of(rows)
-    is_schedule = not columns.isdisjoint(OFFSETS_S)
-    _check_spellings(rows)
-    sessions = _sessions(rows)
-    if not is_schedule:
-        meanings.settle_lengths(rows, columns)
-    if reading.prompts or (not is_schedule and columns.isdisjoint({"prefix", "builds_on"})):
-        meanings.settle_turns([[rows[index] for index in each] for each in sessions], reading)
-    offsets_s = meanings.offsets_s(rows, columns, reading) if reading.spacing_s is None else None
-    blocks = sharing.BlockTree(meanings.block_tokens(rows, reading))
-    thinks_s = _optional_numbers(rows, "think_s")
-    requests = [
-        _request(row, index, offsets_s[index] if offsets_s else 0.0, thinks_s[index], blocks)
-        for index, row in enumerate(rows)
-    ]
-    _link_turns(requests, rows, sessions)
-    _check_links(requests, rows)
-    if reading.spacing_s:
-        requests = _spaced(requests, reading.spacing_s)
-    if "cached_tokens" in columns and not is_schedule and not any(r.prefix for r in requests):
-        found = sharing.found_in_cache(rows, requests)
-        requests = [replace(r, prefix=prefix) for r, prefix in zip(requests, found, strict=True)]
-    return sorted(requests, key=lambda request: request.offset_s), is_schedule
+def read_workload(paths: Sequence[Path], reading: Reading) -> Workload:
+    """Return all that the files hold, as one fleet's."""
+    rows, entries = _read(paths, reading)
+    return _of_one_fleet(rows, entries, reading, paths)
 
 
-def _check_spellings(rows: list[Row]) -> None:
-    for column in ("principal", "class"):
-        spellings: dict[str, str] = {}
-        for row in rows:
-            name = row.text(column) or ""
-            if (first := spellings.setdefault(normalize("NFKC", name).casefold(), name)) != name:
-                raise row.error(f"{column} {name!r:.40} is {first!r:.40} above: spell it one way")
+def read_fleets(paths: Sequence[Path], reading: Reading, lead_in_s: float = 0) -> list[Workload]:
+    """Return a workload for each fleet in the logs, ready to play. Other files have only one."""
+    rows, entries = _read(paths, reading)
+    if not _models(rows, entries):
+        reading = replace(reading, model=None)  # It then only names the simulated model.
+    if rows or reading.model:
+        return [_of_one_fleet(rows, entries, reading, paths, lead_in_s).playable()]
+    return [_of_log(each, reading, lead_in_s).playable() for each in demand.by_fleet(entries)]
 
 
-def _optional_numbers(rows: list[Row], name: str) -> list[float]:
-    given = iter(numbers([row for row in rows if name in row.cells], name))
-    return [next(given) if name in row.cells else 0.0 for row in rows]
-
-
-def _request(
-    row: Row, index: int, offset_s: float, think_s: float, blocks: sharing.BlockTree
-) -> Request:
-    prompt_tokens = row.count("prompt_tokens", MAX_TOKENS)
-    output_tokens = row.count("output_tokens", MAX_TOKENS)
-    if not prompt_tokens or not output_tokens:
-        raise row.error("prompt_tokens and output_tokens must be at least 1")
-    for name in ("max_tokens", "event_tokens"):
-        if name in row.cells and not row.tokens(name):
-            raise row.error(f"{name} must be at least 1")
-    hidden_tokens, held_tokens = row.tokens("hidden_tokens"), row.tokens("held_tokens")
-    if hidden_tokens + max(1, held_tokens) > output_tokens:
-        raise row.error("output_tokens must exceed hidden_tokens, by held_tokens or more")
-    if (also_after := row.items("also_after")) and "after" not in row.cells:
-        raise row.error("also_after needs after")
-    request = Request(
-        id=row.text("id") or f"r{index}",
-        offset_s=offset_s,
-        prompt_tokens=prompt_tokens,
-        output_tokens=output_tokens,
-        principal=row.text("principal") or DEFAULT_PRINCIPAL,
-        class_name=row.text("class") or DEFAULT_CLASS,
-        max_tokens=row.tokens("max_tokens") or None,
-        after=row.text("after"),
-        think_s=think_s,
-        prefix=blocks.prefix(row, prompt_tokens)
-        if "hash_ids" in row.cells
-        else sharing.listed(row, prompt_tokens),
-        session=row.text("session"),
-        stop="tool" if _stops_for_tool(row) or held_tokens else "user",
-        hidden_tokens=hidden_tokens,
-        held_tokens=held_tokens,
-        event_tokens=row.tokens("event_tokens") or 1,
-        streamed=row.flag("streamed", True),
-        also_after=tuple(map(str, also_after)),
-        regardless=row.flag("regardless", False),
-    )
-    return with_length(request, output_tokens)
-
-
-def _stops_for_tool(row: Row) -> bool:
-    if isinstance(row.cells.get("stop"), list):  # A logged request's own stop sequences.
-        return False
-    stop = row.text("stop") or "user"
-    if stop.lower() not in _TOOL_STOPS + _USER_STOPS:
-        raise row.error(f"stop must be user or tool, not {stop!r:.40}")
-    return stop.lower() in _TOOL_STOPS
-
-
-def _sessions(rows: list[Row]) -> list[list[int]]:
-    """Group the rows' indices by session, in order of turn. A row without one stands alone."""
-    sessions: dict[str | int, list[int]] = defaultdict(list)
-    for index, row in enumerate(rows):
-        sessions[row.text("session") or index].append(index)
-    for session in sessions.values():
-        if any("turn" in rows[index].cells for index in session):
-            session.sort(key=lambda index: rows[index].number("turn"))
-    return list(sessions.values())
-
-
-def _link_turns(requests: list[Request], rows: list[Row], sessions: list[list[int]]) -> None:
-    """Have each turn follow the one before and build on it, unless the file says otherwise."""
-    thinks_s = _optional_numbers(rows, "think")
-    for session in sessions:
-        if (name := requests[session[0]].session) is None:
-            continue
-        own_rows, turns = [rows[i] for i in session], [requests[i] for i in session]
-        if any("builds_on" in row.cells for row in own_rows):
-            prefixes = sharing.built_on_turns(own_rows, turns)
-        else:
-            prefixes = [
-                turn.prefix
-                if turn.prefix or "prefix" in row.cells
-                else ((f"session {name}", turn.prompt_tokens),)
-                for row, turn in zip(own_rows, turns, strict=True)
-            ]
-        for index, turn, prefix in zip(session, turns, prefixes, strict=True):
-            requests[index] = turn if prefix == turn.prefix else replace(turn, prefix=prefix)
-        if any(turn.after for turn in turns[1:]) or turns[0].after in {t.id for t in turns}:
-            continue
-        for earlier, later in pairwise(session):
-            think_s = requests[later].think_s or thinks_s[earlier]
-            requests[later] = replace(requests[later], after=requests[earlier].id, think_s=think_s)
-
-
-def _check_links(requests: list[Request], rows: list[Row]) -> None:
-    by_id: dict[str, Row] = {}
-    for request, row in zip(requests, rows, strict=True):
-        if (first := by_id.setdefault(request.id, row)) is not row:
-            raise row.error(f"the id {request.id!r:.40} is also on line {first.line}")
-    links = {request.id: request.awaited for request in requests if request.after is not None}
-    for id, awaited in links.items():
-        for after in awaited:
-            if after not in by_id:
-                raise by_id[id].error(f"after names {after!r:.40}, which is no request's id")
+@contextmanager
+def noting(paths: Sequence[Path]) -> Iterator[Notes]:
+    """Tell the user afterwards how the files' lines were treated."""
+    notes: Notes = Counter()
     try:
-        TopologicalSorter(links).prepare()
-    except CycleError as cycle:
-        raise by_id[cycle.args[1][0]].error(
-            "this request waits for itself, by way of after"
-        ) from None
+        yield notes
+    finally:
+        for note, count in (+notes).items():
+            print(printable(f"{named(paths)}: {note}: {count:,}"), file=sys.stderr)
 
 
-def _spaced(requests: list[Request], spacing_s: float) -> list[Request]:
-    offsets_s = {
-        turn.id: round(number * spacing_s, 6)
-        for number, session in enumerate(split(requests))
-        for turn in session.turns
-    }
-    return [replace(request, offset_s=offsets_s[request.id]) for request in requests]
+def _read(paths: Sequence[Path], reading: Reading) -> tuple[list[Row], list[Entry]]:
+    """Return a table's rows, or else the demand in logs."""
+    with noting(paths) as notes:
+        content = read_sources(paths, reading, notes)
+        if isinstance(content, list):
+            if reading.has_dates:
+                raise UsageError(f"{named(paths)} is no log, so --from and --to do not apply")
+            return content, []
+        if entries := demand.demand(content, reading, notes):
+            return [], entries
+    in_range = " between --from and --to" * reading.has_dates
+    raise UsageError(f"{named(paths)}: there are no requests for text in it{in_range}")
+
+
+def _models(rows: list[Row], entries: list[Entry]) -> Sequence[str]:
+    in_rows = {str(row.cells["model"]) for row in rows if "model" in row.cells}
+    return sorted(in_rows) or demand.models_of(entries)
+
+
+def _of_one_fleet(
+    rows: list[Row],
+    entries: list[Entry],
+    reading: Reading,
+    paths: Sequence[Path],
+    lead_in_s: float = 0,
+) -> Workload:
+    models, is_schedule = _models(rows, entries), tables.is_schedule(rows)
+    names = ", ".join(f"{name!r:.60}" for name in models[:_MODELS_NAMED]) or "none"
+    if model := reading.model:
+        if model not in models:
+            raise UsageError(f"{named(paths)}: no request is for {model!r}; it has {names}")
+        rows = [row for row in rows if str(row.cells.get("model")) == model]
+        entries = [entry for entry in entries if entry.model == model]
+    elif len(models) > 1 and not is_schedule:
+        note = f"requests to {len(models)} models are taken as one's (see --model): {names}"
+        print(f"{named(paths)}: {note}", file=sys.stderr)
+    if entries:
+        return _of_log(entries, reading, lead_in_s)
+    requests = sorted(tables.requests_of(rows, reading), key=attrgetter("offset_s"))
+    return Workload(requests, is_schedule=is_schedule)
+
+
+def _of_log(entries: list[Entry], reading: Reading, lead_in_s: float) -> Workload:
+    stretch = demand.busiest(entries, reading.busiest_s, lead_in_s)
+    kept = stretch.entries[stretch.lead_in :]
+    logged = Logged(
+        began_s=kept[0].arrived_s,
+        whole_requests=len(entries),
+        requests=len(kept),
+        unserved=sum(entry.fate in (Fate.REFUSED, Fate.FAILED) for entry in kept),
+        replicas=len({entry.replica for entry in kept if entry.fate is Fate.COMPLETED} - {None}),
+    )
+    requests = turns.requests_of(stretch.entries)
+    lead_in = next(number for number, each in enumerate(requests) if each.id == kept[0].id)
+    if reading.spacing_s is not None:
+        requests = sorted(spaced(requests, reading.spacing_s), key=attrgetter("offset_s"))
+    return Workload(requests, demand.models_of(entries), lead_in=lead_in, logged=logged)

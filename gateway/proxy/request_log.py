@@ -11,10 +11,13 @@ import orjson
 from gateway.proxy.call import Call
 from gateway.proxy.errors import Fault
 from policies.limit import Limit
+from policies.ticket import Ticket
 
 _FLUSH_S = 0.1
 _MAX_BACKLOG = 50_000
 _LONGEST_TEXT = 128
+_MOST_TOKENS = 2**31 - 1
+_RETRY_COUNTS: dict[str | None, int] = {str(count): count for count in range(1000)}
 
 
 class RequestLog:
@@ -66,29 +69,62 @@ def _describe(call: Call, now: float) -> dict[str, Any]:
     }
     if call.reason is Fault.UNKNOWN_ROUTE or not call.route:
         line["asked_route"] = _bounded(f"{call.request.method} {call.request.path}")
+    headers = call.request.headers
     if ticket := call.ticket:
-        line["model"] = ticket.model or None
-        if not ticket.model and ticket.request.demand.model:
-            line["asked_model"] = _bounded(ticket.request.demand.model)
-        if ticket.held_by is not Limit.NONE:
-            line["held_by"] = ticket.held_by
-        line["class"] = ticket.request.service_class
         line["replica"] = call.replica
-        line["outcome"] = ticket.outcome
         line["queue_ms"] = int(((ticket.admitted_at or now) - ticket.arrived_at) * 1000 + 0.5)
-        line["forecast_tokens"] = ticket.size.kv_tokens
         if ticket.first_token_at is not None:
             line["first_token_ms"] = int((ticket.first_token_at - call.began_at) * 1000 + 0.5)
-        if charged := ticket.charged:
-            line["prompt_tokens"] = charged.prompt_tokens
-            line["output_tokens"] = charged.output_tokens
-            line["cached_tokens"] = charged.cached_tokens
-    headers = call.request.headers
+        _add_demand(line, ticket)
+        _add_outcome(line, ticket)
     if theirs := headers.get("X-Request-Id"):
         line["caller_id"] = _bounded(theirs)
     if parent := headers.get("traceparent"):
         line["trace_id"] = _bounded(parent[3:35])
+    if retry := _RETRY_COUNTS.get(headers.get("x-stainless-retry-count")):
+        line["retry"] = retry
     return line
+
+
+def _add_demand(line: dict[str, Any], ticket: Ticket) -> None:
+    """Enough to play the request again. Even a hash of its prompt would confirm a guess at it."""
+    request = ticket.request
+    demand = request.demand
+    line["model"] = ticket.model or None
+    line["class"] = request.service_class
+    line["streamed"] = demand.streamed
+    line["body_bytes"] = demand.body_bytes
+    line["forecast_tokens"] = ticket.size.kv_tokens
+    if demand.model != ticket.model and demand.model:
+        line["asked_model"] = _bounded(demand.model)
+    if ticket.passed_over:
+        line["fallback_from"] = ticket.passed_over[0]
+    if demand.max_new_tokens is not None:
+        line["max_tokens"] = min(demand.max_new_tokens, _MOST_TOKENS)
+    if ticket.size.sequences > 1:
+        line["prompts"], line["sequences"] = demand.prompts, ticket.size.sequences
+    if request.session_name:
+        line["session"] = request.session_name
+
+
+def _add_outcome(line: dict[str, Any], ticket: Ticket) -> None:
+    line["outcome"] = ticket.outcome
+    if ticket.held_by is not Limit.NONE:
+        line["held_by"] = ticket.held_by
+    if charged := ticket.charged:
+        line["prompt_tokens"] = charged.prompt_tokens
+        line["output_tokens"] = charged.output_tokens
+        line["cached_tokens"] = charged.cached_tokens
+    if not (charged and charged.prompt_tokens):
+        line["forecast_prompt_tokens"] = ticket.size.prompt_tokens
+    if ticket.expected_cached_tokens:
+        line["expected_cached_tokens"] = ticket.expected_cached_tokens
+    if verdict := ticket.verdict:
+        if verdict.held_by is not Limit.NONE:
+            line["would_wait_for"] = verdict.held_by
+            line["would_wait_ms"] = int(verdict.waited_s * 1000 + 0.5)
+        if verdict.refusal:
+            line["would_refuse"] = verdict.refusal
 
 
 def _bounded(text: str) -> str:

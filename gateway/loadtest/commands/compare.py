@@ -9,21 +9,22 @@ from pathlib import Path
 
 from gateway.errors import UsageError
 from gateway.loadtest import answers, lab, runs, terminal, workloads
-from gateway.loadtest.commands import options, playing
+from gateway.loadtest.commands import options, playing, reading
 from gateway.loadtest.commands.options import positive, positive_seconds, whole
 from gateway.loadtest.comparison import Comparison, Table, as_text
 from gateway.loadtest.fronts import Front, Gateways, NoGateway
 from gateway.loadtest.observers import Progress
 from gateway.loadtest.page import report_page
 from gateway.loadtest.replay import replay
+from gateway.loadtest.retries import SDK_RETRIES
 from gateway.loadtest.rivals import families
 from gateway.loadtest.rivals.race import Case, with_targets
 from gateway.loadtest.schedule import MAX_REQUESTS, Request, schedule_hash, write_schedule
-from gateway.loadtest.traces import read_schedule
+from gateway.loadtest.traces import Workload, read_fleets
 from gateway.loadtest.workloads import Lengths, Traffic
 from gateway.simulator.profile import Profile
 from gateway.simulator.profile_file import add_profile_arguments, profile_from_arguments
-from policies.config import Config
+from policies.config import Config, Mode
 from policies.principal import Principal
 
 _QUESTIONS = Traffic(Lengths(300, 0.6), Lengths(100, 0.5), class_name="question")
@@ -45,7 +46,36 @@ def main(argv: list[str]) -> int:
     profile = profile_from_arguments(arguments)
     if arguments.rate * arguments.duration > MAX_REQUESTS:
         raise UsageError(f"--rate times --duration is more than {MAX_REQUESTS:,} requests")
-    comparisons, schedules = [], list(_schedules(arguments))
+    if not (files := arguments.files + arguments.schedule):
+        return _test(None, profile, _settled(arguments, None, arguments.out))
+    fleets = read_fleets(files, reading.reading(arguments, reading.HOUR_S))
+    for number, fleet in enumerate(fleets, start=1):
+        folder = _folder_name(" ".join((str(number), *fleet.models[:1]))[:64])
+        out = arguments.out / folder if len(fleets) > 1 else arguments.out
+        print(reading.describe(fleet), end="")
+        if status := _test(fleet, profile, _settled(arguments, fleet, out)):
+            return status
+    return 0
+
+
+def _settled(arguments: argparse.Namespace, own: Workload | None, out: Path) -> argparse.Namespace:
+    """Fill in the flags whose defaults depend on the traffic.
+
+    A log's retries were counted with their first tries, so its clients must make them anew.
+    """
+    logged = own and own.logged
+    usual = {
+        "replicas": (logged and logged.replicas) or 2,
+        "retries": SDK_RETRIES if logged else 0,
+        "repeat": 1 if own else 3,
+        "rivals": own is not None and not logged,
+    }
+    given = {name: value for name, value in vars(arguments).items() if value is not None}
+    return argparse.Namespace(**vars(arguments) | usual | given | {"out": out})
+
+
+def _test(own: Workload | None, profile: Profile, arguments: argparse.Namespace) -> int:
+    comparisons, schedules = [], list(_schedules(own.requests if own else None, arguments))
     for title, seed, requests in schedules:
         case = _case(requests, profile, seed, arguments)
         comparisons.append(_compare(title, case, _rules(requests, arguments), arguments.out))
@@ -57,11 +87,14 @@ def main(argv: list[str]) -> int:
         [each for each in comparisons if len(each.runs) == len(comparisons[0].runs)]
     )
     print(terminal.table_text(overview), flush=True)
-    races = bool(arguments.schedule) if arguments.rivals is None else arguments.rivals
-    if races and not interrupted:
+    races = [("Rivals", _rivals)] * arguments.rivals
+    races += [("Enforcing", _modes)] * bool(own and own.logged)
+    for title, candidates in races:
+        if interrupted:
+            break
         case = _case(schedules[0][2], profile, 0, arguments)
         try:
-            comparisons.insert(0, _compare("Rivals", case, _rivals(case), arguments.out))
+            comparisons.insert(0, _compare(title, case, candidates(case), arguments.out))
         except KeyboardInterrupt:
             interrupted = True
         else:
@@ -74,9 +107,10 @@ def main(argv: list[str]) -> int:
     return playing.INTERRUPTED_STATUS if interrupted else 0
 
 
-def _schedules(arguments: argparse.Namespace) -> Iterator[tuple[str, int, list[Request]]]:
-    own = read_schedule(arguments.schedule) if arguments.schedule else None
-    for seed in range(arguments.repeat or (1 if own else 3)):
+def _schedules(
+    own: list[Request] | None, arguments: argparse.Namespace
+) -> Iterator[tuple[str, int, list[Request]]]:
+    for seed in range(arguments.repeat):
         offsets_s = workloads.poisson(arguments.rate, arguments.duration, seed)
         if not (spread := own or answers.undeclared(workloads.generate(offsets_s, _MIX, seed))):
             raise UsageError("no request arrives in that time: raise --rate or --duration")
@@ -132,6 +166,12 @@ def _rules(requests: Sequence[Request], arguments: argparse.Namespace) -> list[_
     ]
 
 
+def _modes(case: Case) -> Iterator[_Candidate]:
+    yield "observing", Gateways(Config(mode=Mode.OBSERVE)), {"mode": Mode.OBSERVE}
+    yield "enforcing", Gateways(), {}
+    yield "enforcing with targets", with_targets(case.terms.targets), {}
+
+
 def _rivals(case: Case) -> Iterator[_Candidate]:
     """Yield kneegate's two entries, and each rival at its best on this very schedule."""
     targets = case.terms.targets
@@ -165,20 +205,21 @@ def _parser() -> argparse.ArgumentParser:
         prog="kneegate compare",
         description="Compare no gateway, FCFS with a maximum age, and the same with limits for "
         "each principal, on spread and on burst arrivals. Race kneegate against tuned rivals "
-        "on your own schedule. It runs in virtual time.",
+        "on your own schedule, or see what enforcing would gain on a log. It runs in virtual time.",
     )
     add = parser.add_argument
+    add("files", type=Path, nargs="*", metavar="FILE", help=f"your own traffic: {reading.FILES}")
     add("--out", type=Path, default="comparison", metavar="DIR", help="default: %(default)s")
-    add("--schedule", type=Path, metavar="FILE", help="your own traffic, in place of three teams")
+    add("--schedule", type=Path, nargs="+", default=[], metavar="FILE", help="the same as FILE")
     add(
         "--rivals",
         action=argparse.BooleanOptionalAction,
-        help="also race kneegate against tuned rivals (default: only with --schedule)",
+        help="also race kneegate against tuned rivals (default: on your own schedule or trace)",
     )
     add("--rate", type=positive, default=3.0, help="the teams' requests a second (3)")
     add("--duration", type=positive_seconds, default=300.0, metavar="TIME", help="of that (5m)")
-    add("--repeat", type=whole(100), metavar="N", help="repetitions (3; 1 with --schedule)")
-    add("--replicas", type=whole(1024), default=2, metavar="N", help="simulated replicas (2)")
+    add("--repeat", type=whole(100), metavar="N", help="repetitions (3; 1 of your own)")
+    add("--replicas", type=whole(1024), metavar="N", help="simulated replicas (the log's, or 2)")
     add("--knee", type=whole(10**6), default=16, metavar="N", help="most in flight on each (16)")
     add("--max-age", type=positive_seconds, default=1.0, metavar="TIME", help="longest wait (1s)")
     add(
@@ -189,7 +230,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--timeout", type=positive_seconds, default=120.0, metavar="TIME", help="of clients (2m)")
     playing.add_cutoff(parser)
-    playing.add_retries(parser)
+    playing.add_retries(parser, default="sdk for a log, else none")
+    parser.set_defaults(retries=None)
     options.add_targets(parser)
+    reading.add_arguments(parser, busiest="1h")
     add_profile_arguments(parser)
     return parser

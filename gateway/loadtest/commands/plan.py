@@ -1,70 +1,72 @@
-"""`kneegate plan`: the replicas that a schedule needs, its cliff, and what memory would buy."""
+"""`kneegate plan`: the replicas that traffic needs, its cliff, and what memory would buy."""
 
 import argparse
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from gateway.errors import UsageError
 from gateway.loadtest import charts, lab, terminal
-from gateway.loadtest.commands import options
+from gateway.loadtest.commands import options, plan_tables, reading
 from gateway.loadtest.comparison import seconds
 from gateway.loadtest.fronts import Front, Gateways, NoGateway
 from gateway.loadtest.records import Targets
+from gateway.loadtest.retries import Retries
 from gateway.loadtest.rivals.race import with_targets
+from gateway.loadtest.sessions import has_sessions
 from gateway.loadtest.sizing.capacity import (
     CLIFF_SHARE,
     LONG_REQUESTS,
     MOST_LOAD,
+    MOST_REPLICAS,
     Planner,
     Trial,
     sample,
 )
 from gateway.loadtest.sizing.options import add_share
-from gateway.loadtest.traces import read_schedule
+from gateway.loadtest.sizing.pools import Pools, larger_pools
+from gateway.loadtest.sources import named
+from gateway.loadtest.traces import Workload, read_fleets
 from gateway.simulator.profile_file import add_profile_arguments, profile_from_arguments
+from policies.config import Config, Mode
 
-_POOL_MULTIPLES = (2, 4)
+_NO_GATEWAY = NoGateway()
+_OBSERVING = Gateways(Config(mode=Mode.OBSERVE))
+
+_LEAD_IN_S = 300.0
 _CLOSE_IF_LONG = 1.13
 _NO_RATE = "All requests start at once, so there is no rate to raise toward a cliff."
-
-
-@dataclass(frozen=True, slots=True)
-class _Pools:
-    """A planner for each pool. If they play a sample, their figures are scaled to the whole's."""
-
-    whole: Planner
-    planners: list[Planner]
-
-    @property
-    def sampled(self) -> bool:
-        return self.whole is not self.planners[0]
-
-    def replicas_needed(self, planner: Planner) -> int | None:
-        own, base, whole = (p.replicas_needed() for p in (planner, self.planners[0], self.whole))
-        return math.ceil(own * whole / base) if own and base and whole else own
-
-    def most_load(self, planner: Planner, replicas: int, share: float) -> float:
-        planners = (planner, self.planners[0], self.whole)
-        own, base, whole = (each.most_load(replicas, share) for each in planners)
-        load = own / base * whole if base else whole
-        is_enough = (self.replicas_needed(planner) or math.inf) <= replicas
-        return max(1, load) if is_enough and share <= planner.share else load
 
 
 def main(argv: list[str]) -> int:
     arguments = _parser().parse_args(argv)
     lab.require()
-    profile, targets = profile_from_arguments(arguments), options.targets(arguments)
-    requests = read_schedule(arguments.schedule)
-    has_rate = requests[0].offset_s < requests[-1].offset_s
+    profile_from_arguments(arguments)  # A mistake in it need not wait for a long log.
+    how = reading.reading(arguments, math.inf if arguments.whole else reading.HOUR_S)
+    first, *others = fleets = read_fleets(arguments.files, how, _LEAD_IN_S)
+    if others and (arguments.plot or arguments.replicas):
+        models = ", ".join(repr(fleet.models[0]) for fleet in fleets if fleet.models)
+        raise UsageError(f"--plot and --replicas are for one fleet: add --model, of {models}")
+    status = _plan(first, arguments)
+    for fleet in others:
+        print()
+        status |= _plan(fleet, arguments)
+    return status
+
+
+def _plan(workload: Workload, arguments: argparse.Namespace) -> int:
+    judged = workload.requests[workload.lead_in :]
+    has_rate = judged[0].offset_s < judged[-1].offset_s
     if arguments.plot and not has_rate:
-        raise UsageError(f"--plot: all of {arguments.schedule} starts at once, so it has no rate")
-    has_batch = any(request.is_batch for request in requests)
-    front, way_in = _front(arguments, targets, has_batch)
+        raise UsageError(f"--plot: all of {named(arguments.files)} starts at once: it has no rate")
+    profile, targets = profile_from_arguments(arguments), options.targets(arguments)
+    has_batch = any(request.is_batch for request in judged)
+    front, way_in = _front(arguments, targets, workload, has_batch)
+    span_s = judged[-1].offset_s - judged[0].offset_s * bool(workload.lead_in)
     print(
-        f"Simulated: {len(requests):,} requests over {seconds(requests[-1].offset_s)}, "
+        f"{reading.describe(workload)}"
+        f"Simulated: {len(judged):,} requests over {seconds(span_s)}, "
         f"on {profile.model}, {way_in}.\n"
         f"Goal: {arguments.share * 100:g}% get a first token in "
         f"{seconds(targets.ttft_s)}, then {seconds(targets.tpot_s)} a token."
@@ -74,38 +76,57 @@ def main(argv: list[str]) -> int:
         flush=True,
     )
     with terminal.progress("plan") as show:
-        planner = Planner(requests, profile, front, targets, arguments.share, partial(_tell, show))
-        pools = _pools(planner, may_sample=not arguments.whole)
-        if (replicas := planner.replicas_needed()) is None:
+        planner = Planner(
+            workload.requests,
+            profile,
+            front,
+            targets,
+            arguments.share,
+            partial(_tell, show),
+            lead_in=workload.lead_in,
+            # A session would end at a refusal, and so leave the fleet less to do.
+            retries=Retries(math.inf if has_sessions(judged) else 0),
+        )
+        sized = _pools(planner, may_sample=not arguments.whole)
+        if replicas := planner.replicas_needed():
+            _print_size(sized, replicas, has_rate)
+        else:
             print(_out_of_reach(planner))
-            return 1
-        print(_needed(planner, replicas), flush=True)
-        print(*(_margins(planner, replicas) if has_rate else [_NO_RATE]), "", sep="\n", flush=True)
-        print(terminal.table_text(_pool_table(pools, replicas, has_rate)))
-    if pools.sampled:
+        present = arguments.replicas or (workload.logged.replicas if workload.logged else 0)
+        if replicas and has_sessions(judged):
+            print(f"\n{plan_tables.sessions(planner, replicas, present)}", flush=True)
+        if present or (replicas and workload.logged):
+            unheld = _unheld(arguments, workload)
+            print(f"\n{plan_tables.enforcing(planner, unheld, present)}", flush=True)
+    if replicas and arguments.plot:
+        with options.writing(arguments.plot):
+            arguments.plot.write_text(_plot(sized, replicas), encoding="utf-8")
+    return 0 if replicas else 1
+
+
+def _print_size(sized: Pools, replicas: int, has_rate: bool) -> None:
+    print(_needed(sized.whole, replicas), flush=True)
+    print(*(_margins(sized.whole, replicas) if has_rate else [_NO_RATE]), "", sep="\n", flush=True)
+    print(terminal.table_text(_pool_table(sized, replicas, has_rate)))
+    if sized.sampled:
         print(
-            f"The larger pools are estimated from {len(pools.planners[0].requests):,} "
+            f"The larger pools are estimated from {len(sized.planners[0].requests):,} "
             "requests. --whole plays them all."
         )
-    if arguments.plot:
-        with options.writing(arguments.plot):
-            arguments.plot.write_text(_plot(pools, replicas), encoding="utf-8")
-    return 0
 
 
-def _pools(whole: Planner, may_sample: bool) -> _Pools:
-    planners = [whole]
-    if len(whole.requests) > LONG_REQUESTS and (stretch := sample(whole.requests)):
+def _pools(whole: Planner, may_sample: bool) -> Pools:
+    """A sample would cut sessions short, and with them the memory that they hold."""
+    if len(whole.requests) > LONG_REQUESTS:
         whole.close = _CLOSE_IF_LONG
-        whole.guide = replace(whole, requests=stretch)
-        planners = [whole.guide if may_sample else whole]
-    for multiple in _POOL_MULTIPLES:
-        larger = replace(whole.profile, pool_tokens=whole.profile.pool_tokens * multiple)
-        planners.append(replace(planners[-1], profile=larger, guide=planners[-1]))
-    return _Pools(whole, planners)
+        if not has_sessions(whole.requests) and (stretch := sample(whole.requests)):
+            whole.guide = replace(whole, requests=stretch, lead_in=0)
+    return larger_pools(whole, whole.guide if may_sample else None)
 
 
-def _front(arguments: argparse.Namespace, targets: Targets, has_batch: bool) -> tuple[Front, str]:
+def _front(
+    arguments: argparse.Namespace, targets: Targets, workload: Workload, has_batch: bool
+) -> tuple[Front, str]:
     """Only a gateway can make batch work wait, so such a schedule gets one unless told not to."""
     if arguments.no_gateway and (arguments.learn or arguments.knee):
         raise UsageError("--no-gateway goes with neither --learn nor --knee")
@@ -114,7 +135,15 @@ def _front(arguments: argparse.Namespace, targets: Targets, has_batch: bool) -> 
         return learning, "behind a gateway that learns the knee"
     if arguments.knee:
         return Gateways(knee=arguments.knee), f"behind a gateway with a knee of {arguments.knee}"
-    return NoGateway(), "with no admission control"
+    front = _unheld(arguments, workload)
+    return front, "with no admission control" + ", placed by prefix" * (front is _OBSERVING)
+
+
+def _unheld(arguments: argparse.Namespace, workload: Workload) -> Front:
+    """Return a front that holds nobody back. Observe mode still finds a prompt's cached prefix."""
+    requests = workload.requests
+    shares = has_sessions(requests) or (workload.logged and any(r.prefix for r in requests))
+    return _OBSERVING if shares and not arguments.no_gateway else _NO_GATEWAY
 
 
 def _tell(
@@ -153,7 +182,7 @@ def _margins(planner: Planner, replicas: int) -> list[str]:
     ]
 
 
-def _pool_table(pools: _Pools, replicas: int, has_rate: bool) -> list[list[str]]:
+def _pool_table(pools: Pools, replicas: int, has_rate: bool) -> list[list[str]]:
     table = [["pool, tokens", "replicas needed"]]
     shares = (pools.whole.share, CLIFF_SHARE) if has_rate else ()
     if has_rate:
@@ -171,7 +200,7 @@ def _load(multiple: float) -> str:
     return f"{multiple:.2f}x" if multiple >= 1 else "under 1x"
 
 
-def _plot(pools: _Pools, replicas: int) -> str:
+def _plot(pools: Pools, replicas: int) -> str:
     curves = {"the whole schedule": pools.whole.curve(replicas)} if pools.sampled else {}
     for each in pools.planners:
         name = f"pool of {each.profile.pool_tokens:,}" + ", sample" * pools.sampled
@@ -191,17 +220,24 @@ def _plot(pools: _Pools, replicas: int) -> str:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="kneegate plan",
-        description="Replay a schedule on simulated replicas, to find how many it needs, "
-        "how far it is from the cliff, and what a larger KV pool would buy.",
+        description="Replay your traffic on simulated replicas, to find how many it needs, how far "
+        "it is from the cliff, what a larger KV pool would buy, and what enforcing would gain.",
     )
     add = parser.add_argument
-    add("schedule", type=Path, help="a file from `kneegate schedule`, or a trace")
+    add("files", type=Path, nargs="+", metavar="FILE", help=reading.FILES)
     options.add_targets(parser)
     add_share(parser, "95%")
+    add(
+        "--replicas",
+        type=options.whole(MOST_REPLICAS),
+        metavar="N",
+        help="show what enforcing would gain on this many (default: those in the log)",
+    )
     add("--knee", type=options.whole(10**6), metavar="N", help="behind a gateway with this knee")
     add("--learn", action="store_true", help="behind a gateway that is given the targets")
-    add("--no-gateway", action="store_true", help="the default, unless there is batch work")
-    add("--whole", action="store_true", help="play all of a long schedule on the larger pools too")
+    add("--no-gateway", action="store_true", help="send each to the replica with the fewest open")
+    add("--whole", action="store_true", help="play all of a long log, and on every pool")
     add("--plot", type=Path, metavar="FILE.svg", help="draw the share on target against load")
+    reading.add_arguments(parser, busiest="1h")
     add_profile_arguments(parser)
     return parser

@@ -53,13 +53,13 @@ def add_cutoff(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def add_retries(parser: argparse.ArgumentParser) -> None:
+def add_retries(parser: argparse.ArgumentParser, default: str = "none") -> None:
     parser.add_argument(
         "--retries",
         type=_most_retries,
         default=0,
         metavar="N",
-        help="how often a client tries again: none (default), sdk (twice), a number, or forever",
+        help=f"how often a client tries again: none, sdk (twice), a number, or forever ({default})",
     )
 
 

@@ -11,8 +11,7 @@ from gateway.errors import UsageError
 from gateway.loadtest import rates, sessions, workloads
 from gateway.loadtest.agents import Agent, agent_sessions
 from gateway.loadtest.answers import with_length
-from gateway.loadtest.columns import Reading
-from gateway.loadtest.commands import answer_flags
+from gateway.loadtest.commands import answer_flags, reading
 from gateway.loadtest.commands.options import (
     positive,
     positive_seconds,
@@ -21,6 +20,7 @@ from gateway.loadtest.commands.options import (
     whole,
     writing,
 )
+from gateway.loadtest.files import files_in
 from gateway.loadtest.schedule import (
     DEFAULT_CLASS,
     DEFAULT_PRINCIPAL,
@@ -30,8 +30,7 @@ from gateway.loadtest.schedule import (
     schedule_hash,
     write_schedule,
 )
-from gateway.loadtest.timestamps import TIME_UNITS_S
-from gateway.loadtest.traces import read_lengths, read_sessions, read_trace
+from gateway.loadtest.traces import read_lengths, read_sessions, read_workload
 from gateway.loadtest.workloads import Lengths, Traffic
 
 _TOKENS = whole(MAX_TOKENS)
@@ -43,7 +42,8 @@ _SOURCE_FLAGS = ("trace", "lengths", "rates")
 
 def main(argv: list[str]) -> int:
     arguments = _parser().parse_args(argv)
-    for source in filter(None, map(vars(arguments).get, _SOURCE_FLAGS)):
+    sources = [*filter(None, map(vars(arguments).get, _SOURCE_FLAGS)), *arguments.traces]
+    for source in files_in(sources):
         if arguments.out.exists() and source.exists() and arguments.out.samefile(source):
             raise UsageError("--out would overwrite the trace: give another file")
     requests: list[Request] = arguments.make(arguments)
@@ -128,17 +128,14 @@ def _sessions(arguments: argparse.Namespace) -> list[sessions.Session]:
 
 
 def _import(arguments: argparse.Namespace) -> list[Request]:
-    reading = Reading(
-        arguments.time_unit,
-        arguments.spacing,
-        arguments.time_marks,
-        arguments.block_tokens,
-        arguments.prompts,
-        arguments.model,
-        arguments.answered_only,
+    how = replace(
+        reading.reading(arguments),
+        spacing_s=arguments.spacing,
+        block_tokens=arguments.block_tokens,
+        prompts=arguments.prompts,
     )
     requests = workloads.with_pauses_up_to(
-        read_trace(arguments.trace, reading), arguments.longest_pause
+        read_workload(arguments.traces, how).requests, arguments.longest_pause
     )
     if arguments.rate:
         try:
@@ -234,11 +231,13 @@ def _parser() -> argparse.ArgumentParser:
         ("import", _import, "a public trace, the gateway's log, or your own CSV"),
     ):
         kind = kinds.add_parser(name, help=meaning, description=meaning)
-        kind.set_defaults(make=make, turns=1, follow_up_tokens=Lengths(100))
+        kind.set_defaults(make=make, traces=[], turns=1, follow_up_tokens=Lengths(100))
         add = flags[name] = kind.add_argument
         add("--out", type=Path, required=True, metavar="FILE", help="the schedule to write")
         add("--seed", type=int, default=0, help="another seed draws other requests")
         answer_flags.add_arguments(kind)
+        if make is _import:
+            reading.add_arguments(kind, busiest="all of it")
 
     for add in flags["spread"], flags["burst"]:
         add("--rate", type=positive, required=True, help="mean arrivals a second")
@@ -285,16 +284,13 @@ def _parser() -> argparse.ArgumentParser:
         add("--longest-pause", type=seconds, default=math.inf, metavar="TIME", help="cut to this")
 
     add = flags["import"]
-    add("trace", type=Path, help="CSV, JSON Lines, or JSON of WEKA or `vllm bench serve`")
+    add("traces", type=Path, nargs="+", metavar="FILE", help=reading.FILES)
     add("--rate", type=positive, help="stretch time to this many arrivals a second")
     add("--duration", type=positive_seconds, metavar="TIME", help="keep this much, after --rate")
     add("--spacing", type=seconds, metavar="TIME", help="start sessions or rows this far apart")
-    add("--time-unit", choices=TIME_UNITS_S, help="of a timestamp column that holds numbers")
-    add("--time-marks", choices=("arrival", "end"), help="what the timestamp is the time of")
     add("--block-tokens", type=_TOKENS, metavar="N", help="how many each of hash_ids stands for")
     add("--prompts", choices=("whole", "added"), help="what a later turn's prompt length counts")
     add("--model", metavar="NAME", help="keep only the requests for this model")
-    add("--answered-only", action="store_true", help="leave out what a log shows as unanswered")
     add("--prompt-scale", type=positive, default=1.0, metavar="X", help="multiply the prompts")
     add("--output-scale", type=positive, default=1.0, metavar="X", help="multiply the answers")
     add("--longest-prompt", type=_TOKENS, default=MAX_TOKENS, metavar="N", help="cut longer ones")

@@ -1,16 +1,19 @@
 """Replays one schedule on more replicas, and at more load, to find what is enough."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
 
 from gateway.loadtest.fronts import Front
-from gateway.loadtest.records import Record, Targets
+from gateway.loadtest.player import Player
+from gateway.loadtest.records import Outcome, Record, Targets
 from gateway.loadtest.replay import replay
+from gateway.loadtest.retries import Retries
+from gateway.loadtest.runs import Run
 from gateway.loadtest.schedule import Request
 from gateway.loadtest.sizing.search import capacity, last_true, last_true_near
-from gateway.loadtest.trial import Terms
+from gateway.loadtest.trial import Observer, Terms
 from gateway.simulator.profile import Profile
 
 CLIFF_SHARE = 0.5
@@ -20,13 +23,43 @@ MOST_LOAD = 32
 SAMPLE_REQUESTS = 1500
 LONG_REQUESTS = 3 * SAMPLE_REQUESTS
 
+LONGEST_PAUSE_S = 300.0
+"""A session that has been idle for longer is not counted among those that are open."""
+
 _STRETCHES = 5
+_NEAR_MISS = 0.1  # A fleet this far short of the goal is played out, since its share may be shown.
+
+_Span = tuple[float | None, float | None]
 
 
 @dataclass(frozen=True, slots=True)
 class Trial:
     good_share: float
     most_open: int
+    refused_share: float = 0.0
+    hit_rate: float = 0.0
+    """The share of the answered prompts' tokens that were found in a cache."""
+    longest_wait_s: float = 0.0
+    """For a first token, from the first try. Batch work is left out."""
+    mean_latency_s: float = 0.0
+    most_sessions: int = 0
+
+
+class _Misses(Observer):
+    """Ends a trial once too many requests have missed their targets."""
+
+    def __init__(self, targets: Targets, most: float) -> None:
+        self._targets, self._left = targets, most
+
+    def started(self, player: Player, blank: Run) -> None:
+        self._player = player
+
+    def changed(self, record: Record) -> None:
+        if record.ended_s is not None and not record.is_good(self._targets):
+            self._left -= 1
+            if self._left < 0:
+                self.interrupted = True
+                self._player.stop()
 
 
 @dataclass(slots=True)
@@ -43,30 +76,52 @@ class Planner:
     """A planner for a similar profile or schedule. Each search starts from its answer."""
     close: float = 1.03
     """Loads within this ratio are interpolated between, or for the cliff within its square."""
+    lead_in: int = 0
+    """So many of the first requests only warm the fleet, and are not judged."""
+    retries: Retries = field(default_factory=Retries)
     trials: dict[tuple[int, float], Trial] = field(default_factory=dict, init=False)
     """By replicas and load."""
+    _too_few: dict[int, bool] = field(default_factory=dict, init=False)
     _limits: dict[tuple[int, float], float] = field(default_factory=dict, init=False)
 
+    def play(
+        self,
+        requests: Sequence[Request],
+        replicas: int,
+        cutoff_s: float | None,
+        observer: Observer | None = None,
+    ) -> list[Record]:
+        terms = Terms(self.targets, cutoff_s, retries=self.retries, sample_every_s=math.inf)
+        profiles = [self.profile] * replicas
+        run = replay(requests, profiles, self.front, terms, observer=observer, count_gaps=False)
+        return run.records
+
     def trial(self, replicas: int, load: float = 1) -> Trial:
-        if (replicas, load) not in self.trials:
-            requests = self.requests
-            if load != 1:
-                requests = [replace(r, offset_s=r.offset_s / load) for r in requests]
-            cutoff_s = last_chance_s(requests, self.targets)
-            terms = Terms(self.targets, cutoff_s, sample_every_s=math.inf)
-            run = replay(requests, [self.profile] * replicas, self.front, terms, count_gaps=False)
-            good = sum(record.is_good(self.targets) for record in run.records)
-            trial = Trial(good / len(requests), _most_open(run.records))
+        return self.trials.get((replicas, load)) or self._try(replicas, load, Observer())
+
+    def _try(self, replicas: int, load: float, observer: Observer) -> Trial:
+        requests = self.requests
+        if load != 1:
+            requests = [replace(r, offset_s=r.offset_s / load) for r in requests]
+        records = self.play(requests, replicas, last_chance_s(requests, self.targets), observer)
+        trial = _trial(requests[self.lead_in :], records[self.lead_in :], self.targets)
+        if not observer.interrupted:
             self.trials[replicas, load] = trial
             self.on_trial(self, replicas, load, trial)
-        return self.trials[replicas, load]
+        return trial
 
     def replicas_needed(self) -> int | None:
         """None if the share is missed even where every request has a replica to itself."""
+        most_misses = (1 - self.share + _NEAR_MISS) * len(self.requests) + self.lead_in
 
         def too_few(replicas: int) -> bool:
-            trial = self.trial(replicas)
-            return trial.good_share < self.share and trial.most_open > replicas
+            if replicas not in self._too_few:
+                misses = _Misses(self.targets, most_misses)
+                trial = self.trials.get((replicas, 1)) or self._try(replicas, 1, misses)
+                self._too_few[replicas] = trial.good_share < self.share and (
+                    trial.most_open > replicas
+                )
+            return self._too_few[replicas]
 
         # Shares are noisy, so never look past a count that is already known to be enough.
         enough = [
@@ -137,7 +192,39 @@ def last_chance_s(requests: Sequence[Request], targets: Targets) -> float | None
     return max(r.offset_s + targets.ttft_s + r.output_tokens * targets.tpot_s for r in requests)
 
 
-def _most_open(records: Sequence[Record]) -> int:
-    changes = [(r.dispatched_s, 1) for r in records if r.dispatched_s is not None]
-    changes += [(r.ended_s, -1) for r in records if r.ended_s is not None]
-    return max(accumulate(change for _, change in sorted(changes)))
+def _trial(requests: Sequence[Request], records: Sequence[Record], targets: Targets) -> Trial:
+    answered = [record for record in records if record.outcome is Outcome.COMPLETED]
+    waits_s = (
+        record.ttft_s or 0.0
+        for request, record in zip(requests, records, strict=True)
+        if not request.is_batch
+    )
+    return Trial(
+        good_share=sum(record.is_good(targets) for record in answered) / len(records),
+        most_open=_most_at_once((r.dispatched_s, r.ended_s) for r in records),
+        refused_share=sum(r.outcome is Outcome.REJECTED for r in records) / len(records),
+        hit_rate=sum(r.cached_tokens or 0 for r in answered)
+        / max(1, sum(r.prompt_tokens for r in answered)),
+        longest_wait_s=max(waits_s, default=0.0),
+        mean_latency_s=sum(r.latency_s or 0.0 for r in answered) / max(1, len(answered)),
+        most_sessions=_most_at_once(_lives_s(requests, records)),
+    )
+
+
+def _lives_s(requests: Sequence[Request], records: Sequence[Record]) -> Iterator[_Span]:
+    """Yield each turn's part of its session's life, with the pause before it unless long."""
+    ends_s: dict[str | None, float | None] = {record.id: record.ended_s for record in records}
+    for request, record in zip(requests, records, strict=True):
+        since_s, planned_s = ends_s.pop(request.after, None), record.planned_s
+        is_alive = since_s and planned_s and planned_s - since_s <= LONGEST_PAUSE_S
+        yield since_s if is_alive else record.dispatched_s, record.ended_s
+
+
+def _most_at_once(spans_s: Iterable[_Span]) -> int:
+    changes = [
+        (at_s, change)
+        for span_s in spans_s
+        for at_s, change in zip(span_s, (1, -1), strict=True)
+        if at_s is not None
+    ]
+    return max(accumulate(change for _, change in sorted(changes)), default=0)

@@ -1,0 +1,65 @@
+"""What `plan` says of sessions, and of what enforcing would gain."""
+
+from dataclasses import replace
+
+from gateway.loadtest.comparison import seconds
+from gateway.loadtest.fronts import Front, Gateways
+from gateway.loadtest.rivals.race import with_targets
+from gateway.loadtest.sessions import has_sessions
+from gateway.loadtest.sizing.capacity import Planner, Trial
+from gateway.loadtest.sizing.sessions import MOST_SESSIONS, SessionPlanner
+from gateway.loadtest.terminal import table_text
+
+
+def sessions(planner: Planner, needed: int, present: int) -> str:
+    enough = planner.trial(needed)
+    search = SessionPlanner(planner, enough.mean_latency_s)
+    table = [["replicas", "on target", "hit rate", "longest wait", "sessions carried at once"]]
+    per_replica = enough.most_sessions / needed
+    for replicas in sorted({present or needed, max(1, needed - 1), needed, needed + 1}):
+        trial, carried = planner.trial(replicas), search.carried(replicas, per_replica * replicas)
+        per_replica = carried / replicas
+        most = "over " * (carried == MOST_SESSIONS) + f"{carried:,}"
+        table.append([str(replicas), f"{trial.good_share:.1%}", *_of_sessions(trial), most])
+    count = len({request.session for request in planner.requests[planner.lead_in :]} - {None})
+    return f"Sessions: {count:,}, and up to {enough.most_sessions:,} at once.\n{table_text(table)}"
+
+
+def enforcing(planner: Planner, unheld_front: Front, present: int) -> str:
+    """Compare on the present replicas, or else on one too few, where there is something to gain."""
+
+    def behind(front: Front) -> Planner:
+        return planner if front == planner.front else replace(planner, front=front, guide=planner)
+
+    unheld, targeted = behind(unheld_front), behind(with_targets(planner.targets))
+    replicas = present or max(1, (unheld.replicas_needed() or 1) - 1)
+    trials = {
+        "no admission control": unheld.trial(replicas),
+        "enforcing": behind(Gateways()).trial(replicas),
+        "enforcing with these targets": targeted.trial(replicas),
+    }
+    table = [[f"with {replicas} replica" + "s" * (replicas > 1), "on target"]]
+    in_sessions = has_sessions(planner.requests)
+    table[0] += ["hit rate", "longest wait"] if in_sessions else ["refused"]
+    for name, trial in trials.items():
+        price = _of_sessions(trial) if in_sessions else [f"{trial.refused_share:.1%}"]
+        table.append([name, f"{trial.good_share:.1%}", *price])
+    before, after = unheld.trial(replicas).good_share, targeted.trial(replicas).good_share
+    points = round(100 * (after - before), 1)
+    return (
+        f"{table_text(table)}\nEnforcing with these targets would "
+        f"{'lose' if points < 0 else 'gain'} {abs(points):g} points there, and "
+        f"{_saving(unheld.replicas_needed(), targeted.replicas_needed())}."
+    )
+
+
+def _of_sessions(trial: Trial) -> list[str]:
+    return [f"{trial.hit_rate:.0%}", seconds(trial.longest_wait_s)]
+
+
+def _saving(unheld: int | None, enforced: int | None) -> str:
+    if enforced is None:
+        return "meet the goal on no number of replicas"
+    if enforced == unheld:
+        return f"still need {enforced} for the goal"
+    return f"need {enforced} for the goal" + (f" in place of {unheld}" if unheld else "")

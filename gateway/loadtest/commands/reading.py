@@ -1,0 +1,92 @@
+"""The flags that say how to read traces and logs, and which part of them."""
+
+import argparse
+import math
+from datetime import UTC, datetime, tzinfo
+
+from gateway.errors import UsageError
+from gateway.loadtest.columns import Reading
+from gateway.loadtest.commands.options import positive_seconds
+from gateway.loadtest.comparison import seconds
+from gateway.loadtest.dates import Period, period
+from gateway.loadtest.terminal import printable
+from gateway.loadtest.timestamps import TIME_UNITS_S, unix_unit
+from gateway.loadtest.traces import Workload
+
+HOUR_S = 3600.0
+FILES = "a schedule, a trace, or any number of logs and directories of logs"
+
+
+def add_arguments(parser: argparse.ArgumentParser, busiest: str) -> None:
+    """The command has `--model` already."""
+    about = "Of a file that names models, --model keeps one's requests."
+    add = parser.add_argument_group("traces and logs", about).add_argument
+    add_dates(parser)
+    add(
+        "--busiest",
+        type=positive_seconds,
+        metavar="TIME",
+        help=f"keep the busiest stretch of a log that is this long (default: {busiest})",
+    )
+    add("--answered-only", action="store_true", help="leave out what a log shows as unanswered")
+    add("--time-unit", choices=TIME_UNITS_S, help="of a timestamp column that holds numbers")
+    add("--time-marks", choices=("arrival", "end"), help="what the timestamp is the time of")
+
+
+def add_dates(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("dates, such as 2027-01, 2027-01-31 or 2027-01-31T14:00")
+    for flag, name, meaning in (("--from", "first", "start"), ("--to", "last", "end")):
+        add.add_argument(
+            flag,
+            dest=name,
+            type=_period,
+            metavar="DATE",
+            help=f"read a log {flag[2:]} its {meaning}",
+        )
+
+
+def _period(text: str) -> Period:
+    try:
+        return period(text)
+    except (ValueError, OverflowError):
+        raise argparse.ArgumentTypeError("give 2027-01, 2027-01-31 or 2027-01-31T14:00") from None
+
+
+def dates_s(arguments: argparse.Namespace, zone: tzinfo = UTC) -> tuple[float, float]:
+    from_s = arguments.first.start_s(zone) if arguments.first else -math.inf
+    to_s = arguments.last.end_s(zone) if arguments.last else math.inf
+    if from_s >= to_s:
+        raise UsageError("--from must be before --to")
+    return from_s, to_s
+
+
+def reading(arguments: argparse.Namespace, busiest_s: float = math.inf) -> Reading:
+    from_s, to_s = dates_s(arguments)
+    return Reading(
+        time_unit=arguments.time_unit,
+        time_marks=arguments.time_marks,
+        model=arguments.model,
+        answered_only=arguments.answered_only,
+        from_s=from_s,
+        to_s=to_s,
+        busiest_s=arguments.busiest or busiest_s,
+    )
+
+
+def describe(workload: Workload) -> str:
+    """Say what a log showed, and which part of it is played. Other files need no words."""
+    if not (logged := workload.logged):
+        return ""
+    text = f"Logged: {logged.whole_requests:,} requests"
+    if workload.models:
+        text += f" for {', '.join(workload.models)}"
+    if logged.is_part:
+        began = seconds(logged.began_s)
+        if unix_unit(logged.began_s) == "s":
+            began = f"{datetime.fromtimestamp(logged.began_s, UTC):%Y-%m-%d %H:%M} UTC"
+        text += f". The busiest stretch, from {began}, has {logged.requests:,}"
+    if logged.replicas:
+        text += f", on {logged.replicas:,} replica" + "s" * (logged.replicas > 1)
+    return (
+        printable(f"{text}; {logged.unserved / logged.requests:.1%} were refused or failed.") + "\n"
+    )

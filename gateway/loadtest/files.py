@@ -1,0 +1,36 @@
+"""Files of text as people keep them: several, in a directory, compressed, or piped in."""
+
+import bz2
+import gzip
+import lzma
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import IO
+
+from gateway.errors import UsageError
+
+_OPENERS: dict[str, Callable[..., IO[str]]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+
+
+def files_in(paths: Sequence[Path]) -> list[Path]:
+    """Put a directory's files in its place. One that is named twice is read once."""
+    files: list[Path] = []
+    for path in paths:
+        if path.is_dir():
+            files += sorted(file for file in path.glob("[!.]*") if file.is_file())
+        else:
+            files.append(path)
+    return list(dict.fromkeys(files))
+
+
+def lines_of(path: Path) -> Iterator[str]:
+    """Read a file once from start to end, so it may be a pipe. `-` is standard input."""
+    source = "/dev/stdin" if str(path) == "-" else path
+    try:
+        with _OPENERS.get(path.suffix.lower(), open)(source, "rt", encoding="utf-8-sig") as file:
+            yield from file
+    except UnicodeDecodeError:
+        raise UsageError(f"{path}: not UTF-8 text; save it as CSV UTF-8 or JSON Lines") from None
+    except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
+        raise UsageError(f"{path}: {getattr(error, 'strerror', None) or error}") from None

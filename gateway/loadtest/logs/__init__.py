@@ -1,0 +1,1 @@
+"""Records of what a server was asked, and the demand that they show."""

@@ -1,0 +1,99 @@
+"""One try at a request, whichever server's log it is from."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from enum import Enum, auto
+from functools import lru_cache
+
+from gateway.loadtest.schedule import DEFAULT_CLASS, DEFAULT_PRINCIPAL, Stop
+
+Notes = Counter[str]
+"""How many lines were treated in each way that the user should know of."""
+
+_SOUND_BUT_UNSERVED = (408, 429, 499)
+_TEXT_ROUTE = re.compile(r"complet|chat|generate|infill|(responses|messages)$")
+
+
+class Fate(Enum):
+    COMPLETED = auto()
+    CANCELLED = auto()
+    REFUSED = auto()
+    FAILED = auto()
+    INVALID = auto()  # No fleet would have answered it.
+
+
+@dataclass(slots=True, eq=False)
+class Entry:
+    """Times are Unix seconds if the log has dates. Tokens are totals over all sequences."""
+
+    id: str | None
+    arrived_s: float
+    ended_s: float | None
+    fate: Fate
+    prompt_tokens: int
+    output_tokens: int
+    cached_tokens: int = 0
+    asks_for_text: bool = True
+    principal: str = DEFAULT_PRINCIPAL
+    model: str | None = None
+    class_name: str = DEFAULT_CLASS
+    session: str | None = None
+    max_tokens: int | None = None
+    streamed: bool = True
+    stop: Stop = "user"
+
+    # Only the gateway's own log has the rest.
+    is_billable: bool = True  # It is for inference, and its principal is known.
+    replica: str | None = None
+    fallback_from: str | None = None
+    prompts: int = 1
+    sequences: int = 1
+    expected_cached_tokens: int = 0
+    forecast_tokens: int = 0
+    forecast_prompt_tokens: int = 0
+    body_bytes: int = 0
+    retry: int = 0
+    caller_id: str | None = None
+
+    @property
+    def is_answered(self) -> bool:
+        """Whether the log has its lengths. A caller that hung up had what it wanted."""
+        has_lengths = self.prompt_tokens > 0 and self.output_tokens > 0
+        return has_lengths and self.fate in (Fate.COMPLETED, Fate.CANCELLED)
+
+    @property
+    def shared_tokens(self) -> int:
+        """How much of the prompt is known to have been sent before."""
+        return min(self.prompt_tokens, max(self.cached_tokens, self.expected_cached_tokens))
+
+
+def fate_of_error(status: int) -> Fate:
+    if 400 <= status < 500 and status not in _SOUND_BUT_UNSERVED:
+        return Fate.INVALID
+    return Fate.REFUSED if status in (429, 503) else Fate.FAILED
+
+
+@lru_cache(maxsize=256)
+def is_text_route(route: str) -> bool:
+    """Take a path, or LiteLLM's name for a kind of call."""
+    return bool(_TEXT_ROUTE.search(route.lower()))
+
+
+def once_each(entries: Iterable[Entry], notes: Notes) -> Iterator[Entry]:
+    """Leave out what overlapping copies of a log repeat. Others that share an id lose it."""
+    arrivals_s: dict[str, float] = {}
+    others: set[tuple[str, float]] = set()
+    for entry in entries:
+        if entry.id is None:
+            yield entry
+        elif entry.id not in arrivals_s:
+            arrivals_s[entry.id] = entry.arrived_s
+            yield entry
+        elif arrivals_s[entry.id] == entry.arrived_s or (entry.id, entry.arrived_s) in others:
+            notes["left out as copies of other lines"] += 1
+        else:
+            others.add((entry.id, entry.arrived_s))
+            entry.id = None
+            yield entry

@@ -1,0 +1,177 @@
+"""Other servers' records: gateways' usage exports, BurstGPT, and `vllm bench serve` results."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import orjson
+
+from gateway.errors import UsageError
+from gateway.loadtest import meanings, timestamps
+from gateway.loadtest.columns import DURATIONS_S, OFFSETS_S, STAMPS, STATUSES, Reading
+from gateway.loadtest.logs.entry import Entry, Fate, Notes, fate_of_error, is_text_route
+from gateway.loadtest.rows import Row, columns_of
+from gateway.loadtest.schedule import DEFAULT_CLASS, DEFAULT_PRINCIPAL
+
+_MARKS = {*STATUSES, "error", "log_type", "call_type", "start_time", "created_at"}
+_MARKS_OF_A_PLAN = {
+    *(*OFFSETS_S, "hash_ids", "prefix", "builds_on", "after", "turn", "think", "think_s"),
+    *("hidden_tokens", "held_tokens", "event_tokens"),
+}
+
+# Of each, a row's first filled column counts. A key, even hashed, is never taken for a name.
+_IDS = ("id", "generation_id")
+_PRINCIPALS = ("principal", "team_alias", "key_alias", "team_id", "api_key_name", "user", "user_id")
+_MODELS = ("model_group", "model", "request_model", "model_permaslug")
+
+_NESTED = {  # Where LiteLLM keeps what has no column.
+    "team_alias": ("metadata", "user_api_key_team_alias"),
+    "key_alias": ("metadata", "user_api_key_alias"),
+    "status": ("metadata", "status"),
+    "status_code": ("metadata", "error_information", "error_code"),
+    "response_code": ("error_information", "error_code"),
+    "cached_tokens": ("metadata", "usage_object", "prompt_tokens_details", "cached_tokens"),
+}
+_SUCCESSES = ("success", "succeeded", "ok", "completed")
+_FAILURES = ("fail", "error", "timeout", "timed", "refus", "reject", "rate")
+_NOTHING = ("", "-", "none", "null", "\\n", "nan", "n/a")
+
+
+def has_their_columns(columns: set[str]) -> bool:
+    return not columns.isdisjoint(_MARKS) and columns.isdisjoint(_MARKS_OF_A_PLAN)
+
+
+def is_bench_result(document: dict[str, Any]) -> bool:
+    return "input_lens" in document or document.keys() >= {"total_input_tokens", "completed"}
+
+
+def bench_result(path: Path, document: dict[str, Any]) -> Iterator[Row]:
+    """Yield the requests of `vllm bench serve`, whose times are seconds on its own clock."""
+    if "input_lens" not in document:
+        raise UsageError(f"{path}: this result has only totals; run again with --save-detailed")
+    keys = {"prompt_tokens": "input_lens", "output_tokens": "output_lens"}
+    keys |= {"arrival": "start_times", "error": "errors"}
+    lists = {name: document[key] for name, key in keys.items() if key in document}
+    for name, values in lists.items():
+        if not isinstance(values, list) or len(values) != len(lists["prompt_tokens"]):
+            raise UsageError(f"{path}: {keys[name]} must list a value for each request")
+    for number, values in enumerate(zip(*lists.values(), strict=True), start=1):
+        cells = dict(zip(lists, values, strict=True))
+        if cells.get("arrival") != 0 or cells.get("output_tokens"):  # Else it was never sent.
+            yield Row(path, number, cells | {"log_type": "bench"}, "request")
+
+
+def flattened(row: Row) -> Row:
+    """Bring nested figures into columns, and drop the ways of writing that a cell is empty."""
+    cells = row.cells
+    nests = {name: _object(cells.pop(name, None)) for name in ("metadata", "error_information")}
+    if any(nests.values()):
+        for name, keys in _NESTED.items():
+            value: Any = nests
+            for key in keys:
+                value = value.get(key) if isinstance(value, dict) else None
+            if isinstance(value, str | int):
+                cells.setdefault(name, value)
+    row.cells = {
+        name: value
+        for name, value in cells.items()
+        if not (isinstance(value, str) and value.lower() in _NOTHING)
+    }
+    return row
+
+
+def _object(cell: object) -> object:
+    with suppress(orjson.JSONDecodeError):
+        return orjson.loads(cell) if isinstance(cell, str) else cell
+    return None
+
+
+def entries(rows: list[Row], reading: Reading, notes: Notes) -> Iterator[Entry]:
+    columns = columns_of(rows)
+    if "log_type" in columns:  # Seconds from any start. BurstGPT's conversations often shrink.
+        reading = replace(
+            reading,
+            time_unit=reading.time_unit or "s",
+            time_marks=reading.time_marks or "arrival",
+            prompts=reading.prompts or "whole",
+        )
+        for row in rows:
+            if "elapsed_time" in row.cells:
+                row.cells["elapsed_s"] = row.cells.pop("elapsed_time")
+    meanings.settle_lengths(rows, columns)
+    if reading.prompts == "added":
+        meanings.settle_turns(
+            [[rows[i] for i in each] for each in meanings.sessions(rows)], reading
+        )
+    if reading.spacing_s is None or not columns.isdisjoint(STAMPS):
+        first_s, offsets_s = meanings.arrivals_s(rows, columns, reading)
+        durations_s = _durations_s(rows, offsets_s, first_s, reading)
+    else:
+        first_s, offsets_s, durations_s = 0.0, [*map(float, range(len(rows)))], [None] * len(rows)
+    for row, offset_s, duration_s in zip(rows, offsets_s, durations_s, strict=True):
+        if (row.text("cache_hit") or "").lower() in ("true", "t", "1"):
+            notes["left out as answered from the gateway's own cache"] += 1
+        else:
+            yield _entry(row, first_s + offset_s, duration_s)
+
+
+def _durations_s(
+    rows: list[Row], offsets_s: list[float], first_s: float, reading: Reading
+) -> list[float | None]:
+    if all("end_time" in row.cells for row in rows):
+        first_end_s, ends_s = timestamps.clock(rows, "end_time", reading.time_unit)
+        return [
+            max(0.0, first_end_s - first_s + end_s - offset_s)
+            for end_s, offset_s in zip(ends_s, offsets_s, strict=True)
+        ]
+    columns = columns_of(rows)
+    for name, per_second in DURATIONS_S.items():
+        if per_second and name in columns:
+            taken = meanings.optional_numbers(rows, name)
+            return [
+                t / per_second if name in r.cells else None
+                for r, t in zip(rows, taken, strict=True)
+            ]
+    return [None] * len(rows)
+
+
+def _entry(row: Row, arrived_s: float, duration_s: float | None) -> Entry:
+    fate, route = _stated_fate(row), _first(row, ("call_type", "route"))
+    output_tokens = row.tokens("output_tokens")
+    return Entry(
+        id=_first(row, _IDS),
+        arrived_s=arrived_s,
+        ended_s=None if duration_s is None else arrived_s + duration_s,
+        fate=fate or (Fate.COMPLETED if output_tokens else Fate.FAILED),
+        prompt_tokens=row.tokens("prompt_tokens"),
+        output_tokens=output_tokens,
+        cached_tokens=row.tokens("cached_tokens"),
+        asks_for_text=output_tokens > 0
+        or (fate is not Fate.COMPLETED and (route is None or is_text_route(route))),
+        principal=_first(row, _PRINCIPALS) or DEFAULT_PRINCIPAL,
+        model=_first(row, _MODELS),
+        class_name=row.text("class") or DEFAULT_CLASS,
+        session=row.text("session"),
+        max_tokens=row.tokens("max_tokens") or None,
+        streamed=row.flag("streamed", True),
+        stop=meanings.stop_of(row),
+    )
+
+
+def _stated_fate(row: Row) -> Fate | None:
+    """Return None if only the lengths can tell."""
+    words = [word.lower() for name in STATUSES if (word := row.text(name))]
+    if error := next((int(w) for w in words if len(w) == 3 and w.isdecimal() and w >= "4"), None):
+        return fate_of_error(error)
+    if any(word.startswith("cancel") for word in words):
+        return Fate.CANCELLED
+    has_error = row.cells.get("error") not in (None, False, {}, [], "0", "false", "False", "FALSE")
+    if has_error or any(word.startswith((*_FAILURES, "false")) for word in words):
+        return Fate.FAILED
+    return Fate.COMPLETED if any(word in (*_SUCCESSES, "200", "true") for word in words) else None
+
+
+def _first(row: Row, names: tuple[str, ...]) -> str | None:
+    return next((row.text(name) for name in names if name in row.cells), None)

@@ -1,0 +1,110 @@
+"""The gateway's own request log, of any release, as a shell or a container runtime keeps it."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from sys import intern
+from typing import Any
+
+import orjson
+
+from gateway.loadtest.logs.entry import Entry, Fate, Notes, fate_of_error, is_text_route
+from gateway.loadtest.rows import Row
+from gateway.loadtest.schedule import DEFAULT_CLASS, DEFAULT_PRINCIPAL
+
+_MARK = "total_ms"
+_WRAPPERS = ("log", "MESSAGE")  # Of Docker's json-file driver, and `journalctl -o json`.
+_MOST = 2**53
+_LAST_TIME_S = 4 * 10**9
+_FATES = {"completed": Fate.COMPLETED, "cancelled": Fate.CANCELLED}
+
+
+def has_its_columns(columns: Iterable[str]) -> bool:
+    names = set(columns)
+    return names >= {"time", _MARK} and not names.isdisjoint({"route", "outcome"})
+
+
+def is_its_line(line: str) -> bool:
+    return _MARK in line and has_its_columns(_fields(line))
+
+
+def rows(path: Path, lines: Iterable[str], notes: Notes) -> Iterator[Row]:
+    """Pass over the messages of standard error, which are often kept in the same file."""
+    for number, line in enumerate(lines, start=1):
+        if _MARK in (fields := _fields(line)):
+            yield Row(path, number, {k: v for k, v in fields.items() if v is not None})
+        elif _MARK in line or '{"time"' in line:
+            notes["left out as damaged or cut short"] += 1
+
+
+def _fields(line: str) -> dict[str, Any]:
+    """Return a line's object, past any label such as the name of a pod."""
+    try:
+        fields = orjson.loads(line[max(0, line.find("{")) :])
+    except orjson.JSONDecodeError:
+        return {}
+    if not isinstance(fields, dict):
+        return {}
+    for wrapper in _WRAPPERS:
+        if isinstance(fields.get(wrapper), str):
+            return _fields(fields[wrapper])
+    return fields
+
+
+def entries(rows: Iterable[Row], notes: Notes) -> Iterator[Entry]:
+    for row in rows:
+        if "lines_dropped" in row.cells:
+            notes["lines that the gateway could not write"] += row.tokens("lines_dropped", _MOST)
+        yield _entry(row)
+
+
+def _entry(row: Row) -> Entry:
+    if (ended_s := row.number("time")) > _LAST_TIME_S:
+        raise row.error(f"time must be in Unix seconds, not {row.cells['time']!r:.40}")
+    fate, route = _fate(row), row.text("route")
+    output_tokens = row.tokens("output_tokens", _MOST)
+    max_tokens = row.tokens("max_tokens", _MOST) if "max_tokens" in row.cells else None
+    return Entry(
+        id=row.text("id"),
+        arrived_s=ended_s - row.number(_MARK) / 1000,
+        ended_s=ended_s,
+        fate=fate,
+        prompt_tokens=row.tokens("prompt_tokens", _MOST),
+        output_tokens=output_tokens,
+        cached_tokens=row.tokens("cached_tokens", _MOST),
+        asks_for_text=(is_text_route(route) if route else "outcome" in row.cells)
+        and max_tokens != 0
+        and (fate is not Fate.COMPLETED or output_tokens > 0),
+        principal=_name(row, "principal") or DEFAULT_PRINCIPAL,
+        model=_name(row, "model"),
+        class_name=_name(row, "class") or DEFAULT_CLASS,
+        session=_name(row, "session"),
+        max_tokens=max_tokens,
+        streamed=row.flag("streamed", True),
+        is_billable="outcome" in row.cells
+        or (route is not None and "principal" in row.cells and fate is not Fate.COMPLETED),
+        replica=_name(row, "replica"),
+        fallback_from=_name(row, "fallback_from"),
+        prompts=row.tokens("prompts") or 1,
+        sequences=row.tokens("sequences") or 1,
+        expected_cached_tokens=row.tokens("expected_cached_tokens", _MOST),
+        forecast_tokens=row.tokens("forecast_tokens", _MOST),
+        forecast_prompt_tokens=row.tokens("forecast_prompt_tokens", _MOST),
+        body_bytes=row.tokens("body_bytes", _MOST),
+        retry=row.tokens("retry"),
+        caller_id=row.text("caller_id"),
+    )
+
+
+def _fate(row: Row) -> Fate:
+    status, outcome = row.tokens("status"), row.text("outcome")
+    if status >= 400:
+        fate = fate_of_error(status)
+        return Fate.FAILED if fate is Fate.REFUSED and outcome == "failed" else fate
+    if outcome is None:  # It needed no slot, or its caller left before it had been read.
+        return Fate.COMPLETED if status else Fate.CANCELLED
+    return _FATES.get(outcome, Fate.REFUSED if outcome == "refused" else Fate.FAILED)
+
+
+def _name(row: Row, column: str) -> str | None:
+    name = row.text(column)
+    return name and intern(name)

@@ -1,0 +1,125 @@
+"""Makes requests of a log's entries, with each session's order of turns, pauses and prefixes."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+from heapq import heappop, heappush
+
+from gateway.loadtest.logs.entry import Entry
+from gateway.loadtest.prefixes import Prompt, prefixes
+from gateway.loadtest.schedule import MAX_TOKENS, Prefix, Request
+from gateway.loadtest.sharing import EarlierPrompts
+
+_MOST_CONTEXTS = 8
+_ESTIMATE_ERROR = 1.1
+_CLOCK_SLACK_S = 0.002
+
+
+class _Session:
+    """One name may cover several contexts, such as an agent's and those of its sub-agents."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self._contexts: list[tuple[Entry, int]] = []  # The latest turn of each, and its number.
+        self._open: list[tuple[float, int, Entry]] = []
+        self._last_ended: Entry | None = None
+
+    def add(self, turn: Entry, number: int) -> tuple[Entry | None, Prompt | None]:
+        """Return the turn that this one waited for, and what of the session it began with."""
+        while self._open and self._open[0][0] <= turn.arrived_s + _CLOCK_SLACK_S:
+            self._last_ended = heappop(self._open)[2]
+        heappush(self._open, (turn.ended_s or turn.arrived_s, number, turn))
+        prompt = self._continued(turn)
+        self._contexts = [*self._contexts[1 - _MOST_CONTEXTS :], (turn, number)]
+        return self._last_ended, prompt
+
+    def _continued(self, turn: Entry) -> Prompt | None:
+        """A prompt is taken to begin with the longest context that it could hold.
+
+        The engine's count of cached tokens cannot deny that, since it may have evicted them.
+        """
+        room = turn.prompt_tokens * (1 if turn.cached_tokens else _ESTIMATE_ERROR)
+        fitting = [each for each in self._contexts if each[0].prompt_tokens <= room]
+        if not fitting:
+            return None
+        base, number = max(fitting, key=lambda each: (each[0].prompt_tokens, each[1]))
+        if turn.shared_tokens > (base.prompt_tokens + base.output_tokens) * _ESTIMATE_ERROR:
+            return None
+        self._contexts.remove((base, number))
+        return Prompt(turn.prompt_tokens, number, base.prompt_tokens)
+
+
+def requests_of(entries: list[Entry]) -> list[Request]:
+    """Take entries in order of arrival. A session of one turn is no session."""
+    _name(entries)
+    sessions, first_s = _sessions(entries), entries[0].arrived_s
+    sent: dict[tuple[str, str | None], EarlierPrompts] = defaultdict(EarlierPrompts)
+    prompts, awaited = [], []
+    for number, entry in enumerate(entries):
+        session = sessions.get(_session_key(entry))
+        before, prompt = session.add(entry, number) if session else (None, None)
+        earlier = sent[entry.principal, entry.model]
+        prompts.append(prompt or earlier.likeliest(entry.prompt_tokens, entry.shared_tokens))
+        earlier.add(entry.prompt_tokens, number)
+        awaited.append(before)
+    requests: list[Request] = []
+    for entry, before, prefix in zip(entries, awaited, prefixes(prompts, "c"), strict=True):
+        session = sessions.get(_session_key(entry))
+        requests += _sequences(entry, _request(entry, first_s, session, before, prefix))
+    return requests
+
+
+def _name(entries: list[Entry]) -> None:
+    ids = {entry.id for entry in entries}
+    for number, entry in enumerate(entries):
+        if entry.id is None:
+            entry.id = f"r{number}"
+            while entry.id in ids:
+                entry.id += "+"
+
+
+def _session_key(entry: Entry) -> tuple[str | None, str, str | None]:
+    return entry.session, entry.principal, entry.model
+
+
+def _sessions(entries: list[Entry]) -> dict[tuple[str | None, str, str | None], _Session]:
+    turns = Counter(_session_key(entry) for entry in entries if entry.session)
+    keys = [key for key, count in turns.items() if count > 1]
+    uses = Counter(name for name, _, _ in keys)
+    return {
+        key: _Session(f"{key[0]}" if uses[key[0]] == 1 else f"{key[0]} #{number}")
+        for number, key in enumerate(keys)
+    }
+
+
+def _request(
+    entry: Entry, first_s: float, session: _Session | None, before: Entry | None, prefix: Prefix
+) -> Request:
+    output_tokens = min(MAX_TOKENS, max(1, entry.output_tokens // entry.sequences))
+    pause_s = entry.arrived_s - before.ended_s if before and before.ended_s else 0.0
+    return Request(
+        id=str(entry.id),
+        offset_s=round(entry.arrived_s - first_s, 6),
+        prompt_tokens=min(MAX_TOKENS, max(1, entry.prompt_tokens // entry.prompts)),
+        output_tokens=output_tokens,
+        principal=entry.principal,
+        class_name=entry.class_name,
+        max_tokens=entry.max_tokens and min(MAX_TOKENS, max(entry.max_tokens, output_tokens)),
+        after=before.id if before else None,
+        think_s=round(max(0.0, pause_s), 3),
+        prefix=prefix if entry.prompts == 1 and entry.prompt_tokens <= MAX_TOKENS else (),
+        session=session.name if session else None,
+        stop=entry.stop,
+        streamed=entry.streamed,
+    )
+
+
+def _sequences(entry: Entry, request: Request) -> Iterator[Request]:
+    """An engine runs each prompt of a batch, and each choice, as a request of its own."""
+    if entry.sequences > 1 and entry.prompts == 1:
+        own_tokens = request.prompt_tokens - sum(tokens for _, tokens in request.prefix)
+        if own_tokens:
+            request = replace(request, prefix=(*request.prefix, (request.id, own_tokens)))
+    yield request
+    for number in range(1, min(entry.sequences, entry.output_tokens)):
+        yield replace(request, id=f"{request.id}/{number}")

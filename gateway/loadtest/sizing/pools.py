@@ -1,0 +1,39 @@
+"""What a larger KV pool would buy."""
+
+import math
+from dataclasses import dataclass, replace
+
+from gateway.loadtest.sizing.capacity import Planner
+
+_MULTIPLES = (2, 4)
+
+
+@dataclass(frozen=True, slots=True)
+class Pools:
+    """A planner for each pool. If they play a sample, their figures are scaled to the whole's."""
+
+    whole: Planner
+    planners: list[Planner]
+
+    @property
+    def sampled(self) -> bool:
+        return self.whole is not self.planners[0]
+
+    def replicas_needed(self, planner: Planner) -> int | None:
+        own, base, whole = (p.replicas_needed() for p in (planner, self.planners[0], self.whole))
+        return math.ceil(own * whole / base) if own and base and whole else own
+
+    def most_load(self, planner: Planner, replicas: int, share: float) -> float:
+        planners = (planner, self.planners[0], self.whole)
+        own, base, whole = (each.most_load(replicas, share) for each in planners)
+        load = own / base * whole if base else whole
+        is_enough = (self.replicas_needed(planner) or math.inf) <= replicas
+        return max(1, load) if is_enough and share <= planner.share else load
+
+
+def larger_pools(whole: Planner, sample: Planner | None) -> Pools:
+    planners = [sample or whole]
+    for multiple in _MULTIPLES:
+        larger = replace(whole.profile, pool_tokens=whole.profile.pool_tokens * multiple)
+        planners.append(replace(planners[-1], profile=larger, guide=planners[-1]))
+    return Pools(whole, planners)

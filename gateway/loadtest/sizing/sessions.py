@@ -1,0 +1,70 @@
+"""How many sessions a fleet carries at once: users each work through one after another."""
+
+import math
+from dataclasses import dataclass, field
+from functools import cached_property
+from statistics import fmean
+
+from gateway.loadtest.records import Outcome
+from gateway.loadtest.sessions import Session, session_loop, split
+from gateway.loadtest.sizing.capacity import LONGEST_PAUSE_S, Planner
+from gateway.loadtest.sizing.search import capacity
+
+MOST_SESSIONS = 4096
+
+_TURNS_A_USER = 24
+_LONGEST_TRIAL_S = 1200.0
+_WARMING_PART = 1 / 3
+
+
+@dataclass
+class SessionPlanner:
+    """Uses a planner's sessions, replicas and goal. `mean_latency_s` is of its turns."""
+
+    planner: Planner
+    mean_latency_s: float
+    _shares: dict[tuple[int, int], float] = field(default_factory=dict, init=False)
+
+    def carried(self, replicas: int, guess: float) -> int:
+        """Return the most sessions at once, up to `MOST_SESSIONS`, with which the goal is met."""
+
+        def measure(users: float) -> float:
+            if (key := (replicas, round(users))) not in self._shares:
+                self._shares[key] = self._good_share(*key)
+            return self._shares[key]
+
+        start = min(max(guess, 1), MOST_SESSIONS)
+        most = capacity({start: measure(start)}, self.planner.share, (1, MOST_SESSIONS), measure)
+        return math.floor(most + 0.01)
+
+    @cached_property
+    def _sessions(self) -> list[Session]:
+        return split(self.planner.requests)
+
+    @cached_property
+    def _duration_s(self) -> float:
+        pause_s = fmean(min(turn.think_s, LONGEST_PAUSE_S) for turn in self.planner.requests)
+        return min(_LONGEST_TRIAL_S, _TURNS_A_USER * (pause_s + self.mean_latency_s))
+
+    def _good_share(self, replicas: int, users: int) -> float:
+        """The users join part way through their sessions, so the first turns are not judged."""
+        duration_s, targets = self._duration_s, self.planner.targets
+        warm_s = duration_s * _WARMING_PART
+        requests = session_loop(
+            self._sessions,
+            users,
+            duration_s,
+            longest_pause_s=LONGEST_PAUSE_S,
+            part_way=True,
+            stagger_s=warm_s * 0.75,
+        )
+        records = self.planner.play(requests, replicas, duration_s)
+        verdicts = []
+        for request, record in zip(requests, records, strict=True):
+            if record.planned_s is None or record.planned_s < warm_s:
+                continue
+            allowed_s = targets.ttft_s + request.output_tokens * targets.tpot_s
+            has_ended = record.outcome not in (Outcome.IN_FLIGHT, Outcome.NOT_DISPATCHED)
+            if has_ended or record.planned_s + allowed_s < duration_s:
+                verdicts.append(record.is_good(targets))
+        return fmean(verdicts) if verdicts else 1.0
