@@ -1,10 +1,46 @@
 """The certificate that the callers' port shows."""
 
+import logging
 import ssl
+import time
 from pathlib import Path
 from typing import NoReturn
 
 from gateway.errors import UsageError
+from gateway.followed_file import _stamp as stamp_of
+
+_READ_AGAIN_S = 1.0
+
+log = logging.getLogger(__name__)
+
+
+class Certificate:
+    """Takes up a renewed certificate, and keeps the last good one while its files disagree."""
+
+    def __init__(self, cert_file: Path, key_file: Path | None) -> None:
+        self._files = cert_file, key_file
+        self._stamps = self._stamp()
+        self._context = server_context(*self._files)
+        self._checked_at = time.monotonic()
+
+    def context(self) -> ssl.SSLContext:
+        if (now := time.monotonic()) - self._checked_at >= _READ_AGAIN_S:
+            self._checked_at = now
+            if (stamps := self._stamp()) != self._stamps:
+                self._stamps = stamps
+                self._read_again()
+        return self._context
+
+    def _read_again(self) -> None:
+        try:
+            self._context = server_context(*self._files)
+        except UsageError as error:
+            log.error("Keeping the last good certificate. %s", error)
+        else:
+            log.info("Read a new certificate from %s", self._files[0])
+
+    def _stamp(self) -> list[object]:
+        return [stamp_of(file) for file in self._files if file]
 
 
 def server_context(cert_file: Path, key_file: Path | None) -> ssl.SSLContext:

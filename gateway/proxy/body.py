@@ -5,9 +5,11 @@ base64 is folded out of the JSON text, so that parsing never holds up the other 
 """
 
 import json
+import re
 import secrets
 import string
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import orjson
@@ -29,13 +31,17 @@ _KEPT_BYTES = 8  # A piece may begin inside an escape such as \u00e9.
 _MARK = b"fold" + secrets.token_hex(8).encode()
 _STUB = _MARK + b"%08x"  # With the number of the fold.
 _STUB_BYTES = len(_STUB % 0)
+_MODEL = re.compile(rb'"model": ?"[^"\\]*"')
 
 
 class Body:
-    __slots__ = ("_folds", "_on_forget", "_punctuation", "_quotes", "_text", "size")
+    __slots__ = ("_folds", "_on_forget", "_punctuation", "_quotes", "_text", "is_forgotten", "size")
+
+    content_type = b"application/json"
 
     def __init__(self, on_forget: Callable[[], None] | None = None) -> None:
         self.size = 0  # Unfolded.
+        self.is_forgotten = False
         self._text = bytearray()
         self._folds: list[bytes] = []
         self._punctuation = self._quotes = 0
@@ -44,10 +50,6 @@ class Body:
     @property
     def is_folded(self) -> bool:
         return bool(self._folds)
-
-    @property
-    def is_forgotten(self) -> bool:
-        return not self._text
 
     @property
     def is_large(self) -> bool:
@@ -103,8 +105,20 @@ class Body:
         """Add a member to an object that has others, leaving every other byte as it was."""
         self._replace(self._text.rindex(b"}"), b",%b}" % member)
 
+    def set_model(self, name: str) -> None:
+        """Leave every other byte as it was, where the first `model` is the one that counts."""
+        member = b'"model":%b' % orjson.dumps(name)
+        text = _MODEL.sub(lambda _: member, self._text, count=1)
+        with suppress(orjson.JSONDecodeError):
+            if orjson.loads(text).get("model") == name:
+                self._replace(0, text)
+                return
+        del text
+        self.rewrite(lambda document: document.update(model=name))
+
     def forget(self) -> None:
         self._text, self._folds, self.size = bytearray(), [], 0
+        self.is_forgotten = True
         if self._on_forget:
             self._on_forget()
 

@@ -7,11 +7,11 @@ from http import HTTPStatus
 from typing import TYPE_CHECKING
 
 from gateway.proxy.downstream import Downstream
-from gateway.proxy.errors import Fault, error_body
-from gateway.proxy.headers import retry_after
+from gateway.proxy.errors import Fault, error_body, error_event
+from gateway.proxy.headers import STREAM_HEADERS, retry_after, to_caller
 from gateway.proxy.memory import Holding
 from gateway.proxy.request import HttpRequest
-from gateway.proxy.routes import MESSAGES, ROUTES
+from gateway.proxy.routes import ROUTES, Dialect, route_at
 from policies.principal import Principal
 from policies.refusal import Reason
 from policies.ticket import Ticket
@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 JSON_TYPE = b"content-type: application/json\r\n"
 
+_STREAM_TYPE = to_caller([(b"content-type", b"text/event-stream"), *STREAM_HEADERS.items()])
+_COMMENT = b": keep-alive\n\n"
 _PHRASES = {status.value: status.phrase.encode() for status in HTTPStatus}
 _SMALL_BYTES = 8192  # So much of an answer is part of what every call is taken to hold.
 
@@ -30,14 +32,20 @@ class Call:
         "_chunked",
         "_head",
         "_kept_bytes",
+        "_quiet_since",
         "_transport",
         "_unread_bytes",
         "began_at",
         "connection",
+        "cors_headers",
+        "dialect",
         "headers",
         "holding",
         "id",
+        "is_probe",
+        "is_stream",
         "keep_alive",
+        "opened_early",
         "principal",
         "reason",
         "replica",
@@ -53,15 +61,21 @@ class Call:
         self.request = request
         self.id = id
         self.began_at = now
-        self.route = ROUTES.get(request.target) or ROUTES.get(request.path)
+        self.route = route = ROUTES.get(request.target) or route_at(request.path)
+        self.dialect = route.dialect if route else _dialect_of(request)
         self.keep_alive = request.keep_alive
         self.headers = b""  # The gateway's own, for whichever answer is given.
+        self.cors_headers = b""
+        self.is_probe = False  # A health check or a browser's preflight.
         self.principal: Principal | None = None
         self.holding: Holding | None = None  # Once its principal's share has taken it on.
         self.ticket: Ticket | None = None
         self.trace: Trace | None = None
         self.replica: str | None = None
-        self.status: int | None = None
+        self.status: int | None = None  # What the answer stands for, even if `opened_early`.
+        self.is_stream = False  # Whether whole events are being sent, so a comment fits between.
+        self.opened_early = False  # A 200 went out with a comment, before the answer was known.
+        self._quiet_since: float | None = now  # None: bytes have gone out since `keep_open` looked.
         self.reason: Fault | Reason | None = None
         self._transport = connection.transport
         self._unread_bytes = self._kept_bytes = 0
@@ -71,21 +85,19 @@ class Call:
     def begin(self, status: int, headers: bytes, length: int | None) -> None:
         """Prepare the head, which goes out with the first `send`."""
         self.status = status
-        if not self.connection.is_reusable:
-            self.keep_alive = False
-        if length is not None:
-            headers += b"content-length: %d\r\n" % length
-        elif self.request.is_http_1_1:
-            headers += b"transfer-encoding: chunked\r\n"
-            self._chunked = True
-        self._head = b"HTTP/1.1 %d %b\r\n%b%bx-request-id: %b\r\n%b\r\n" % (
-            status,
-            _PHRASES.get(status, b""),
-            headers,
-            self.headers,
-            self.id.encode(),
-            b"" if self.keep_alive else b"connection: close\r\n",
-        )
+        if not self.opened_early:
+            self._prepare_head(status, headers, length)
+
+    def keep_open(self, now: float, most_quiet_s: float) -> None:
+        """Send a comment to a caller who asked for a stream, before an idle timeout can cut it."""
+        if self._quiet_since is None or self._transport.get_write_buffer_size():
+            self._quiet_since = now
+        elif now - self._quiet_since >= most_quiet_s and (self.is_stream or not self.status):
+            if not (self.status or self.opened_early):
+                self._prepare_head(200, _STREAM_TYPE, None)
+                self.opened_early = True
+            self.send(_COMMENT, last=False)
+            self._quiet_since = now
 
     def send(self, data: bytes, last: bool) -> int:
         """Return how many bytes now wait for the caller to read."""
@@ -97,9 +109,10 @@ class Call:
         if self._head:
             data, self._head = self._head + data, b""
         transport = self._transport
-        if transport.is_closing():
+        if not data or transport.is_closing():
             return 0
         transport.write(data)
+        self._quiet_since = None
         unread_bytes = transport.get_write_buffer_size()
         if unread_bytes > _SMALL_BYTES or self._unread_bytes:
             # The transport keeps all of `data` until its last byte has gone.
@@ -129,15 +142,47 @@ class Call:
             headers += retry_after(retry_after_s)
         if reason is Fault.UNKNOWN_KEY:
             headers += b"www-authenticate: Bearer\r\n"
-        self.answer(reason.status, error_body(reason, message, self.route is MESSAGES), headers)
+        self.fail(reason.value, reason.status, message, headers)
+
+    def fail(self, code: str, status: int, message: str, headers: bytes = b"") -> None:
+        """Answer with an error: by its status, or by an event if a 200 has had to go first."""
+        if self.opened_early:
+            self.status = status
+            self.send(error_event(code, status, message, self.dialect, self.id), last=True)
+        else:
+            self.answer(status, error_body(code, status, message, self.dialect, self.id), headers)
 
     def abort(self) -> None:
         """Drop the connection with whatever the caller has not read."""
         self.keep_alive = False
         self._transport.abort()
 
+    def _prepare_head(self, status: int, headers: bytes, length: int | None) -> None:
+        if not self.connection.is_reusable:
+            self.keep_alive = False
+        if length is not None:
+            headers += b"content-length: %d\r\n" % length
+        elif self.request.is_http_1_1:
+            headers += b"transfer-encoding: chunked\r\n"
+            self._chunked = True
+        if self.dialect is Dialect.ANTHROPIC:
+            headers += b"request-id: %b\r\n" % self.id.encode()
+        self._head = b"HTTP/1.1 %d %b\r\n%b%b%bx-request-id: %b\r\n%b\r\n" % (
+            status,
+            _PHRASES.get(status, b""),
+            headers,
+            self.headers,
+            self.cors_headers,
+            self.id.encode(),
+            b"" if self.keep_alive else b"connection: close\r\n",
+        )
+
     def _hold(self, more_bytes: int) -> None:
         holding = None if self._transport.is_closing() else self.holding
         if holding and not holding.try_add(more_bytes):
             self.reason = Fault.UPLOADS_FULL
             self.abort()
+
+
+def _dialect_of(request: HttpRequest) -> Dialect:
+    return Dialect.ANTHROPIC if "anthropic-version" in request.headers else Dialect.OPENAI

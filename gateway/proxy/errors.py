@@ -4,7 +4,7 @@ from enum import StrEnum
 
 import orjson
 
-from policies.refusal import Reason
+from gateway.proxy.routes import Dialect
 
 
 class Fault(StrEnum):
@@ -64,17 +64,28 @@ class Rejected(Exception):
         self.retry_after_s = retry_after_s
 
 
-def error_body(reason: Fault | Reason, message: str, typed: bool) -> bytes:
-    """`typed` adds the outer "type" of Anthropic's errors and of named stream events."""
-    error = {
-        "message": message,
-        "type": _TYPES.get(reason.status, "api_error"),
-        "param": None,
-        "code": reason.value,
-    }
-    return orjson.dumps({"type": "error", "error": error} if typed else {"error": error})
+def error_body(code: str, status: int, message: str, dialect: Dialect, request_id: str) -> bytes:
+    document: dict[str, object] = {"error": _error(code, status, message)}
+    if dialect is Dialect.ANTHROPIC:
+        document = {"type": "error", **document, "request_id": request_id}
+    return orjson.dumps(document)
 
 
-def error_event(reason: Fault, message: str, named: bool) -> bytes:
-    name = b"event: error\n" if named else b""
-    return b"%bdata: %b\n\n" % (name, error_body(reason, message, typed=named))
+def error_event(code: str, status: int, message: str, dialect: Dialect, request_id: str) -> bytes:
+    """Return the event that ends a stream whose 200 has gone out."""
+    if dialect is Dialect.RESPONSES:
+        # The API describes the flat members, and OpenAI's clients raise on `error`.
+        flat = {"code": code, "message": message, "param": None, "sequence_number": 0}
+        data = orjson.dumps({"type": "error", **flat, "error": _error(code, status, message)})
+    elif dialect is Dialect.COHERE:
+        delta = {"error": message, "finish_reason": "ERROR"}
+        data = orjson.dumps({"type": "message-end", "delta": delta})
+    else:
+        data = error_body(code, status, message, dialect, request_id)
+    is_named = dialect in (Dialect.RESPONSES, Dialect.ANTHROPIC)
+    return b"%bdata: %b\n\n" % (b"event: error\n" * is_named, data)
+
+
+def _error(code: str, status: int, message: str) -> dict[str, str | None]:
+    kind = _TYPES.get(status, "api_error")
+    return {"message": message, "type": kind, "param": None, "code": code}

@@ -5,6 +5,7 @@ from typing import Any
 
 BUSY = 503
 ENGINE_ERROR = 500
+NOT_IMPLEMENTED = 501  # The caller asked a sound replica for what its model does not do.
 TURNED_AWAY = (429, BUSY)
 
 # A quote inside a JSON string is escaped, so generated text cannot pass for this.
@@ -31,6 +32,16 @@ def failure_in(document: Any) -> int | None:
     return None
 
 
+def message_in(document: Any) -> str | None:
+    """Return what an engine's error answer says."""
+    for each in _objects(document):
+        for holder in (*_objects(each.get("error")), each):
+            for name in ("message", "error", "detail"):
+                if isinstance(message := holder.get(name), str):
+                    return message
+    return None
+
+
 def _failure(document: dict[str, Any]) -> int | None:
     if document.get("error"):
         return _status(document["error"])
@@ -44,6 +55,7 @@ def _failure(document: dict[str, Any]) -> int | None:
         if (
             holder.get("status") in ("failed", "cancelled")
             or holder.get("stop_reason") in _BAD_ENDS
+            or holder.get("finish_reason") == "ERROR"
         ):
             return _status(holder.get("error"))
     return ENGINE_ERROR if document.get("type") == "response.failed" else None

@@ -7,13 +7,14 @@ from gateway.admin.recorder import Recorder
 from gateway.gate import Gate
 from gateway.proxy.call import Call
 from gateway.proxy.errors import Fault, error_event
-from gateway.proxy.failures import ENGINE_ERROR, TURNED_AWAY
-from gateway.proxy.headers import rate_limits
+from gateway.proxy.failures import ENGINE_ERROR, NOT_IMPLEMENTED, TURNED_AWAY, message_in
+from gateway.proxy.headers import model_named, rate_limits
 from gateway.proxy.outbound import Outbound
 from gateway.proxy.pool import ConnectionPool
 from gateway.proxy.relay import End, Relay
-from gateway.proxy.routes import GENERATE, RESPONSES, Route
+from gateway.proxy.routes import Dialect
 from gateway.proxy.scanners import BodyScanner, EventScanner
+from gateway.proxy.slotless import Slotless
 from gateway.proxy.stored import StoredResponses
 from gateway.proxy.upstream import Connection
 from gateway.replicas.watch import Watch
@@ -43,27 +44,33 @@ class Forwarder:
         self._loop = asyncio.get_running_loop()
         self._pool = ConnectionPool(settings.connect_timeout)
         self._relays: set[Relay] = set()
+        self._streams: set[Call] = set()  # Those that asked for one, waiting or running.
+        self.slotless = Slotless(settings, gate, watcher, self._pool)
 
     async def forward(self, call: Call, outbound: Outbound) -> None:
         """See the request through, and finish its ticket on every path. Raises `Refused`."""
         gate = self._gate
         ticket = call.ticket = outbound.ticket
+        if ticket.request.demand.streamed:
+            self._streams.add(call)
         try:
             replica = await gate.admit(ticket)
             self._recorder.admitted(ticket)
             while not await self._try(call, outbound, self._watcher[replica.name]):
                 replica = await gate.readmit(ticket)
         finally:
+            self._streams.discard(call)
             if ticket.outcome is None:
                 gate.finish(ticket, Outcome.CANCELLED)
             self._recorder.finished(ticket, self._loop.time(), call.status, call.replica)
 
     async def keep_watch(self) -> None:
-        """Enforce the timeouts of all relays and idle connections, until cancelled."""
+        """Enforce the timeouts of relays and idle connections, and keep streams open."""
         stall_s, silence_s = self._settings.stall_timeout, self._settings.replica_timeout
+        shortest_s = min(2.0, stall_s, silence_s, self._settings.keep_alive or stall_s)
         try:
             while True:
-                await asyncio.sleep(min(0.5, stall_s / 4, silence_s / 4))
+                await asyncio.sleep(shortest_s / 4)
                 self._sweep(self._loop.time(), stall_s, silence_s)
         finally:
             self._pool.sweep(float("inf"))
@@ -78,6 +85,9 @@ class Forwarder:
         self._pool.sweep(now)
         for relay in self._relays:
             relay.check(now, stall_s, silence_s)
+        if most_quiet_s := self._settings.keep_alive:
+            for call in self._streams:
+                call.keep_open(now, most_quiet_s)
 
     async def _try(self, call: Call, outbound: Outbound, replica: Watch) -> bool:
         """Return False if the replica will not do the work, and another may."""
@@ -89,6 +99,9 @@ class Forwarder:
             (now - ticket.arrived_at) * 1000 + 0.5,
             rate_limits(ticket.request.principal, self._gate.ledger, now),
         )
+        if ticket.is_renamed:
+            outbound.rename(ticket.model)
+            call.headers += model_named(ticket.model, is_fallback=bool(ticket.passed_over))
         if connection := self._pool.take(replica.name):
             relay, end = await self._relay(call, outbound, replica, connection)
             unheard = end is End.BROKEN and not relay.status
@@ -139,12 +152,18 @@ class Forwarder:
             return False
         if end is End.ANSWERED:
             outcome = _judge(relay, replica)
+        elif end is End.NO_STREAM:
+            _judge(relay, replica)
+            outcome = Outcome.FAILED
+            message = message_in(relay.scanner.document()) or "The replica sent no stream."
+            status = relay.status if relay.status >= 400 else Fault.REPLICA_FAILED.status
+            call.fail(str(status), status, message)
         elif end is End.STALLED:
             outcome = Outcome.CANCELLED
             call.abort()
         else:
             outcome = Outcome.FAILED
-            _tell_of_break(call, outbound.route, relay, end)
+            _tell_of_break(call, relay, end)
         if end in (End.BROKEN, End.SILENT):
             replica.broke_off()
         self._finish(outbound, replica, relay, outcome)
@@ -153,12 +172,12 @@ class Forwarder:
     def _finish(self, outbound: Outbound, replica: Watch, relay: Relay, outcome: Outcome) -> None:
         if outcome is Outcome.COMPLETED:
             replica.answered(self._loop.time())
-            if outbound.route is RESPONSES:
+            if outbound.route.dialect is Dialect.RESPONSES:
                 self._stored.remember(relay.scanner.document(), outbound.ticket, replica.name)
         ticket, scanner = outbound.ticket, relay.scanner
         # Each event of such a stream counts only its own sequence.
         is_partial = (
-            outbound.route is GENERATE
+            outbound.route.has_sampling_params
             and ticket.request.demand.streamed
             and ticket.size.sequences > 1
         )
@@ -173,12 +192,12 @@ def _judge(relay: Relay, replica: Watch) -> Outcome:
         return Outcome.COMPLETED
     if failure in TURNED_AWAY:
         replica.turned_away()
-    elif failure >= ENGINE_ERROR:
+    elif failure >= ENGINE_ERROR and failure != NOT_IMPLEMENTED:
         replica.broke_off()
     return Outcome.FAILED
 
 
-def _tell_of_break(call: Call, route: Route, relay: Relay, end: End) -> None:
+def _tell_of_break(call: Call, relay: Relay, end: End) -> None:
     """Once an answer has begun, its unfinished framing tells even a caller who reads no events."""
     fault, message = {
         End.BROKEN: (Fault.REPLICA_FAILED, "The replica broke off before its answer ended."),
@@ -191,4 +210,4 @@ def _tell_of_break(call: Call, route: Route, relay: Relay, end: End) -> None:
     call.reason = fault
     call.keep_alive = False
     if isinstance(relay.scanner, EventScanner) and not relay.scanner.failure:
-        call.send(error_event(fault, message, route.named_events), last=False)
+        call.send(error_event(fault, fault.status, message, call.dialect, call.id), last=False)

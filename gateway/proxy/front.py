@@ -1,4 +1,4 @@
-"""The callers' port: every valid request gets one answer and one line in the log."""
+"""The callers' port: every valid request gets one answer and, unless a probe, a line in the log."""
 
 import asyncio
 import logging
@@ -12,14 +12,16 @@ from gateway.admin.recorder import Recorder
 from gateway.gate import Gate
 from gateway.principals import Principals
 from gateway.proxy.call import Call
+from gateway.proxy.cors import Cors
 from gateway.proxy.downstream import Downstream
 from gateway.proxy.errors import Fault, Rejected
 from gateway.proxy.forwarder import Forwarder
 from gateway.proxy.headers import rate_limits
 from gateway.proxy.intake import Intake
+from gateway.proxy.model_list import listing, shaped
 from gateway.proxy.request import HttpRequest
 from gateway.proxy.request_log import RequestLog
-from gateway.proxy.routes import ROUTES
+from gateway.proxy.routes import ROUTES, Route
 from gateway.proxy.stored import StoredResponses
 from gateway.replicas.watcher import Watcher
 from gateway.settings import Settings
@@ -27,10 +29,10 @@ from gateway.tracing import tracer_from
 from policies.refusal import Reason, Refused
 
 _CALLER_LEFT = 499  # As nginx logs it.
+_HEALTH = ("/health", "/v1/health")
 _MODELS = "/v1/models"
 _NO_SUCH_MODEL = f"No such model is served to you: see {_MODELS}."
-_NO_SUCH_ROUTE = f"The routes are GET {_MODELS}, and POST {', '.join(ROUTES)}."
-_OUR_MISTAKE = b'{"error":{"message":"The gateway failed: see its log.","type":"api_error"}}'
+_NO_SUCH_ROUTE = f"The routes are {', '.join([_MODELS, *ROUTES])}. Most take only POST."
 
 log = logging.getLogger(__name__)
 
@@ -47,8 +49,10 @@ class Front:
     ) -> None:
         stored = StoredResponses(gate)
         self.forwarder = Forwarder(settings, gate, watcher, recorder, stored)
-        self.head_timeout_s = settings.upload_timeout
-        self._intake = Intake(settings, principals, stored)
+        self.settings = settings
+        self.ready = True
+        self._cors = Cors(settings.cors_origins) if settings.cors_origins else None
+        self._intake = Intake(settings, principals, stored, gate.fleet)
         self._gate = gate
         self._watcher = watcher
         self._recorder = recorder
@@ -74,20 +78,24 @@ class Front:
         return self._answer(call)
 
     async def _answer(self, call: Call) -> bool:
-        request, transport = call.request, call.connection.transport
+        request, route, transport = call.request, call.route, call.connection.transport
+        if self._cors:
+            call.cors_headers = self._cors.headers(request)
         if self._emptied:
             call.keep_alive = False
-        if self._tracer and call.route:
-            call.trace = self._tracer.start(request.headers, call.route.path)
+        if self._tracer and route and request.method == "POST":
+            call.trace = self._tracer.start(request.headers, route.path)
         self._open_calls.add(call)
         try:
             try:
                 if request.fault:
                     raise Rejected(Fault.MALFORMED, request.fault)
-                if call.route and request.method == "POST":
-                    await self.forwarder.forward(call, await self._intake.prepare(call, call.route))
+                if not (route and request.method in route.methods):
+                    self._answer_ourselves(call)
+                elif route.takes_slot:
+                    await self.forwarder.forward(call, await self._intake.prepare(call, route))
                 else:
-                    self._list_models(call)
+                    await self._forward_slotless(call, route)
             except (Rejected, Refused) as refusal:
                 self._refuse(call, refusal)
             except RecursionError:
@@ -96,7 +104,7 @@ class Front:
                 log.exception("Request %s failed inside the gateway", call.id)
                 call.keep_alive = False
                 if not call.status:
-                    call.answer(500, _OUR_MISTAKE)
+                    call.fail("internal", 500, "The gateway failed: see its log.")
             if transport.get_write_buffer_size():
                 await self._flush(call, transport)
         finally:
@@ -106,25 +114,38 @@ class Front:
             self._open_calls.remove(call)
             if self._emptied and not self._open_calls:
                 self._emptied.set()
-            if self._log and not request.fault:
+            if self._log and not (request.fault or call.is_probe):
                 self._log.add(call, self._loop.time())
             if call.trace:
                 call.trace.end(call.ticket, call.replica, call.status or _CALLER_LEFT)
         return call.keep_alive
 
-    def _list_models(self, call: Call) -> None:
-        path = call.request.path
-        if call.request.method not in ("GET", "HEAD") or not f"{path}/".startswith(f"{_MODELS}/"):
+    async def _forward_slotless(self, call: Call, route: Route) -> None:
+        prepare = self._intake.prepare_stored if route.names_response else self._intake.prepare
+        await self.forwarder.slotless.forward(call, await prepare(call, route))
+
+    def _answer_ourselves(self, call: Call) -> None:
+        method, path = call.request.method, call.request.path
+        if method == "OPTIONS" and self._cors:  # A browser sends no key with a preflight.
+            call.is_probe = True
+            call.answer(200, b"{}")
+        elif method in ("GET", "HEAD") and path in _HEALTH:
+            call.is_probe = True
+            if self.ready and not self._gate.admission.draining:
+                call.answer(200, b'{"status":"ok"}')
+            else:
+                call.refuse(Reason.DRAINING, "This gateway is shutting down.", None)
+        elif method in ("GET", "HEAD") and f"{path}/".startswith(f"{_MODELS}/"):
+            self._list_models(call, path[len(_MODELS) + 1 :])
+        else:
             raise Rejected(Fault.UNKNOWN_ROUTE, _NO_SUCH_ROUTE)
+
+    def _list_models(self, call: Call, name: str) -> None:
         principal, _ = self._intake.accepted(call)
-        allowed = principal.models
-        models = [
-            each for each in self._watcher.models() if allowed is None or each["id"] in allowed
-        ]
-        if not (name := path[len(_MODELS) + 1 :]):
-            call.answer(200, orjson.dumps({"object": "list", "data": models}))
-        elif named := [each for each in models if each["id"] == name]:
-            call.answer(200, orjson.dumps(named[0]))
+        if not name:
+            call.answer(200, orjson.dumps(listing(self._watcher.models(principal), call.dialect)))
+        elif card := self._watcher.card(name, principal):
+            call.answer(200, orjson.dumps(shaped(card, call.dialect)))
         else:
             raise Refused(Reason.UNKNOWN_MODEL, _NO_SUCH_MODEL)
 

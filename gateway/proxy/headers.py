@@ -1,8 +1,10 @@
 """Which headers cross the gateway, and those that it adds."""
 
 import math
+import string
 from collections.abc import Iterable
 from functools import lru_cache
+from urllib.parse import quote
 
 from policies import budgets
 from policies.claims import Counters
@@ -14,7 +16,7 @@ _LONGEST_RETRY_S = 120  # OpenAI's client gives up here. Anthropic's would sleep
 
 _PER_HOP = frozenset(
     b"connection content-length keep-alive proxy-authenticate proxy-authorization "
-    b"proxy-connection te trailer transfer-encoding upgrade x-request-id".split()
+    b"proxy-connection request-id te trailer transfer-encoding upgrade x-request-id".split()
 )
 # The body goes on decoded and as JSON, and the answer has to be readable here.
 _ABOUT_THE_BODY = frozenset(
@@ -31,6 +33,7 @@ _STEERING = (
     b"x-smg-",
     b"x-vllm-",
 )
+STREAM_HEADERS = {b"x-accel-buffering": b"no", b"cache-control": b"no-cache"}
 CREDENTIALS = frozenset({b"api-key", b"authorization", b"cookie", b"x-api-key"})
 
 
@@ -46,12 +49,20 @@ def to_caller(headers: Headers) -> bytes:
 def _goes_up(name: bytes, withheld: frozenset[bytes]) -> bool:
     name = name.lower().replace(b"_", b"-")
     unwanted = name in _PER_HOP or name in _ABOUT_THE_BODY or name in withheld
+    unwanted |= name == b"origin"  # Which pages may call is for the gateway to say.
     return not unwanted and not name.startswith(_STEERING)
 
 
 @lru_cache(maxsize=512)
 def _comes_down(name: bytes) -> bool:
-    return name not in _PER_HOP and not name.startswith((b"x-kneegate-", b"x-ratelimit-"))
+    ours = b"access-control-", b"x-kneegate-", b"x-ratelimit-"
+    return name not in _PER_HOP and not name.startswith(ours)
+
+
+def model_named(model: str, is_fallback: bool) -> bytes:
+    """Tell a caller who asked under another name which model answers."""
+    name = quote(model, safe=string.punctuation).encode()
+    return b"x-kneegate-model: %b\r\n" % name + b"x-kneegate-fallback: %b\r\n" % name * is_fallback
 
 
 def retry_after(seconds: float) -> bytes:
@@ -63,22 +74,14 @@ def retry_after(seconds: float) -> bytes:
 
 
 def rate_limits(principal: Principal, counters: Counters, now: float) -> bytes:
-    """Return OpenAI's headers. Of two token budgets, they tell of the one with less left."""
+    """Return OpenAI's headers. Of several token budgets, they tell of the one with least left."""
     if not principal.has_budget:
         return b""
-    request = budgets.request_spend(principal)
     lines = b""
-    for unit, spends in (
-        (b"requests", [request] if request else []),
-        (b"tokens", budgets.token_spends(principal)),
-    ):
-        if spends:
-            left, capacity, period_s = min(
-                [(counters.left(spend, now), spend.capacity, spend.period_s) for spend in spends]
-            )
-            reset_s = (capacity - left) * period_s / capacity
-            lines += (
-                b"x-ratelimit-limit-%b: %d\r\nx-ratelimit-remaining-%b: %d\r\n"
-                b"x-ratelimit-reset-%b: %.3fs\r\n"
-            ) % (unit, capacity, unit, max(0, left), unit, reset_s)
+    for name, (budget, left) in budgets.tightest(principal, counters, now).items():
+        unit, reset_s = name.encode(), budget.wait_s(budget.capacity - left)
+        lines += (
+            b"x-ratelimit-limit-%b: %d\r\nx-ratelimit-remaining-%b: %d\r\n"
+            b"x-ratelimit-reset-%b: %.3fs\r\n"
+        ) % (unit, budget.capacity, unit, max(0, left), unit, reset_s)
     return lines

@@ -6,23 +6,25 @@ from gateway.principals import Principals, Unidentified
 from gateway.proxy.body import Body, Json
 from gateway.proxy.call import Call
 from gateway.proxy.downstream import READ_AHEAD_BYTES
-from gateway.proxy.editing import drop_steering, scope_media_names, usage_ask
+from gateway.proxy.editing import UsageAsk, drop_steering, scope_media_names, usage_ask
 from gateway.proxy.errors import Fault, Rejected
+from gateway.proxy.form import Form
 from gateway.proxy.headers import CREDENTIALS, to_replica
 from gateway.proxy.memory import Holding, Memory, no_room
 from gateway.proxy.outbound import Outbound
 from gateway.proxy.prompt import Prompt
 from gateway.proxy.request import HttpRequest
-from gateway.proxy.routes import GENERATE, RESPONSES, Route
+from gateway.proxy.routes import RESPONSE_ID, Dialect, Route
 from gateway.proxy.session_names import session_name
 from gateway.proxy.sizing import is_on, measure
-from gateway.proxy.stored import StoredResponses, previous_key
+from gateway.proxy.stored import StoredResponses, key_of, previous_key
 from gateway.proxy.tokenizer import Tokenizers
 from gateway.proxy.uploads import Uploads
 from gateway.settings import Settings
+from policies.fleet import Fleet
 from policies.principal import ANONYMOUS, Principal, ServiceClass
 from policies.refusal import Reason, Refused
-from policies.request import Request
+from policies.request import Demand, Request
 from policies.ticket import Ticket
 
 _NOTHING: frozenset[bytes] = frozenset()
@@ -31,8 +33,13 @@ _CALL_BYTES = 12 * 1024 + READ_AHEAD_BYTES  # Its objects, its task and its two 
 
 class Intake:
     def __init__(
-        self, settings: Settings, principals: Principals | None, stored: StoredResponses
+        self,
+        settings: Settings,
+        principals: Principals | None,
+        stored: StoredResponses,
+        fleet: Fleet,
     ) -> None:
+        self._fleet = fleet
         self._principals = principals
         self._stored = stored
         self._memory = Memory(settings, divided=principals is not None)
@@ -62,7 +69,11 @@ class Intake:
         """Raises `Rejected` or `Refused`."""
         principal, holding = self.accepted(call)
         service_class = _class_of(call.request, principal)
-        body = await self._uploads.receive(call, holding)
+        if route.is_form:
+            body: Body = Form(call.request.headers.get("content-type", ""), holding.release_body)
+        else:
+            body = Body(holding.release_body)
+        await self._uploads.receive(call, holding, body)
         # A document is many times its body's size, so none is kept while its request waits.
         if body.is_large:
             async with self._parsing:
@@ -73,7 +84,9 @@ class Intake:
         else:
             outbound, prompt, previous = self._read(call, route, body, body.parse(), service_class)
         request = outbound.ticket.request
-        counting = self._tokenizers and self._tokenizers.count(request.demand, prompt)
+        counting = self._tokenizers and self._tokenizers.count(
+            self._fleet.meant_by(request.demand.model), request.demand, prompt
+        )
         del prompt
         if counting:
             request = request._replace(demand=await counting)
@@ -83,12 +96,20 @@ class Intake:
             outbound.ticket = Ticket(request)
         return outbound
 
+    async def prepare_stored(self, call: Call, route: Route) -> Outbound:
+        """As `prepare`, for a path that names a response. No body is read or sent on."""
+        principal, holding = self.accepted(call)
+        path = call.request.path
+        home = await self._stored.home_of(key_of(*RESPONSE_ID.findall(path)), principal)
+        request = Request(call.id, principal, Demand(None, 0, False), only_replica=home)
+        return self._outbound(call, route, path, request, Body(), holding, None)
+
     def _read(
         self, call: Call, route: Route, body: Body, document: Json, service_class: ServiceClass
     ) -> tuple[Outbound, Prompt, str | None]:
         """Take all that is needed from the document. The last is the response that it builds on."""
         principal, holding = self.accepted(call)
-        if route in (RESPONSES, GENERATE) and is_on(document.get("background")):
+        if route.has_background and is_on(document.get("background")):
             message = "`background` is not served: its work would outlive its slot."
             raise Rejected(Fault.UNSUPPORTED, message)
         demand, prompt = measure(route, document, body)
@@ -99,19 +120,36 @@ class Intake:
         drop_steering(body, document)
         if body.size > demand.body_bytes and not holding.try_hold_body(body.size):
             raise no_room()
-        _, mark, query = call.request.target.partition("?")
         session = session_name(call.request.headers, document)
-        outbound = Outbound(
+        request = Request(call.id, principal, demand, service_class, None, session)
+        ask = usage_ask(document, route)
+        outbound = self._outbound(call, route, route.path, request, body, holding, ask)
+        builds_on = previous_key(document) if route.dialect is Dialect.RESPONSES else None
+        return outbound, prompt, builds_on
+
+    def _outbound(
+        self,
+        call: Call,
+        route: Route,
+        path: str,
+        request: Request,
+        body: Body,
+        holding: Holding,
+        ask: UsageAsk | None,
+    ) -> Outbound:
+        _, mark, query = call.request.target.partition("?")
+        return Outbound(
             route,
-            Ticket(Request(call.id, principal, demand, service_class, None, session)),
-            route.path + mark + query,
+            Ticket(request),
+            call.request.method,
+            path,
+            mark + query,
             self._headers_for_replica(call),
             body,
             holding,
             self._principals is not None,
-            usage_ask(document, route),
+            ask,
         )
-        return outbound, prompt, previous_key(document) if route is RESPONSES else None
 
     def _identify(self, request: HttpRequest) -> Principal:
         try:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from gateway.proxy.body import Body
-from gateway.proxy.editing import UsageAsk
+from gateway.proxy.editing import UsageAsk, set_rank
 from gateway.proxy.memory import Holding, no_room
 from gateway.proxy.routes import Route
 from gateway.replicas.probing import Endpoint
@@ -13,19 +13,30 @@ from gateway.replicas.watch import Watch
 from policies.ticket import Ticket
 
 _ALWAYS_KEPT_BYTES = 65536  # Freeing a smaller body would gain less than its next try is worth.
+_HEAD = b"%b%b HTTP/1.1\r\n%bcontent-type: %b\r\n%bx-request-id: %b\r\ncontent-length: %d\r\n\r\n"
 
 
 @dataclass(slots=True)
 class Outbound:
     route: Route
     ticket: Ticket
-    target: str  # The path, with the caller's query.
+    method: str
+    path: str
+    query: str  # The caller's, with its question mark.
     headers: bytes
     body: Body
     holding: Holding
     authenticated: bool
     usage_ask: UsageAsk | None  # Until it is made.
     hide_usage: bool = False
+    model: str | None = None  # Once the body has been given another name than the caller's.
+    rank_header: str = ""  # The one that the body's own field now agrees with.
+
+    def rename(self, model: str) -> None:
+        if model != self.model and not self.body.is_forgotten:
+            self.body.set_model(model)
+            self.model = model
+            self._hold_anew()
 
     def encode(self, replica: Watch) -> Iterable[bytes]:
         """Raises `Rejected` if the body made way for others after an earlier try."""
@@ -36,18 +47,31 @@ class Outbound:
         if (ask := self.usage_ask) and not replica.engine.reports_usage_unasked:
             ask.make(body)
             self.usage_ask, self.hide_usage = None, True
-            if ask.has_options and not self.holding.try_hold_body(body.size):
-                raise no_room()  # Written anew, it has grown.
-        opening, fixed_headers = _framing(replica.endpoint, self.authenticated)
-        head = b"%b%b HTTP/1.1\r\n%b%bx-request-id: %b\r\ncontent-length: %d\r\n\r\n" % (
+            if ask.has_options:
+                self._hold_anew()
+        if self.route.has_sampling_params and replica.endpoint.rank_header != self.rank_header:
+            self.rank_header = replica.endpoint.rank_header
+            set_rank(body, self.rank_header)
+            self._hold_anew()
+        path = self.path
+        if self.route.path_by_engine:
+            path = self.route.path_by_engine.get(replica.engine.owner, path)
+        opening, fixed_headers = _framing(replica.endpoint, self.method, self.authenticated)
+        head = _HEAD % (
             opening,
-            self.target.encode("latin-1"),
+            (path + self.query).encode("latin-1"),
             fixed_headers,
+            body.content_type,
             self.headers,
             self.ticket.request.id.encode(),
             body.size,
         )
         return (head, *body.pieces()) if body.size <= _ALWAYS_KEPT_BYTES else self._send_once(head)
+
+    def _hold_anew(self) -> None:
+        """A body that is written anew may have grown."""
+        if not self.holding.try_hold_body(self.body.size):
+            raise no_room()
 
     def _send_once(self, head: bytes) -> Iterator[bytes]:
         yield head
@@ -57,12 +81,12 @@ class Outbound:
 
 
 @lru_cache(maxsize=2048)
-def _framing(endpoint: Endpoint, authenticated: bool) -> tuple[bytes, bytes]:
+def _framing(endpoint: Endpoint, method: str, authenticated: bool) -> tuple[bytes, bytes]:
     """Return what comes before the target, and the headers that every request has.
 
     The gateway's own key is lent only to a caller whom it knows.
     """
-    lines = f"host: {endpoint.host_header}\r\ncontent-type: application/json\r\n"
+    lines = f"host: {endpoint.host_header}\r\n{endpoint.rank_header}"
     if authenticated and endpoint.authorization:
         lines += f"authorization: {endpoint.authorization}\r\n"
-    return f"POST {endpoint.path_prefix}".encode(), lines.encode(errors="surrogateescape")
+    return f"{method} {endpoint.path_prefix}".encode(), lines.encode(errors="surrogateescape")

@@ -10,19 +10,28 @@ from gateway.errors import UsageError
 from gateway.proxy.connections import Connections
 from gateway.proxy.downstream import MAX_READ_BYTES, Downstream
 from gateway.proxy.front import Front
+from gateway.proxy.tls import Tls
 from gateway.setting_types import ListenAddress
+from gateway.tls import Certificate
 
 _LAST_WORDS_S = 1.0
 
 
 @asynccontextmanager
 async def listening(front: Front, wanted: ListenAddress) -> AsyncIterator[ListenAddress]:
-    connections = Connections[Downstream](front.head_timeout_s, _allow_many_sockets())
+    settings = front.settings
+    certificate = settings.tls_cert_file and Certificate(
+        settings.tls_cert_file, settings.tls_key_file
+    )
+    connections = Connections[Downstream](settings.upload_timeout, _allow_many_sockets())
     scratch = memoryview(bytearray(MAX_READ_BYTES))
+
+    def accept() -> asyncio.BufferedProtocol:
+        caller = Downstream(front.handle, connections, scratch)
+        return Tls(caller, certificate.context(), scratch) if certificate else caller
+
     try:
-        listener = await asyncio.get_running_loop().create_server(
-            lambda: Downstream(front.handle, connections, scratch), *wanted, backlog=4096
-        )
+        listener = await asyncio.get_running_loop().create_server(accept, *wanted, backlog=4096)
     except OSError as error:
         raise UsageError(
             f"KNEEGATE_LISTEN is '{wanted}': give a free address of this machine ({error.strerror})"

@@ -75,7 +75,7 @@ class Prompt:
         self._body = body
         self.count = 1
         self.texts: list[bytes] = []
-        self.folded_bytes = 0  # Of the texts, and not in them: see `Body`.
+        self.folded_bytes = 0  # Text that is not in `texts`: a `Body`'s folds, a query's repeats.
         self.is_plain = True  # Nothing but strings, and messages that hold one.
         self.token_ids = 0
         self.longest_ids = 0
@@ -116,6 +116,17 @@ class Prompt:
                 self.add_content(prompt)
             if self.first is None:
                 self.first = len(self.parts)
+
+    def add_query(self, query: Any) -> None:
+        """Add what is read with every prompt so far, or a list of one query for each."""
+        own = Prompt(self._body)
+        own.add_batch(query)
+        times = 1 if own.count == self.count else self.count
+        self.texts += own.texts
+        hidden_bytes = sum(map(self._body.hidden_bytes, own.texts))
+        self.folded_bytes += (times - 1) * (sum(map(len, own.texts)) + hidden_bytes)
+        self.token_ids += times * own.token_ids
+        self.media_items += times * own.media_items
 
     def add_vectors(self, rows: list[Any]) -> None:
         """Add SGLang's embedded tokens: a vector for each, or a list of such prompts."""

@@ -8,10 +8,10 @@ from gateway.admin.recorder import Recorder
 from gateway.gate import Gate
 from gateway.proxy.call import Call
 from gateway.proxy.failures import BUSY
-from gateway.proxy.headers import to_caller
+from gateway.proxy.headers import STREAM_HEADERS, to_caller
 from gateway.proxy.outbound import Outbound
 from gateway.proxy.scanners import BodyScanner, EventScanner, EventTooLarge
-from gateway.proxy.upstream import Connection
+from gateway.proxy.upstream import Connection, declared_bytes
 from gateway.replicas.watch import Watch
 from policies.health import Fate, can_move
 
@@ -23,6 +23,7 @@ _LONGEST_HOLD_S = 20.0  # Past any verdict on a hang, and short of a front proxy
 
 class End(Enum):
     ANSWERED = auto()  # Whole, whatever its status.
+    NO_STREAM = auto()  # Whole, and kept from a caller who has been promised a stream.
     BUSY = auto()  # This and the next leave the caller untold, since another replica may do.
     HUNG = auto()
     BROKEN = auto()
@@ -79,7 +80,7 @@ class Relay:
 
     @property
     def has_told_caller(self) -> bool:
-        return self._call.status is not None
+        return self._call.status is not None and self._held is None
 
     def on_head(self, status: int, headers: list[tuple[bytes, bytes]]) -> None:
         if status == BUSY and self._can_move():
@@ -90,17 +91,18 @@ class Relay:
         streams = named.get(b"content-type", b"").lower().startswith(b"text/event-stream")
         self._headers = to_caller(headers)
         if not (streams and status == 200 and b"content-encoding" not in named):
-            length = named.get(b"content-length", b"0" if status in (204, 304) else None)
-            self._begin(None if length is None else int(length))
+            self._begin(declared_bytes(status, named))
+            self._call.is_stream = False
+            self._held = bytearray() if self._call.opened_early else None
             return
         self.scanner = EventScanner(
             self._outbound.route, self._outbound.hide_usage, self._call.keep
         )
         self._observe_gap = self._recorder.gaps(self._ticket).observe
-        if b"x-accel-buffering" not in named:
-            self._headers += b"x-accel-buffering: no\r\n"
-        if b"cache-control" not in named:
-            self._headers += b"cache-control: no-cache\r\n"
+        self._call.is_stream = True
+        for name, value in STREAM_HEADERS.items():
+            if name not in named:
+                self._headers += b"%b: %b\r\n" % (name, value)
         if self._replica.engine.is_busy_inside_200 or self._can_move():
             self._held, self._held_until = bytearray(), self._loop.time() + _LONGEST_HOLD_S
         else:
@@ -114,6 +116,10 @@ class Relay:
             self.stop(End.BROKEN)
             return
         if (held := self._held) is not None:
+            if isinstance(scanner, BodyScanner):
+                if last:
+                    self._end(End.NO_STREAM)
+                return
             if scanner.failure == BUSY and not self._outbound.body.is_forgotten:
                 self.stop(End.BUSY)
                 return

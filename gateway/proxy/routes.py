@@ -1,17 +1,45 @@
-"""The routes that are forwarded, and where each keeps its prompt, its limit and its output."""
+"""The routes that are forwarded, and where each keeps its prompt, its limit and its output.
+
+Whatever is not in this table is closed, as the engines' own controls must be.
+"""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from enum import Enum, auto
+
+
+class Dialect(Enum):
+    """Whose clients call a route, which decides the shape of its errors."""
+
+    OPENAI = auto()
+    RESPONSES = auto()
+    ANTHROPIC = auto()
+    COHERE = auto()
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Route:
     path: str
-    limit_fields: tuple[str, ...]
+    methods: tuple[str, ...] = ("POST",)
+    dialect: Dialect = Dialect.OPENAI
+    takes_slot: bool = True  # False where it uses no GPU.
+    path_by_engine: Mapping[str | None, str] = field(default_factory=dict)  # By `Engine.owner`.
+
+    # Its prompt.
     conversation_fields: tuple[str, ...] = ()  # Parts of one prompt, in the order they are read.
     batch_fields: tuple[str, ...] = ()  # Each holds one prompt or a list of prompts.
+    is_assembled: bool = False  # The engine joins and cuts its prompts. Only then do these count:
+    query_fields: tuple[str, ...] = ()  # Each is read anew with every prompt of the batch.
+    media_fields: tuple[str, ...] = ()
+    is_form: bool = False  # Its body is multipart/form-data.
+
+    # Its answer.
+    limit_fields: tuple[str, ...] = ()  # Empty where nothing is generated.
+    binding_limits: int = 1  # So many of those, from the first, are read by every engine.
+    has_sampling_params: bool = False  # Its limits are in there.
+    has_background: bool = False
     usage_is_optional: bool = False  # A stream reports usage only if asked.
-    named_events: bool = False
 
     # A quote inside a JSON string is escaped, so generated text cannot pass for one of these.
     content: re.Pattern[bytes] = re.compile(rb'"text": ?"[^"]')
@@ -19,45 +47,141 @@ class Route:
         rb'^data: ?\[DONE\]|"finish_reason": ?["{]|"choices": ?\[\]', re.MULTILINE
     )
 
+    @property
+    def names_response(self) -> bool:
+        return "{id}" in self.path
+
 
 # llama.cpp reads all three on every route, and the other engines ignore what is not theirs.
 _LIMITS = ("max_tokens", "max_completion_tokens", "n_predict")
 
 CHAT = Route(
     "/v1/chat/completions",
-    _LIMITS,
     conversation_fields=("documents", "messages"),
     batch_fields=("input_ids",),
+    limit_fields=_LIMITS,
+    binding_limits=2,
     usage_is_optional=True,
     content=re.compile(rb'"delta": ?\{.*?(?:content|reasoning|arguments|refusal)": ?"[^"]'),
 )
-COMPLETIONS = Route("/v1/completions", _LIMITS, batch_fields=("prompt",), usage_is_optional=True)
+COMPLETIONS = Route(
+    "/v1/completions", batch_fields=("prompt",), limit_fields=_LIMITS, usage_is_optional=True
+)
 RESPONSES = Route(
     "/v1/responses",
-    ("max_output_tokens", *_LIMITS),
+    dialect=Dialect.RESPONSES,
     conversation_fields=("instructions", "input"),
-    named_events=True,
+    limit_fields=("max_output_tokens", *_LIMITS),
+    has_background=True,
     content=re.compile(rb'"delta": ?"[^"]'),
     ending=re.compile(rb'"type": ?"response\.(?:completed|incomplete)"|^data: ?\[DONE\]'),
 )
 MESSAGES = Route(
     "/v1/messages",
-    _LIMITS,
+    dialect=Dialect.ANTHROPIC,
     conversation_fields=("system", "messages"),
-    named_events=True,
+    limit_fields=_LIMITS,
     content=re.compile(rb'"type": ?"content_block_delta"'),
     ending=re.compile(rb'"type": ?"message_stop"|^data: ?\[DONE\]'),
 )
-EMBEDDINGS = Route(
-    "/v1/embeddings", (), conversation_fields=("messages",), batch_fields=("input", "content")
+_COHERE_CHAT = Route(
+    "/cohere/v2/chat",
+    dialect=Dialect.COHERE,
+    conversation_fields=("documents", "messages"),
+    limit_fields=("max_tokens",),
+    content=re.compile(rb'"type": ?"(?:content|tool-plan|tool-call)-delta"'),
+    ending=re.compile(rb'"type": ?"message-end"|^data: ?\[DONE\]'),
 )
 GENERATE = Route(
     "/generate",
-    ("max_new_tokens",),
     batch_fields=("text", "input_ids"),
+    limit_fields=("max_new_tokens",),
+    has_sampling_params=True,
+    has_background=True,
     content=re.compile(rb'"meta_info":(?!\{"id":"[^"]*+","finish_reason":\{"type":"abort")'),
 )
+_LLAMA_COMPLETION = Route(
+    "/completion",
+    conversation_fields=("input_extra", "input_prefix", "input_suffix"),
+    batch_fields=("prompt",),
+    limit_fields=("n_predict", "max_tokens", "max_completion_tokens"),
+    content=re.compile(rb'"content": ?"[^"]'),
+    ending=re.compile(rb'"stop": ?true'),
+)
+TRANSCRIPTIONS = Route(
+    "/v1/audio/transcriptions",
+    conversation_fields=("prompt", "hotwords"),
+    is_assembled=True,
+    is_form=True,
+    limit_fields=("max_completion_tokens", "max_tokens"),
+    content=re.compile(rb'"(?:content|delta)": ?"[^"]'),
+    ending=re.compile(rb'^data: ?\[DONE\]|"finish_reason": ?"|"type": ?"transcript\.text\.done"'),
+)
+EMBEDDINGS = Route(
+    "/v1/embeddings", conversation_fields=("messages",), batch_fields=("input", "content")
+)
+_POOLING = Route(
+    "/pooling",
+    conversation_fields=("messages",),
+    batch_fields=("input", "data", "text", "input_ids"),
+    has_background=True,
+)
+_COHERE_EMBED = Route(
+    "/v2/embed", batch_fields=("texts", "inputs"), media_fields=("images",), is_assembled=True
+)
+RERANK = Route(
+    "/v1/rerank",
+    batch_fields=("documents", "texts"),
+    query_fields=("query", "instruction", "instruct"),
+    is_assembled=True,
+)
+SCORE = Route(
+    "/v1/score",
+    batch_fields=("documents", "items", "text_2", "data_2"),
+    query_fields=("query", "queries", "text_1", "data_1", "instruction"),
+    is_assembled=True,
+)
+_DECISIONS = Route(
+    "/v1/decisions",
+    batch_fields=("questions",),
+    query_fields=("input", "state", "instructions"),
+    media_fields=("images", "audio", "videos"),
+    is_assembled=True,
+)
+_TOKENIZE = Route("/tokenize", takes_slot=False)
+
+
+def _also_at(route: Route, *paths: str) -> list[Route]:
+    return [route, *(replace(route, path=path) for path in paths)]
+
 
 ROUTES = {
-    route.path: route for route in (CHAT, COMPLETIONS, RESPONSES, MESSAGES, EMBEDDINGS, GENERATE)
+    route.path: route
+    for route in (
+        *_also_at(CHAT, "/chat/completions", "/v1/chat/completions/batch"),
+        COMPLETIONS,
+        *_also_at(RESPONSES, "/responses"),
+        MESSAGES,
+        _COHERE_CHAT,
+        GENERATE,
+        *_also_at(_LLAMA_COMPLETION, "/completions", "/infill"),
+        *_also_at(TRANSCRIPTIONS, "/v1/audio/translations"),
+        *_also_at(EMBEDDINGS, "/embeddings", "/embedding"),
+        *_also_at(_POOLING, "/classify", "/v1/classify", "/encode"),
+        _COHERE_EMBED,
+        *_also_at(RERANK, "/rerank", "/reranking", "/v1/reranking"),
+        replace(RERANK, path="/v2/rerank", path_by_engine={"llamacpp": RERANK.path}),
+        *_also_at(SCORE, "/score", "/generative_scoring"),
+        *_also_at(_DECISIONS, "/v1/systemone"),
+        *_also_at(_TOKENIZE, "/v1/tokenize", "/detokenize", "/v1/detokenize", "/apply-template"),
+        Route("/v1/messages/count_tokens", dialect=Dialect.ANTHROPIC, takes_slot=False),
+        Route("/v1/responses/{id}", ("GET", "DELETE"), takes_slot=False),
+        Route("/v1/responses/{id}/cancel", takes_slot=False),
+    )
 }
+
+RESPONSE_ID = re.compile(r"(?<=^/v1/responses/)[^/]+")
+
+
+def route_at(path: str) -> Route | None:
+    return ROUTES.get(path) or ROUTES.get(RESPONSE_ID.sub("{id}", path))

@@ -6,8 +6,9 @@ from zlib import crc32
 
 from gateway.proxy.body import Body, Json
 from gateway.proxy.errors import Fault, Rejected
+from gateway.proxy.form import Form
 from gateway.proxy.prompt import Prompt
-from gateway.proxy.routes import CHAT, EMBEDDINGS, GENERATE, Route
+from gateway.proxy.routes import Route
 from policies.kv.prefix import fingerprint
 from policies.request import Demand
 
@@ -73,12 +74,14 @@ def measure(route: Route, document: Json, body: Body) -> tuple[Demand, Prompt]:
         message = f"`model` must be a string of up to {MAX_MODEL_CHARACTERS} characters."
         raise Rejected(Fault.MALFORMED, message)
     # Only `true` makes every engine stream, and what may not stream must hold its slot as such.
-    streamed = document.get("stream") is True and route is not EMBEDDINGS
-    output = _Output(streamed)
-    if route is GENERATE:
-        _read_batch_limits(output, document.get("sampling_params"))
-    elif route is not EMBEDDINGS:
+    stream = document.get("stream")
+    output = _Output(is_on(stream) if route.is_form else stream is True)
+    if route.has_sampling_params:
+        _read_batch_limits(output, document.get("sampling_params"), route)
+    elif route.limit_fields:
         _read_limits(output, document, route)
+    else:
+        output.streamed = False
 
     prompt = Prompt(body)
     if is_rare := not _RARE_FIELDS.isdisjoint(document):
@@ -92,14 +95,19 @@ def measure(route: Route, document: Json, body: Body) -> tuple[Demand, Prompt]:
             prompt.add_conversation([{"role": "user", "content": value}])
         else:
             prompt.add_conversation(value)
-        if route is EMBEDDINGS and isinstance(value, list) and isinstance(value[0], list):
+        if type(value) is list and type(value[0]) is list:
             prompt.set_count(len(value))  # vLLM takes a list of conversations.
     for name in route.batch_fields:
         if value := document.get(name):
-            prompt.add_batch(value)
+            # vLLM gives each question a name.
+            prompt.add_batch(
+                [*value.values()] if name == "questions" and type(value) is dict else value
+            )
+    if route.is_assembled:
+        _read_assembled(prompt, document, route, body)
 
     if body.is_folded:
-        prompt.folded_bytes = sum(map(body.hidden_bytes, prompt.texts))
+        prompt.folded_bytes += sum(map(body.hidden_bytes, prompt.texts))
     start = prompt.start()
     prefix: list[int] = []
     if (blocks := fingerprint(start)) and not (is_rare and _shares_nothing(document)):
@@ -128,6 +136,19 @@ def measure(route: Route, document: Json, body: Body) -> tuple[Demand, Prompt]:
         len(start),
     )
     return demand, prompt
+
+
+def _read_assembled(prompt: Prompt, document: Json, route: Route, body: Body) -> None:
+    """Read a request whose prompts the engine puts together, so that we see none as it will be."""
+    for name in route.query_fields:
+        if query := document.get(name):
+            prompt.add_query(query)
+    for name in route.media_fields:
+        prompt.add_media(document.get(name))
+    if isinstance(body, Form):
+        prompt.set_count(body.clips)
+        prompt.media_items += body.clips
+    prompt.is_plain, prompt.longest_ids, prompt.parts = False, 0, []
 
 
 def _hides_context(document: Json) -> bool:
@@ -169,10 +190,12 @@ def _read_limits(output: _Output, fields: Json, route: Route) -> None:
     """
     names = route.limit_fields
     limits = [_whole(fields, name) for name in names if fields.get(name) is not None]
-    binds = fields.get(names[0]) is not None or (
-        route is CHAT
-        and fields.get("max_completion_tokens") is not None
-        and _whole(fields, "max_completion_tokens") > 0  # SGLang reads 0 as none.
+    binds = (
+        fields.get(names[0]) is not None
+        or any(
+            fields.get(name) is not None and _whole(fields, name) > 0  # SGLang reads 0 as none.
+            for name in names[1 : route.binding_limits]
+        )
     )
     output.max_new_tokens = limit = max(1, *limits) if binds and min(limits) >= 0 else None
     if _SAMPLING_FIELDS.isdisjoint(fields):
@@ -192,14 +215,14 @@ def _read_limits(output: _Output, fields: Json, route: Route) -> None:
         output.streamed = False
 
 
-def _read_batch_limits(output: _Output, parameters: Any) -> None:
+def _read_batch_limits(output: _Output, parameters: Any, route: Route) -> None:
     """SGLang takes one set of parameters, or a set for each prompt."""
     limits = []
     for fields in (parameters if isinstance(parameters, list) else [parameters]) or [None]:
         if not isinstance(fields, dict | None):
             raise Rejected(Fault.MALFORMED, "`sampling_params` must hold objects.")
         fields = {"max_new_tokens": _GENERATE_DEFAULT_TOKENS} | (fields or {})
-        _read_limits(output, fields, GENERATE)
+        _read_limits(output, fields, route)
         limits.append(output.max_new_tokens or 0)
     output.max_new_tokens = max(limits) if all(limits) else None
 

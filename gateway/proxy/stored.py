@@ -1,4 +1,4 @@
-"""Responses that a replica keeps, so that a follow-up goes there, and only from their owner."""
+"""Responses that a replica keeps, so that what names one goes there, and only from its owner."""
 
 import re
 from collections import OrderedDict
@@ -14,7 +14,7 @@ from policies.ticket import Ticket
 
 _MOST_REMEMBERED = 100_000
 _SHARED_FOR_S = 86400.0
-_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
+_ID = re.compile(r"\w[\w.:-]{0,127}", re.ASCII)
 
 
 class StoredResponses:
@@ -36,7 +36,7 @@ class StoredResponses:
         home = key and (self._homes.get(key) or await self._ledger.recall(key))
         replica, _, owner = (home or "").partition("\n")
         if owner != principal.name and (home or principal is not ANONYMOUS):
-            raise Rejected(Fault.UNKNOWN_RESPONSE, "You have no response with that id.")
+            raise _unknown()
         known = self._fleet.replicas.get(replica)
         if replica and not (known and known.serving):
             message = "The replica that keeps that response is not serving."
@@ -48,6 +48,17 @@ def previous_key(document: Json) -> str | None:
     """Return the key of what a request builds on. It is empty for an id that none could have."""
     previous = document.get("previous_response_id")
     return None if previous is None else _key(previous) or ""
+
+
+def key_of(id: str) -> str:
+    """Return the key of a response that a path names. Only such an id is safe to send on."""
+    if not (key := _key(id)):
+        raise _unknown()
+    return key
+
+
+def _unknown() -> Rejected:
+    return Rejected(Fault.UNKNOWN_RESPONSE, "You have no response with that id.")
 
 
 def _key(id: object) -> str | None:

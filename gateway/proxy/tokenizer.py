@@ -23,9 +23,9 @@ class Tokenizers:
         self._threads = ThreadPoolExecutor(max_workers=4)  # Short prompts pass long ones.
         self._pending_bytes = 0
 
-    def count(self, demand: Demand, prompt: Prompt) -> Awaitable[Demand] | None:
+    def count(self, model: str | None, demand: Demand, prompt: Prompt) -> Awaitable[Demand] | None:
         """Start to turn the demand's bytes of text into counted tokens, where that can be done."""
-        tokenizer = self._by_model.get(demand.model or "") or self._by_model.get("")
+        tokenizer = self._by_model.get(model or "") or self._by_model.get("")
         size = demand.text_bytes + _TEXT_OBJECT_BYTES * len(prompt.texts)
         if not tokenizer or not demand.text_bytes or self._pending_bytes + size > MAX_PENDING_BYTES:
             return None

@@ -21,19 +21,18 @@ class Uploads:
         self._timeout_s = settings.upload_timeout
         self._loop = asyncio.get_running_loop()
 
-    async def receive(self, call: Call, holding: Holding) -> Body:
+    async def receive(self, call: Call, holding: Holding, body: Body) -> None:
         request, connection = call.request, call.connection
         declared_bytes = request.body_bytes
         self._check_size(declared_bytes or 0)
         encodings = request.headers.getall("content-encoding", None)
         decoder = decoder_for(",".join(encodings).lower()) if encodings else None
-        body = Body(on_forget=holding.release_body)
         buffered_bytes = connection.buffered_bytes
         call_bytes = holding.call_bytes - buffered_bytes
         is_here = not decoder and declared_bytes is not None and declared_bytes <= buffered_bytes
         if is_here and buffered_bytes <= _SMALL_BYTES:
             body.add(connection.take(buffered_bytes))
-            return body
+            return
         if is_here and holding.try_hold_body(declared_bytes or 0):
             body.add(connection.take(buffered_bytes))
         else:
@@ -42,7 +41,6 @@ class Uploads:
         # What was counted as buffered is now in the body, and the decoder is gone.
         if not holding.try_add(call_bytes + connection.buffered_bytes - holding.call_bytes):
             raise no_room()
-        return body
 
     async def _receive_in_steps(
         self, call: Call, holding: Holding, body: Body, decoder: Decoder | None

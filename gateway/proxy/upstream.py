@@ -20,6 +20,12 @@ class Receiver(Protocol):
         """The connection ended, or stopped making sense, before the answer did."""
 
 
+def declared_bytes(status: int, headers: dict[bytes, bytes]) -> int | None:
+    """Return the length of an answer's body, where its head gives that."""
+    length = headers.get(b"content-length", b"0" if status in (204, 304) else None)
+    return None if length is None else int(length)
+
+
 class Connection(asyncio.Protocol):
     __slots__ = (
         "_chunks",

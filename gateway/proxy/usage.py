@@ -32,11 +32,11 @@ def usage_in(document: Any) -> Usage | None:
         )
     if not isinstance(document, dict):
         return None
-    inner = document.get("response") or document.get("message")
+    if usage := _counts(document.get("usage") or document.get("meta_info") or document.get("meta")):
+        return usage
+    inner = document.get("response") or document.get("message") or document.get("delta")
     holder = inner if isinstance(inner, dict) else document
-    return _counts(holder.get("usage") or holder.get("meta_info")) or _timings(
-        holder.get("timings")
-    )
+    return _counts(holder.get("usage")) or _timings(holder.get("timings"))
 
 
 def usage_at_end(tail: bytes) -> Usage | None:
@@ -60,7 +60,7 @@ def _counts(counts: Any) -> Usage | None:
         cached = counts["cache_read_input_tokens"]
         prompt += _count(cached) + _count(counts.get("cache_creation_input_tokens"))
     if not prompt and not output:
-        return None
+        return _counts(counts.get("tokens") or counts.get("billed_units"))  # Cohere's.
     return Usage(prompt, output, None if cached is None else _count(cached))
 
 
@@ -75,4 +75,4 @@ def _timings(timings: Any) -> Usage | None:
 
 
 def _count(value: Any) -> int:
-    return value if type(value) is int and 0 < value < _MOST_TOKENS else 0
+    return int(value) if type(value) in (int, float) and 0 < value < _MOST_TOKENS else 0

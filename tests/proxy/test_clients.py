@@ -84,7 +84,8 @@ async def test_clients_raise_on_a_stream_that_broke_off():
 async def test_clients_understand_a_refusal_and_come_back():
     async with (
         MockReplica() as replica,
-        watched_gateway(replica, knee=1, queue_size=0) as gateway,
+        MockReplica(model="n") as other,  # With one model, the engine would judge the name.
+        watched_gateway(replica, other, knee=1, queue_size=0) as gateway,
         openai_client(gateway, max_retries=20) as client,
         anthropic_client(gateway, max_retries=20) as claude,
     ):

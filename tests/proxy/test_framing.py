@@ -184,7 +184,8 @@ async def test_the_log_says_who_asked_for_an_unknown_route_or_model(tmp_path):
     key = {"x-api-key": "sk-search"}
     async with (
         MockReplica() as replica,
-        gateway_process(replica, principals_file=tmp_path / "principals.toml") as gateway,
+        MockReplica(model="n") as other,  # With one model, the engine would judge the name.
+        gateway_process(replica, other, principals_file=tmp_path / "principals.toml") as gateway,
     ):
         await gateway.ask(chat(), "/v1/chat", headers=key)
         await gateway.ask(chat(model="other"), headers=key)

@@ -199,7 +199,7 @@ async def test_a_prompt_that_can_never_fit_is_refused_only_on_an_exact_count():
 
 async def test_only_listed_routes_are_forwarded():
     paths = ["/metrics", "/readyz", "/reset_prefix_cache", "/flush_cache", "/invocations"]
-    paths += ["/v1/load_lora_adapter", "/v1/chat/completions/batch", "/v1/completions/../../sleep"]
+    paths += ["/v1/load_lora_adapter", "/slots/0", "/v1/completions/../../sleep"]
     paths += ["/v1/completions%2f..%2f..%2fsleep", "//sleep/v1/completions", "/v1/models"]
     async with MockReplica() as replica, watched_gateway(replica) as gateway:
         for path in paths:

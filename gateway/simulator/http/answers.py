@@ -319,14 +319,38 @@ class Generation(Answer):
         return {"text": text, "index": index, "meta_info": meta_info}
 
 
-class Embeddings(Answer):
+class Pooled(Answer):
+    """One result for each prompt, and never a stream."""
+
+    member: ClassVar[str] = "data"
+    result: ClassVar[Json]
+
     def whole(self) -> Json:
         return {
+            "id": self.id,
             "object": "list",
             "model": self.model,
-            "data": [
-                {"object": "embedding", "index": index, "embedding": [0.5, -0.5, 0.5, -0.5]}
-                for index in range(len(self.jobs))
-            ],
+            self.member: [{"index": index, **self.result} for index in range(len(self.jobs))],
             "usage": {"prompt_tokens": self.prompt_tokens, "total_tokens": self.prompt_tokens},
         }
+
+
+class Embeddings(Pooled):
+    result: ClassVar[Json] = {"object": "embedding", "embedding": [0.5, -0.5, 0.5, -0.5]}
+
+
+class Pooling(Pooled):
+    result: ClassVar[Json] = {"object": "pooling", "data": [0.5, -0.5, 0.5, -0.5]}
+
+
+class Classes(Pooled):
+    result: ClassVar[Json] = {"label": "yes", "probs": [0.75, 0.25], "num_classes": 2}
+
+
+class Scores(Pooled):
+    result: ClassVar[Json] = {"object": "score", "score": 0.5}
+
+
+class Ranking(Pooled):
+    member = "results"
+    result: ClassVar[Json] = {"relevance_score": 0.5}

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Hashable
 from dataclasses import dataclass
+from itertools import cycle
 from typing import Any
 
 import orjson
@@ -52,6 +53,9 @@ class Body(Sampling):
     tools: Any = None
     text: Prompts | dict[str, Any] | None = None
     input_ids: Prompts | None = None
+    query: Prompts | None = None
+    queries: Prompts | None = None
+    documents: list[Any] | str | None = None
     sampling_params: Sampling = Field(default_factory=Sampling)
     sim: Form = Form()
 
@@ -110,6 +114,17 @@ def embeddings(body: Body) -> Ask:
     return Ask(_prompts(body.input), 1, Sampling())
 
 
+def pairs(body: Body) -> Ask:
+    queries, documents = _prompts(body.query or body.queries), _prompts(body.documents)
+    if len(queries) not in (1, len(documents)):
+        raise BadRequest("Give one query, or one for each document.")
+    return Ask([query + text for query, text in zip(cycle(queries), documents)], 1, Sampling())
+
+
+def tokens(body: Body) -> Tokens:
+    return _dialogue(body, body.messages) if body.messages else _prompts(body.prompt)[0]
+
+
 def generate(body: Body) -> Ask:
     sampling = body.sampling_params
     return Ask(_prompts(body.input_ids or body.text), sampling.max_new_tokens or 128, sampling)
@@ -118,7 +133,7 @@ def generate(body: Body) -> Ask:
 def _prompts(value: Any) -> list[Tokens]:
     if isinstance(value, str):
         return [_TOKEN.findall(value)]
-    if not value or isinstance(value, dict):
+    if not value or not isinstance(value, list):
         raise BadRequest("The prompt must be text, token ids, or a list of either.")
     if isinstance(value[0], int):
         return [value]

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from zlib import crc32
 
 import orjson
 from aiohttp import web
@@ -16,12 +17,18 @@ from gateway.simulator.http.answers import Answer
 from gateway.simulator.http.asks import Ask, BadRequest, Body
 from gateway.simulator.http.dialects import Dialect
 
+_VOCABULARY = 32_000
+
 ROUTES: dict[str, tuple[Callable[[Body], Ask], type[Answer]]] = {
     "/v1/chat/completions": (asks.chat, answers.Chat),
     "/v1/completions": (asks.completions, answers.Completion),
     "/v1/responses": (asks.responses, answers.Response),
     "/v1/messages": (asks.chat, answers.Message),
     "/v1/embeddings": (asks.embeddings, answers.Embeddings),
+    "/pooling": (asks.embeddings, answers.Pooling),
+    "/classify": (asks.embeddings, answers.Classes),
+    **dict.fromkeys(("/score", "/v1/score"), (asks.pairs, answers.Scores)),
+    **dict.fromkeys(("/rerank", "/v1/rerank", "/v2/rerank"), (asks.pairs, answers.Ranking)),
     "/generate": (asks.generate, answers.Generation),
 }
 
@@ -43,10 +50,23 @@ async def infer(driver: Driver, dialect: Dialect, request: web.Request) -> web.S
 
     include_usage = bool(body.stream_options and body.stream_options.include_usage)
     answer = answer_type(driver.profile.model, jobs, ask.sampling.n or 1, include_usage, body.sim)
-    if body.stream and answer_type is not answers.Embeddings:
+    if body.stream and not isinstance(answer, answers.Pooled):
         return await _stream(driver, dialect, request, answer)
     await asyncio.gather(*map(driver.generate, jobs))
     return web.json_response(body=orjson.dumps(answer.whole()))
+
+
+async def count(driver: Driver, dialect: Dialect, request: web.Request) -> web.Response:
+    """Serve /tokenize and /v1/messages/count_tokens."""
+    try:
+        tokens = asks.tokens(Body.model_validate_json(await request.read()))
+    except (ValidationError, BadRequest):
+        return dialect.refusal("Give `prompt` or `messages`.")
+    if request.path != "/tokenize":
+        return web.json_response({"input_tokens": len(tokens)})
+    ids = [crc32(str(token).encode()) % _VOCABULARY for token in tokens]
+    longest = driver.profile.longest_tokens
+    return web.json_response({"count": len(ids), "max_model_len": longest, "tokens": ids})
 
 
 async def _stream(

@@ -11,7 +11,7 @@ from gateway.errors import UsageError
 from gateway.setting_types import ListenAddress
 from gateway.simulator.driver import Driver
 from gateway.simulator.http import dialects
-from gateway.simulator.http.inference import ROUTES, infer
+from gateway.simulator.http.inference import ROUTES, count, infer
 from gateway.simulator.profile import Profile
 
 MOST_BODY_BYTES = 64 * 2**20
@@ -91,8 +91,10 @@ class SimulatedReplica:
         application.add_routes(dialect.routes())
         application.router.add_post("/sim/control", partial(self._control, dialect))
         for path in ROUTES:
-            if sglang or path.startswith("/v1/"):
+            if sglang or path != "/generate":
                 application.router.add_post(path, partial(infer, self.driver, dialect))
+        for path in ("/tokenize", "/v1/messages/count_tokens"):
+            application.router.add_post(path, partial(count, self.driver, dialect))
         return application
 
     async def _control(self, dialect: dialects.Dialect, request: web.Request) -> web.Response:
