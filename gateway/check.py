@@ -18,8 +18,9 @@ from gateway.replicas.probe import Discovery, Probe
 from gateway.replicas.probing import Probing
 from gateway.settings import Settings, load_settings
 from gateway.tracing import tracer_from
-from policies.config import Config, ModelConfig
+from policies.config import Config, Mode, ModelConfig
 from policies.engine import EngineStats, ReplicaInfo
+from policies.names import Names, Usable
 
 Learns = Callable[[str], bool]  # Whether a model's requests have targets, which teach its knee.
 
@@ -56,9 +57,11 @@ def main(argv: list[str]) -> int:
 
     probed = asyncio.run(_probe_all(settings, layout.replicas, terms, learns))
     served = {model for finding in probed for model in finding.models}
-    findings = [Finding("settings", _admission(settings.config))]
+    mode = "observing, so nobody is held back; " if settings.mode is Mode.OBSERVE else ""
+    findings = [Finding("settings", mode + _admission(settings.config))]
     findings += [_fleet(settings, fleet_file, served)] if fleet_file else []
-    findings += [_callers(settings, principals, served), _state(settings), *probed]
+    findings += [_callers(settings, principals, served, Names(layout.models))]
+    findings += [_state(settings), *probed]
     print(*findings, sep="\n")
     return 0 if all(finding.passed for finding in findings) else 1
 
@@ -77,6 +80,8 @@ def _admission(config: Config) -> str:
 def _fleet(settings: Settings, fleet_file: FleetFile, served: set[str]) -> Finding:
     models = [
         f"{name}: {_admission(settings.config.overruled_by(own))}"
+        + f"; aliases: {', '.join(own.aliases)}" * bool(own.aliases)
+        + f"; fallback: {own.fallback}" * bool(own.fallback)
         for name, own in fleet_file.content.models.items()
     ]
     notes = list(fleet_file.doubts())
@@ -89,19 +94,22 @@ def _fleet(settings: Settings, fleet_file: FleetFile, served: set[str]) -> Findi
     return Finding("fleet file", str(fleet_file.path), details=details)
 
 
-def _callers(settings: Settings, principals: Principals | None, served: set[str]) -> Finding:
+def _callers(
+    settings: Settings, principals: Principals | None, served: set[str], names: Names
+) -> Finding:
     if principals is None:
         return Finding("principals", "none, so each caller's own key goes to the replica")
     summary = f"{len(principals.listed)} in {settings.principals_file}"
     if with_targets := principals.with_targets():
         summary += f", {len(with_targets)} with targets that overrule the model's"
-    if not (served and (unserved := principals.unserved_models(served))):
+    usable = Usable(names, served)
+    if not (served and (unserved := principals.unserved_models(usable))):
         return Finding("principals", summary)
     # A model may be yet to come, such as an adapter. Only a principal with no other is shut out.
     shut_out = [
         name
         for name, models in principals.allowed_models().items()
-        if models is not None and models.isdisjoint(served)
+        if models is not None and not any(each in usable for each in models)
     ]
     if shut_out:
         summary += f", and {', '.join(shut_out)} may use no model that is served"
@@ -171,9 +179,23 @@ async def _replica(
     return Finding(
         str(address),
         f"{found.engine.name} serving {', '.join(info.models)}",
-        details=[limits, _load(found.reading), *(f"note: {line}" for line in advice)],
+        details=[
+            limits,
+            *_ranks(probe),
+            _load(found.reading),
+            *(f"note: {line}" for line in advice),
+        ],
         models=info.models,
     )
+
+
+def _ranks(probe: Probe) -> list[str]:
+    if not (count := len(probe.found.size.rank_labels)):
+        return []
+    if probe.ranks == [None]:
+        cause = "its knee is below that" if probe.address.splits_ranks else "of ranks=off"
+        return [f"{count} data-parallel ranks, held as one replica because {cause}"]
+    return [f"{count} data-parallel ranks, each a replica with its share of these"]
 
 
 def _figure(value: int | None, is_set: bool) -> str:
@@ -195,7 +217,7 @@ def _load(reading: EngineStats) -> str:
 def _advice(found: Discovery, info: ReplicaInfo, pool_is_set: bool, learns: bool) -> list[str]:
     size, advice = found.size, []
     if not (info.knee or info.kv_tokens or learns):
-        advice.append("Nothing limits it. Add ?knee=N to its URL; `kneegate knee` finds N.")
+        advice.append(f"Nothing limits it. Add ?knee=N to its URL; {found.engine.knee_advice}.")
     if info.knee and size.slots and info.knee > size.slots:
         advice.append(f"It runs {size.slots} at once, so the rest of its knee waits inside it.")
     if size.pool_advice:

@@ -18,6 +18,7 @@ class Fleet(Catalog):
         super().__init__(Model("", config))
         self.replicas: dict[str, Replica] = {}
         self.by_counter: dict[str, Replica] = {}
+        self._removed: dict[str, Replica] = {}  # Those on which requests may still run.
         self._config = config
         self._model_configs: dict[str | None, Config] = {}
         self._counters = counters
@@ -42,7 +43,11 @@ class Fleet(Catalog):
         replica = self.replicas.get(name)
         is_new = replica is None
         if replica is None:
-            replica = self.replicas[name] = Replica(name, self._counters, now if ease_in else None)
+            # Leases go by a replica's name, so one that comes back takes over what it still runs.
+            replica = self._removed.pop(name, None)
+            if not (replica and replica.running):
+                replica = Replica(name, self._counters, now if ease_in else None)
+            self.replicas[name] = replica
             self.by_counter |= dict.fromkeys(replica.counter_names, replica)
         before = replica.info
         replica.update(info, now)
@@ -56,6 +61,8 @@ class Fleet(Catalog):
                 del self.by_counter[counter]
             self._regroup(set(replica.info.models))
             replica.update(replace(replica.info, draining=True), now)
+            removed = self._removed | {name: replica}
+            self._removed = {key: each for key, each in removed.items() if each.running}
         return replica
 
     def model_of(self, ticket: Ticket) -> Model:

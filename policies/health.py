@@ -63,6 +63,7 @@ class Load:
     slowest_prefill_tokens_per_s: float
     has_stand_in: bool
     is_mute: bool = False  # To probes too.
+    loading_s: float = 0.0  # It may take so long to load a model for a request.
 
     @property
     def may_be_full(self) -> bool:
@@ -276,7 +277,7 @@ def _decodes_with_room(before: EngineStats, after: EngineStats, slots: int | Non
 
 
 def _prefill_s(ticket: Ticket, load: Load) -> float:
-    return ticket.size.prompt_tokens / load.slowest_prefill_tokens_per_s
+    return load.loading_s + ticket.size.prompt_tokens / load.slowest_prefill_tokens_per_s
 
 
 def _answer_s(ticket: Ticket, load: Load) -> float:

@@ -1,6 +1,7 @@
 """The operator's names for models: aliases, and who stands in for whom."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
+from dataclasses import dataclass
 
 from policies.config import ModelConfig
 
@@ -29,6 +30,18 @@ class Names:
             yield name
             seen.add(name)
             name = self.fallbacks.get(name, name)
+
+
+@dataclass(frozen=True, slots=True)
+class Usable:
+    """The names that lead to a served model: its own, and its aliases."""
+
+    names: Names
+    served: Container[str]
+
+    def __contains__(self, name: object) -> bool:
+        meant = self.names.exact.get(str(name)) or self.names.matching(str(name))
+        return name in self.served or (meant is not None and meant in self.served)
 
 
 def _matches(parts: list[str], name: str) -> bool:

@@ -33,6 +33,7 @@ class Address:
     follow_dns: bool = False
     knee: int | None = None
     kv_tokens: int | None = None
+    splits_ranks: bool = True
     authorization: str | None = field(default=None, repr=False)
     ip: str | None = None  # Set on a replica that was found by following `host`.
 
@@ -79,7 +80,7 @@ def _entries(text: str) -> list[str]:
 
 
 def _without_unknown_values(entry: str) -> str:
-    return re.sub(r"(?i)([?&](?!knee=|kv.tokens=)[^?&=]*=)[^&]*", r"\1...", entry[:200])
+    return re.sub(r"(?i)([?&](?!knee=|kv.tokens=|ranks=)[^?&=]*=)[^&]*", r"\1...", entry[:200])
 
 
 def _parse(entry: str) -> Address:
@@ -108,6 +109,7 @@ def _parse(entry: str) -> Address:
         follow_dns=scheme != url.scheme,
         knee=_limit(options, "knee"),
         kv_tokens=_limit(options, "kv_tokens"),
+        splits_ranks=_splits_ranks(options.get("ranks")),
         authorization=_authorization(url, options.get("api_key")),
     )
 
@@ -125,9 +127,10 @@ def _options(query: str) -> dict[str, list[str]]:
     query = query.replace("?", "&").replace("+", "%2B")  # A key may hold a plus, but no space.
     for key, value in parse_qsl(query, keep_blank_values=True):
         name = key.lower().replace("-", "_")
-        if name not in ("knee", "kv_tokens", "api_key"):
+        if name not in ("knee", "kv_tokens", "ranks", "api_key"):
             raise ValueError(
-                "has an unknown option: the options are knee and kv_tokens, and api_key for its key"
+                "has an unknown option: the options are knee and kv_tokens, ranks, "
+                "and api_key for its key"
             )
         options.setdefault(name, []).append(value)
     return options
@@ -140,6 +143,12 @@ def _limit(options: dict[str, list[str]], name: str) -> int | None:
     if len(set(map(int, texts))) > 1:
         raise ValueError(f"sets {name} twice: keep one")
     return int(texts[0]) if texts else None
+
+
+def _splits_ranks(values: list[str] | None) -> bool:
+    if values and {value.lower().rstrip("/") for value in values} != {"off"}:
+        raise ValueError("takes only ranks=off: how many ranks it has is discovered")
+    return not values
 
 
 def _authorization(url: SplitResult, keys: list[str] | None) -> str | None:

@@ -10,7 +10,7 @@ import aiohttp
 from yarl import URL
 
 from gateway.replicas.address import authority
-from gateway.replicas.probing import Endpoint
+from gateway.replicas.probing import RANK_HEADER, Endpoint
 from policies.reach import Trouble
 
 MOST_BODY_BYTES = 16 * 2**20
@@ -71,6 +71,8 @@ class Client:
         headers = {"Host": self._endpoint.host_header, "Accept-Encoding": "identity"}
         if self._endpoint.authorization:
             headers["Authorization"] = self._endpoint.authorization
+        if self._endpoint.rank is not None:
+            headers[RANK_HEADER] = str(self._endpoint.rank)
         return aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(
                 ssl=self._endpoint.tls or True,

@@ -23,6 +23,7 @@ class Sample:
 class MetricsPage:
     def __init__(self, body: bytes = b"") -> None:
         self._body = b"\n" + body
+        self._grouped: dict[tuple[bytes, ...], dict[bytes | None, list[Sample]]] = {}
 
     def has(self, prefix: bytes) -> bool:
         return b"\n" + prefix in self._body
@@ -44,12 +45,33 @@ class MetricsPage:
         samples = self.samples(*names)
         return round(sum(sample.value for sample in samples)) if samples else None
 
+    def where(self, label: bytes, value: bytes) -> "MetricsPage":
+        """Return the part of the page in which a label has this value."""
+        return _Part(self, label, value)
+
+    def grouped(self, label: bytes, *names: bytes) -> dict[bytes | None, list[Sample]]:
+        """Return `samples` by a label's value. Each metric is parsed once, for all its parts."""
+        if (groups := self._grouped.get((label, *names))) is None:
+            groups = self._grouped[label, *names] = {}
+            for sample in self.samples(*names):
+                groups.setdefault(sample.labels.get(label), []).append(sample)
+        return groups
+
     def _find(self, name: bytes) -> int:
         at = -1
         while (at := self._body.find(b"\n" + name, at + 1)) >= 0:
             if self._body.startswith((b"{", b" "), at + 1 + len(name)):
                 break
         return at
+
+
+class _Part(MetricsPage):
+    def __init__(self, whole: MetricsPage, label: bytes, value: bytes) -> None:
+        super().__init__()
+        self._whole, self._label, self._value = whole, label, value
+
+    def samples(self, *names: bytes) -> list[Sample]:
+        return self._whole.grouped(self._label, *names).get(self._value, [])
 
 
 def _amount(text: bytes) -> float | None:

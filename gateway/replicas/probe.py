@@ -1,21 +1,22 @@
 """Asks one replica what it is, whether it is ready, and how loaded it is."""
 
 from contextlib import aclosing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import orjson
 
 from gateway.replicas.address import Address
-from gateway.replicas.canary import send_canary
 from gateway.replicas.client import Client, ProbeError
 from gateway.replicas.engines import UNKNOWN, identify
 from gateway.replicas.engines.base import Card, Engine, Size
 from gateway.replicas.metrics_page import MetricsPage
-from gateway.replicas.probing import Probing
+from gateway.replicas.probing import Endpoint, Probing
 from policies.engine import EngineStats, ReplicaInfo
-from policies.health import Canary
 from policies.reach import Trouble
+
+Rank = int | None
+"""One data-parallel rank of a server, or with None the whole server."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,8 +24,15 @@ class Discovery:
     engine: Engine
     cards: list[Card]
     size: Size
-    reading: EngineStats
-    has_metrics: bool
+    readings: dict[Rank, EngineStats]
+
+    @property
+    def reading(self) -> EngineStats:
+        return self.readings[None]
+
+    @property
+    def has_metrics(self) -> bool:
+        return self.reading != EngineStats()
 
     @property
     def models(self) -> tuple[str, ...]:
@@ -32,7 +40,7 @@ class Discovery:
         return tuple(dict.fromkeys(names))
 
 
-NOTHING = Discovery(UNKNOWN, [], Size(), EngineStats(), has_metrics=False)
+NOTHING = Discovery(UNKNOWN, [], Size(), {None: EngineStats()})
 
 
 class Probe:
@@ -53,6 +61,13 @@ class Probe:
     def heartbeat_path(self) -> str | None:
         return None if self._lacks_heartbeat else self.found.engine.heartbeat_path
 
+    @property
+    def ranks(self) -> list[Rank]:
+        """Return the replicas that it is. Each rank needs a slot of its own from the knee."""
+        count = len(self.found.size.rank_labels)
+        is_split = count > 1 and self.address.splits_ranks and (self._knee or count) >= count
+        return list(range(count)) if is_split else [None]
+
     async def __aenter__(self) -> Self:
         return self
 
@@ -63,8 +78,18 @@ class Probe:
         """Take the same replica's new limits, scheme or credentials. What was found stays."""
         self.address = address
         self.endpoint = self._probing.endpoint(address)
+        self._rank_endpoints: dict[int, Endpoint] = {}
         self._knee = address.knee or self._probing.knee
         self._kv_tokens = address.kv_tokens or self._probing.kv_tokens
+
+    def rank_endpoint(self, rank: int) -> Endpoint:
+        if rank not in self._rank_endpoints:
+            self._rank_endpoints[rank] = replace(self.endpoint, rank=rank)
+        return self._rank_endpoints[rank]
+
+    def slots(self, rank: Rank) -> int | None:
+        """Return how many requests the engine says that it runs at once."""
+        return self._share(self.found.size.slots, rank)
 
     async def reconnect(self) -> None:
         """An open connection says nothing of whether a new one would succeed, or where it leads."""
@@ -74,15 +99,15 @@ class Probe:
         """Make the next discovery ask for the size, even where that is costly."""
         self._size_is_fresh = False
 
-    def info(self, healthy: bool, draining: bool = False) -> ReplicaInfo:
+    def info(self, healthy: bool, draining: bool = False, rank: Rank = None) -> ReplicaInfo:
         """Return what was last discovered, overruled by the settings."""
         size = self.found.size
         return ReplicaInfo(
             models=self.found.models,
             healthy=healthy,
             draining=draining,
-            knee=self._knee or size.slots,
-            kv_tokens=self._kv_tokens or size.kv_tokens,
+            knee=self._share(self._knee or size.slots, rank),
+            kv_tokens=self._share(self._kv_tokens or size.kv_tokens, rank),
             kv_tokens_is_set=self._kv_tokens is not None,
             reserves_output=self.found.engine.reserves_output,
             block_tokens=size.block_tokens,
@@ -96,7 +121,7 @@ class Probe:
         known = self.found
         page = MetricsPage()
         with suppress(ProbeError):
-            page = await self._metrics()
+            page = await self._metrics(identify(cards, page) or known.engine)
         engine = identify(cards, page) or known.engine
         await self._require_ready(engine)
         size = known.size if engine is known.engine else Size()
@@ -106,17 +131,13 @@ class Probe:
                 # A late or missing answer erases nothing that is known.
                 size = fresh if fresh.kv_tokens or not size.kv_tokens else size
                 self._size_is_fresh = True
-        reading = engine.read(page)
-        self.found = Discovery(engine, cards, size, reading, has_metrics=reading != EngineStats())
+        self.found = Discovery(engine, cards, size, _readings(engine, size, page))
         return self.found
 
-    async def read(self) -> EngineStats:
+    async def read(self) -> dict[Rank, EngineStats]:
         """Return the load of the engine that was discovered, or raise `ProbeError`."""
-        return self.found.engine.read(await self._metrics())
-
-    async def canary(self, timeout_s: float) -> Canary:
-        async with aclosing(Client(self.endpoint, timeout_s)) as client:
-            return await send_canary(client, self.found.models[0])
+        found = self.found
+        return _readings(found.engine, found.size, await self._metrics(found.engine))
 
     async def heartbeat(self, timeout_s: float) -> bool:
         """Return whether the engine has just taken a step."""
@@ -129,6 +150,13 @@ class Probe:
                 return False
         self._lacks_heartbeat = status != 200 and not _is_passing(status)
         return status == 200
+
+    def _share(self, total: int | None, rank: Rank) -> int | None:
+        """A limit is the whole server's, whether it is set or discovered."""
+        if total is None or rank is None:
+            return total
+        each, rest = divmod(total, len(self.found.size.rank_labels) or 1)
+        return max(1, each + (rank < rest))
 
     async def _get(self, path: str) -> tuple[int, bytes]:
         if self._client_endpoint is not self.endpoint:  # Only here is no request under way.
@@ -166,8 +194,8 @@ class Probe:
                     f"It answered {path} with {status}, so it is not ready.", Trouble.UNREADY
                 )
 
-    async def _metrics(self) -> MetricsPage:
-        return MetricsPage(await self._optional("/metrics"))
+    async def _metrics(self, engine: Engine) -> MetricsPage:
+        return MetricsPage(await self._optional(engine.metrics_path))
 
     async def _fetch(self, path: str) -> dict[str, Any]:
         return _json_object(await self._optional(path))
@@ -177,6 +205,13 @@ class Probe:
         if _is_passing(status):
             raise ProbeError(f"It answered {path} with {status}.")
         return body if status == 200 else b""
+
+
+def _readings(engine: Engine, size: Size, page: MetricsPage) -> dict[Rank, EngineStats]:
+    readings: dict[Rank, EngineStats] = {None: engine.read(page)}
+    for rank, label in enumerate(size.rank_labels):
+        readings[rank] = engine.read_rank(page.where(engine.rank_label, label))
+    return readings
 
 
 def _is_passing(status: int) -> bool:

@@ -12,6 +12,8 @@ from gateway.replicas.address import Address
 if TYPE_CHECKING:
     from gateway.settings import Settings
 
+RANK_HEADER = "x-data-parallel-rank"
+
 
 @dataclass(frozen=True, slots=True, eq=False)  # Looked up for each request, by identity.
 class Endpoint:
@@ -22,7 +24,11 @@ class Endpoint:
     tls: ssl.SSLContext | None = None
     server_hostname: str | None = None
     authorization: str | None = field(default=None, repr=False)
-    rank_header: str = ""  # A whole line, which sends a request to one data-parallel rank.
+    rank: int | None = None  # The data-parallel rank that its requests are for.
+
+    @property
+    def rank_header(self) -> str:
+        return "" if self.rank is None else f"{RANK_HEADER}: {self.rank}\r\n"
 
 
 @dataclass(frozen=True)

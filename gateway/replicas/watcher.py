@@ -14,6 +14,7 @@ from gateway.replicas.address import Address
 from gateway.replicas.client import ProbeError
 from gateway.replicas.engines.base import Card
 from gateway.replicas.probing import Probing
+from gateway.replicas.server import Server
 from gateway.replicas.watch import Watch
 from policies.principal import ANONYMOUS, Principal
 
@@ -45,7 +46,8 @@ class Watcher:
         self._probing = probing
         self._addresses = addresses
         self._followed: dict[str, _Followed] = {}
-        self._tasks: dict[Watch | _Followed | str, asyncio.Task[None]] = {}
+        self._servers: dict[str, Server] = {}
+        self._tasks: dict[Server | _Followed | str, asyncio.Task[None]] = {}
 
     def __getitem__(self, name: str) -> Watch:
         return self.replicas[name]
@@ -59,8 +61,8 @@ class Watcher:
             async with asyncio.timeout(_FIRST_LOOK_S):
                 for followed in self._followed.values():
                     await followed.looked_up.wait()
-                for watch in list(self.replicas.values()):
-                    await watch.first_round_done.wait()
+                for server in list(self._servers.values()):
+                    await server.first_round_done.wait()
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -95,9 +97,16 @@ class Watcher:
     def card(self, name: str, principal: Principal) -> Card | None:
         return self._card(name, principal, self._cards())
 
+    def named(self, name: str) -> list[Watch]:
+        """Return the replica of this name, or the ranks of the server that has it."""
+        return [each for each in self.replicas.values() if name in (each.name, each.server.name)]
+
     async def set_drained(self, name: str, drained: bool) -> bool:
         """Return False if the other gateways cannot be told until Redis is back."""
-        told = await self._gate.ledger.set_flag(_drain_flag(self.replicas[name]), drained)
+        told = await self._gate.ledger.set_flag(_drain_flag(name), drained)
+        for watch in [] if drained else self.named(name):
+            if watch.name != name:
+                told &= await self._gate.ledger.set_flag(_drain_flag(watch.name), False)
         self._reconcile()
         return told
 
@@ -114,7 +123,7 @@ class Watcher:
         is_allowed = principal.models is None or not principal.models.isdisjoint((name, meant))
         return listed[meant] | {"id": name} if is_allowed and meant in listed else None
 
-    def _start(self, key: Watch | _Followed | str, work: Callable[[], Awaitable[None]]) -> None:
+    def _start(self, key: Server | _Followed | str, work: Callable[[], Awaitable[None]]) -> None:
         async def keep_going() -> None:
             while True:
                 try:
@@ -136,7 +145,7 @@ class Watcher:
                 followed.problem = str(error)
                 # An outage of DNS must not take working replicas with it.
                 followed.ips = [
-                    each.ip for each in followed.replicas if self[each.name].replica.info.healthy
+                    each.ip for each in followed.replicas if self._servers[each.name].is_healthy
                 ]
             self._reconcile(ease_in or followed.looked_up.is_set())
             followed.looked_up.set()
@@ -146,9 +155,9 @@ class Watcher:
         while True:
             await asyncio.sleep(self._probing.interval_s)
             self._reconcile()
-            for watch in [each for each in self.replicas.values() if each.leaving]:
-                if watch.leaving and not watch.replica.running:
-                    await self._forget(watch)
+            for server in list(self._servers.values()):
+                if server.has_drained:
+                    await self._forget(server)
 
     async def _keep_reviewing(self) -> None:
         """Apart from the probes, since a slow probe must not delay a verdict."""
@@ -162,30 +171,58 @@ class Watcher:
         wanted |= {each.name: each for each in self._addresses if not each.follow_dns}
         # With nothing else to take the load, holding a new replica back would only refuse it.
         ease_in = ease_in and any(
-            watch.replica.serving and name in wanted for name, watch in self.replicas.items()
+            watch.replica.serving and watch.server.name in wanted
+            for watch in self.replicas.values()
         )
         for name, address in wanted.items():
-            if name not in self.replicas:
-                watch = self.replicas[name] = Watch(self._gate, address, self._probing, ease_in)
-                self._start(watch, watch.run)
-            elif (watch := self.replicas[name]).probe.address != address:
-                watch.probe.point_at(address)
-                watch.publish()
-        flags = self._gate.ledger.flags
-        for name, watch in self.replicas.items():
-            standing = name not in wanted, _drain_flag(watch) in flags
+            if (server := self._servers.get(name)) is None:
+                server = self._servers[name] = Server(
+                    address, self._probing, ease_in, self._reconcile
+                )
+                self._start(server, server.run)
+            elif server.probe.address != address:
+                server.probe.point_at(address)
+                self._divide(server, is_wanted=True)
+                server.publish()
+        for name, server in self._servers.items():
+            self._divide(server, name in wanted)
+
+    def _divide(self, server: Server, is_wanted: bool) -> None:
+        """Give a server a watch for each of its ranks. One that is no longer a rank drains."""
+        ranks, flags = server.probe.ranks, self._gate.ledger.flags
+        for rank in ranks:
+            if rank not in server.watches:
+                watch = server.watches[rank] = Watch(self._gate, server, rank)
+                self.replicas[watch.name] = watch
+        for rank, watch in list(server.watches.items()):
+            if rank not in ranks and not watch.replica.running:
+                self._drop(watch)
+                continue
+            standing = (
+                not is_wanted or rank not in ranks,
+                _drain_flag(watch.name) in flags or _drain_flag(server.name) in flags,
+            )
             if standing != (watch.leaving, watch.drained_by_hand):
                 watch.leaving, watch.drained_by_hand = standing
                 watch.publish()
 
-    async def _forget(self, watch: Watch) -> None:
-        del self.replicas[watch.name]
-        self._tasks.pop(watch).cancel()
+    def _drop(self, watch: Watch) -> None:
+        del self.replicas[watch.name], watch.server.watches[watch.rank]
+        watch.cancel_checks()
         self._gate.remove(watch.name)
-        log.info("Replica %s has left.", watch.name)
-        if watch.drained_by_hand:  # The next pod to get its address is another replica.
-            await self._gate.ledger.set_flag(_drain_flag(watch), False)
+
+    async def _forget(self, server: Server) -> None:
+        del self._servers[server.name]
+        self._tasks.pop(server).cancel()
+        names = {server.name}
+        for watch in list(server.watches.values()):
+            names.add(watch.name)
+            self._drop(watch)
+        log.info("Replica %s has left.", server.name)
+        # The next pod to get its address is another replica.
+        for flag in set(map(_drain_flag, names)) & self._gate.ledger.flags:
+            await self._gate.ledger.set_flag(flag, False)
 
 
-def _drain_flag(watch: Watch) -> str:
-    return f"drained:{watch.name}"
+def _drain_flag(name: str) -> str:
+    return f"drained:{name}"

@@ -44,8 +44,8 @@ def test_the_example_in_the_docs_is_read():
         ("dns+http://pool:8000", None, None),
     ]
     assert layout.models == {
-        "Qwen/Qwen3-8B": ModelConfig(Targets(1, 0.05)),
-        "Qwen/Qwen3-32B": ModelConfig(Targets(5), 60),
+        "Qwen/Qwen3-8B": ModelConfig(Targets(1, 0.05), aliases=("fast", "claude-haiku-*")),
+        "Qwen/Qwen3-32B": ModelConfig(Targets(5), 60, fallback="Qwen/Qwen3-8B"),
     }
 
 

@@ -58,7 +58,7 @@ async def test_sglang_is_sized_over_its_ranks_and_never_asked_for_health(path):
     routes = {"/v1/models": {"data": cards}, path: info | {"internal_states": states}}
     async with FakeReplica(routes) as replica:
         found = await discover_at(replica.name)
-    assert found.size == Size(slots=96, kv_tokens=18000, block_tokens=16, context_tokens=4095)
+    assert found.size == Size(96, 18000, 16, 4095, rank_labels=(b"0", b"1"))
     assert found.models == ("m", "lora", "m:lora")
     assert found.reading == EngineStats()
     assert "/health" not in replica.asked
@@ -198,3 +198,54 @@ def test_a_broken_page_takes_linear_time(filler):
     line = b"sglang:token_usage{" + filler * 200_000
     assert read_metrics(line).kv_used_share is None
     assert read_metrics(line + b"} 1").running is None
+
+
+def test_vllm_counts_hits_in_host_memory_too():
+    page = b"vllm:prefix_cache_hits_total 64\nvllm:external_prefix_cache_hits_total 32\n"
+    assert read_metrics(page).prefix_hit_tokens_total == 96
+
+
+async def test_ollama_is_known_by_its_names_and_its_context_shows_while_all_is_loaded():
+    cards = [{"id": "a:latest", "owned_by": "library"}, {"id": "hf.co/me/b:Q4", "owned_by": "me"}]
+    loaded = [{"name": "a:latest", "context_length": 4096}, {"context_length": 8192}]
+    for count, context_tokens in (0, None), (1, None), (2, 8192):
+        found = await discover(
+            {"/v1/models": {"data": cards}, "/api/ps": {"models": loaded[:count]}}
+        )
+        assert (found.engine.name, found.size) == ("Ollama", Size(context_tokens=context_tokens))
+    assert found.models == ("a:latest", "a", "hf.co/me/b:Q4")
+
+
+async def test_tgi_is_known_before_it_has_any_metric():
+    info = {"max_concurrent_requests": 128, "max_total_tokens": 4096}
+    routes = {"/v1/models": models("m", created=0), "/info": info, "/metrics": ""}
+    found = await discover(routes)
+    assert (found.engine.name, found.size) == ("TGI", Size(slots=128, context_tokens=4096))
+    page = """\
+tgi_batch_inference_count{method="prefill"} 3
+tgi_batch_inference_count{method="decode"} 30
+tgi_batch_current_size 4
+tgi_queue_size 2
+tgi_request_generated_tokens_sum 70
+"""
+    found = await discover(routes | {"/metrics": page})
+    assert found.reading == EngineStats(4, 2, steps_total=33, generated_tokens_total=70)
+
+
+async def test_trtllm_is_read_without_emptying_its_other_metrics():
+    page = """\
+trtllm_num_requests_running{pid="7"} 3.0
+trtllm_num_requests_waiting{pid="7"} 1.0
+trtllm_max_num_active_requests{pid="7"} 64.0
+trtllm_kv_cache_utilization{dp_rank="0",pid="7"} 0.25
+trtllm_kv_cache_tokens_per_block{dp_rank="0",pid="7"} 32.0
+trtllm_kv_cache_max_blocks{dp_rank="0",pid="7"} 100.0
+"""
+    routes = {"/v1/models": models("tensorrt_llm"), "/prometheus/metrics": page}
+    async with FakeReplica(routes) as replica:
+        found = await discover_at(replica.name)
+    assert (found.size, found.reading) == (Size(64, 3200, 32), EngineStats(3, 1, 0.25))
+    assert "/metrics" not in replica.asked
+    routes["/prometheus/metrics"] += 'trtllm_kv_cache_max_blocks{dp_rank="1",pid="7"} 100.0\n'
+    found = await discover(routes)
+    assert (found.size, found.reading.running) == (Size(None, 6400, 32), None)

@@ -23,6 +23,7 @@ class Bench:
         self.canary, self.slots, self.stand_in = canary, slots, stand_in
         self.reading = reading or (lambda now: EngineStats())
         self.heartbeat = self.is_mute = False
+        self.loading_s = 0
         self.now = 100.0
         self.tickets = []
         self.canaries = 0
@@ -43,7 +44,8 @@ class Bench:
         health = self.health
         if now % 1 == 0:
             health.observe(self.reading(now), self.slots, now)
-        health.review(Load(self.tickets, 0, self.slots, 500, self.stand_in, self.is_mute), now)
+        load = Load(self.tickets, 0, self.slots, 500, self.stand_in, self.is_mute, self.loading_s)
+        health.review(load, now)
         if self.heartbeat and health.wants_heartbeat(now):
             health.worked(now)
         if self._canary_until is None and health.wants_canary(now):
@@ -323,3 +325,10 @@ def test_no_callers_take_out_a_good_replica_and_none_keep_a_dead_one_in(seed):
     assert bench.seconds_until_out(callers) == math.inf
     bench.canary = rng.choice([None, Canary.FAILED, Canary.UNANSWERED])
     assert bench.seconds_until_out(callers) < 14
+
+
+def test_an_engine_that_loads_models_on_demand_gets_the_time_for_it():
+    bench = Bench()
+    bench.loading_s = 60
+    bench.send()
+    assert 60 < bench.seconds_until(lambda: bench.health.ailment) < 70

@@ -2,21 +2,23 @@
 
 from gateway.replicas.engines.base import Card, Engine
 from gateway.replicas.engines.llamacpp import LlamaCpp
+from gateway.replicas.engines.ollama import Ollama
 from gateway.replicas.engines.sglang import Sglang
+from gateway.replicas.engines.tgi import Tgi
+from gateway.replicas.engines.trtllm import Trtllm
 from gateway.replicas.engines.vllm import Vllm
 from gateway.replicas.metrics_page import MetricsPage
 from policies.engine import EngineStats
 
 UNKNOWN = Engine()
-_ENGINES = (Vllm(), Sglang(), LlamaCpp())
+_ENGINES = (Vllm(), Sglang(), LlamaCpp(), Trtllm(), Tgi(), Ollama())
 
 
 def identify(cards: list[Card], page: MetricsPage) -> Engine | None:
     for engine in _ENGINES:
-        if page.has(f"{engine.owner}:".encode()):
+        if engine.metrics_prefix and page.has(engine.metrics_prefix):
             return engine
-    owners = [card.get("owned_by") for card in cards]
-    return next((engine for engine in _ENGINES if engine.owner in owners), None)
+    return next((engine for engine in _ENGINES if any(map(engine.wrote, cards))), None)
 
 
 def read_metrics(body: bytes) -> EngineStats:

@@ -13,6 +13,8 @@ Card = dict[str, Any]
 Fetch = Callable[[str], Awaitable[dict[str, Any]]]
 """Gets the JSON object at a path. It is empty if the engine has no such route."""
 
+MOST_RANKS = 1024
+
 
 @dataclass(frozen=True, slots=True)
 class Size:
@@ -24,22 +26,31 @@ class Size:
     context_tokens: int | None = None
     kv_spare_share: float = 0.0
     pool_advice: str | None = None  # Set where `kv_tokens` is a guess.
+    rank_labels: tuple[bytes, ...] = ()  # How its metrics name the ranks that share all this.
 
 
 class Engine:
     """Any server with `/v1/models`. Its `/health` is left alone, since it may do real work."""
 
     name = "unknown engine"
-    owner: str | None = None  # Its cards' `owned_by`, and the prefix of its metrics.
+    owner: str | None = None  # Its cards' `owned_by`.
+    metrics_prefix: bytes | None = None
+    metrics_path = "/metrics"
+    rank_label = b"dp_rank"
     health_path: str | None = None
     heartbeat_path: str | None = None  # Answers after any step, and runs one if idle.
     metrics_flag: str | None = None
+    knee_advice = "`kneegate knee` finds N"
     sizing_is_costly = False
     reserves_output = False
     unstreamed_hangup_lag_s = 0.0  # Until it notices that such a caller has left.
     slowest_prefill_tokens_per_s = 500.0
+    loading_s = 0.0  # The longest that it may take to load a model when a request asks for it.
     is_busy_inside_200 = False  # With a full queue it begins a stream, then sends an error.
     reports_usage_unasked = False
+
+    def wrote(self, card: Card) -> bool:
+        return card.get("owned_by") == self.owner
 
     def model_names(self, card: Card) -> Iterable[str]:
         return [card["id"]]
@@ -49,6 +60,10 @@ class Engine:
 
     def read(self, page: MetricsPage) -> EngineStats:
         return EngineStats()
+
+    def read_rank(self, page: MetricsPage) -> EngineStats:
+        """The page holds only the series of one data-parallel rank."""
+        return self.read(page)
 
 
 def count(value: object) -> int | None:
@@ -64,3 +79,14 @@ def longest_context(cards: list[Card]) -> int | None:
 
 def mean_share(shares: list[float]) -> float | None:
     return sum(shares) / len(shares) if shares and max(shares) <= 1 else None
+
+
+def by_rank(page: MetricsPage, name: bytes) -> list[float]:
+    """Within a data-parallel rank, the other series repeat the largest or break it down."""
+    ranks = page.grouped(Engine.rank_label, name).values()
+    return [max(sample.value for sample in samples) for samples in ranks]
+
+
+def over_ranks(page: MetricsPage, name: bytes) -> int | None:
+    ranks = by_rank(page, name)
+    return round(sum(ranks)) if ranks else None

@@ -13,6 +13,7 @@ _SPARE_SHARE = 0.25  # Covers a chat template, and text with more tokens than it
 class LlamaCpp(Engine):
     name = "llama.cpp"
     owner = "llamacpp"
+    metrics_prefix = b"llamacpp:"
     health_path = "/health"
     metrics_flag = "--metrics"
     unstreamed_hangup_lag_s = math.inf

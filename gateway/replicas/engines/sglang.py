@@ -1,15 +1,19 @@
 """SGLang. Its `/health` generates a token and takes a second or more, so probes ask `/ready`."""
 
 from collections import Counter
+from dataclasses import replace
 
 from gateway.replicas.engines.base import (
+    MOST_RANKS,
     Card,
     Engine,
     Fetch,
     Size,
+    by_rank,
     count,
     longest_context,
     mean_share,
+    over_ranks,
 )
 from gateway.replicas.metrics_page import MetricsPage
 from policies.engine import EngineStats
@@ -18,6 +22,7 @@ from policies.engine import EngineStats
 class Sglang(Engine):
     name = "SGLang"
     owner = "sglang"
+    metrics_prefix = b"sglang:"
     health_path = "/ready"
     heartbeat_path = "/health_generate"
     unstreamed_hangup_lag_s = 4.0
@@ -42,13 +47,16 @@ class Sglang(Engine):
         rank_tokens = count(info.get("max_total_num_tokens")) or 0
         return Size(
             slots=slots,
-            kv_tokens=count(rank_tokens * ranks or _total(page, b"sglang:max_total_num_tokens")),
+            kv_tokens=count(
+                rank_tokens * ranks or over_ranks(page, b"sglang:max_total_num_tokens")
+            ),
             block_tokens=count(info.get("page_size")) or 1,
             context_tokens=count(info.get("max_req_len")) or longest_context(cards),
+            rank_labels=tuple(b"%d" % rank for rank in range(ranks * (1 < ranks <= MOST_RANKS))),
         )
 
     def read(self, page: MetricsPage) -> EngineStats:
-        running = _total(page, b"sglang:num_running_reqs")
+        running = over_ranks(page, b"sglang:num_running_reqs")
         # A counter is absent until it first moves.
         absent = None if running is None else 0
         queried = page.total(b"sglang:prompt_tokens_total")
@@ -60,9 +68,9 @@ class Sglang(Engine):
             generated, prompted = page.total(b"sglang:generation_tokens_total"), queried
         return EngineStats(
             running=running,
-            waiting=_total(page, b"sglang:num_queue_reqs"),
-            kv_used_share=mean_share(_by_rank(page, b"sglang:token_usage")),
-            retractions_total=_total(page, b"sglang:num_retracted_requests_total") or absent,
+            waiting=over_ranks(page, b"sglang:num_queue_reqs"),
+            kv_used_share=mean_share(by_rank(page, b"sglang:token_usage")),
+            retractions_total=over_ranks(page, b"sglang:num_retracted_requests_total") or absent,
             prefix_hit_tokens_total=page.total(b"sglang:cached_tokens_total") or absent,
             prefix_query_tokens_total=queried or absent,
             steps_total=sum(steps.values()) if steps else None,
@@ -70,14 +78,16 @@ class Sglang(Engine):
             generated_tokens_total=generated or absent,
         )
 
-
-def _by_rank(page: MetricsPage, name: bytes) -> list[float]:
-    """Within a data-parallel rank, the other series repeat the largest or break it down."""
-    ranks: dict[bytes | None, float] = {}
-    for sample in page.samples(name):
-        rank = sample.labels.get(b"dp_rank")
-        ranks[rank] = max(sample.value, ranks.get(rank, 0.0))
-    return list(ranks.values())
+    def read_rank(self, page: MetricsPage) -> EngineStats:
+        """Its count of cached tokens names no rank, but its count of tokens by kind does."""
+        reading = self.read(page)
+        if not (tokens := _by_mode(page, b"sglang:realtime_tokens_total")):
+            return reading
+        return replace(
+            reading,
+            prefix_hit_tokens_total=tokens[b"prefill_cache"],
+            prefix_query_tokens_total=reading.prompt_tokens_total,
+        )
 
 
 def _by_mode(page: MetricsPage, name: bytes) -> Counter[bytes | None]:
@@ -91,8 +101,3 @@ def _by_mode(page: MetricsPage, name: bytes) -> Counter[bytes | None]:
     for (mode, _), value in largest.items():
         totals[mode] += round(value)
     return totals
-
-
-def _total(page: MetricsPage, name: bytes) -> int | None:
-    ranks = _by_rank(page, name)
-    return round(sum(ranks)) if ranks else None

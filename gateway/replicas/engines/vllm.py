@@ -1,6 +1,7 @@
 """vLLM. Each data-parallel rank has its own pool, and its own series of every metric."""
 
 from gateway.replicas.engines.base import (
+    MOST_RANKS,
     Card,
     Engine,
     Fetch,
@@ -16,6 +17,8 @@ from policies.engine import EngineStats
 class Vllm(Engine):
     name = "vLLM"
     owner = "vllm"
+    metrics_prefix = b"vllm:"
+    rank_label = b"engine"
     health_path = "/health"
 
     async def size(self, fetch: Fetch, cards: list[Card], page: MetricsPage) -> Size:
@@ -32,18 +35,20 @@ class Vllm(Engine):
             kv_tokens=count(tokens - reserved_tokens),
             block_tokens=block_tokens,
             context_tokens=longest_context(cards),
+            rank_labels=_in_order([rank.labels.get(self.rank_label, b"") for rank in ranks]),
         )
 
     def read(self, page: MetricsPage) -> EngineStats:
         usage = page.samples(b"vllm:kv_cache_usage_perc", b"vllm:gpu_cache_usage_perc")
+        hits = page.total(b"vllm:prefix_cache_hits_total", b"vllm:gpu_prefix_cache_hits_total")
+        # Of what the GPU's cache missed, these were found in host memory or another store.
+        offloaded_hits = page.total(b"vllm:external_prefix_cache_hits_total") or 0
         return EngineStats(
             running=page.total(b"vllm:num_requests_running"),
             waiting=page.total(b"vllm:num_requests_waiting"),
             kv_used_share=mean_share([rank.value for rank in usage]),
             retractions_total=page.total(b"vllm:num_preemptions_total"),
-            prefix_hit_tokens_total=page.total(
-                b"vllm:prefix_cache_hits_total", b"vllm:gpu_prefix_cache_hits_total"
-            ),
+            prefix_hit_tokens_total=None if hits is None else hits + offloaded_hits,
             prefix_query_tokens_total=page.total(
                 b"vllm:prefix_cache_queries_total", b"vllm:gpu_prefix_cache_queries_total"
             ),
@@ -52,3 +57,10 @@ class Vllm(Engine):
             prompt_tokens_total=page.total(b"vllm:prompt_tokens_total"),
             generated_tokens_total=page.total(b"vllm:generation_tokens_total"),
         )
+
+
+def _in_order(labels: list[bytes]) -> tuple[bytes, ...]:
+    """A server's metrics number its ranks among all nodes', and its header among its own."""
+    if not 1 < len(set(labels)) == len(labels) <= MOST_RANKS or not all(labels):
+        return ()
+    return tuple(sorted(labels, key=lambda label: (len(label), label)))

@@ -1,0 +1,32 @@
+"""Text Generation Inference. Each of its metrics is absent until it first moves."""
+
+from gateway.replicas.engines.base import Card, Engine, Fetch, Size, count
+from gateway.replicas.metrics_page import MetricsPage
+from policies.engine import EngineStats
+
+
+class Tgi(Engine):
+    name = "TGI"
+    metrics_prefix = b"tgi_"
+    health_path = "/health"
+
+    def wrote(self, card: Card) -> bool:
+        return card.get("owned_by") == card["id"] and card.get("created") == 0
+
+    async def size(self, fetch: Fetch, cards: list[Card], page: MetricsPage) -> Size:
+        info = await fetch("/info")
+        pool = info.get("max_batch_total_tokens") or page.total(b"tgi_batch_max_total_tokens")
+        return Size(
+            slots=count(info.get("max_concurrent_requests")),  # It answers 429 to any more.
+            kv_tokens=count(pool),
+            context_tokens=count(info.get("max_total_tokens")),
+        )
+
+    def read(self, page: MetricsPage) -> EngineStats:
+        return EngineStats(
+            running=page.total(b"tgi_batch_current_size"),
+            waiting=page.total(b"tgi_queue_size"),
+            steps_total=page.total(b"tgi_batch_inference_count"),
+            prompt_tokens_total=page.total(b"tgi_request_input_length_sum"),
+            generated_tokens_total=page.total(b"tgi_request_generated_tokens_sum"),
+        )

@@ -1,0 +1,118 @@
+"""Probes one engine server, for its replica or for each of its data-parallel ranks."""
+
+import asyncio
+import random
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from gateway.replicas.address import Address
+from gateway.replicas.client import ProbeError
+from gateway.replicas.probe import Probe, Rank
+from gateway.replicas.probing import Probing
+from policies.engine import EngineStats
+from policies.reach import Reach
+
+if TYPE_CHECKING:
+    from gateway.replicas.watch import Watch
+
+_ROUNDS_PER_DISCOVERY = 5
+_ROUNDS_PER_CONNECTION = 30
+
+
+class Server:
+    def __init__(
+        self, address: Address, probing: Probing, ease_in: bool, on_new_ranks: Callable[[], None]
+    ) -> None:
+        self.name = address.name
+        self.probe = Probe(address, probing)
+        self.reach = Reach(probing.interval_s)
+        self.interval_s = probing.interval_s
+        self.ease_in = ease_in
+        self.watches: dict[Rank, Watch] = {}
+        self.problem: str | None = None
+        self.suspected = asyncio.Event()  # Set this to bring the next probe forward.
+        self.first_round_done = asyncio.Event()
+        self._on_new_ranks = on_new_ranks
+        self._loop = asyncio.get_running_loop()
+
+    @property
+    def is_healthy(self) -> bool:
+        return any(each.replica.info.healthy for each in self.watches.values())
+
+    @property
+    def has_drained(self) -> bool:
+        """Whether it is no longer listed, and its last request has ended."""
+        return all(each.leaving and not each.replica.running for each in self.watches.values())
+
+    def connection_failed(self) -> None:
+        self.suspected.set()
+        self.reach.lost()
+        self.problem = "A request could not connect to it."
+        self.publish()
+
+    def publish(self) -> None:
+        for watch in self.watches.values():
+            watch.publish()
+
+    async def run(self) -> None:
+        try:
+            await self._keep_probing()
+        finally:
+            for watch in self.watches.values():
+                watch.cancel_checks()
+
+    async def _keep_probing(self) -> None:
+        async with self.probe:
+            await self._round(discover=True)
+            self.first_round_done.set()
+            # Replicas take their turns at different moments, so streams never wait for them all.
+            number = random.randrange(_ROUNDS_PER_CONNECTION)
+            await self._rest(random.uniform(0, self.interval_s))
+            while True:
+                number += 1
+                next_at = self._loop.time() + self.interval_s
+                may_have_changed = not self.reach.up or number % _ROUNDS_PER_CONNECTION == 0
+                in_doubt = may_have_changed or self.suspected.is_set() or self.reach.misses > 0
+                self.suspected.clear()
+                if may_have_changed:
+                    self.probe.doubt_size()
+                if in_doubt:
+                    await self.probe.reconnect()
+                await self._round(discover=in_doubt or number % _ROUNDS_PER_DISCOVERY == 0)
+                if in_doubt:  # However many requests fail, probes stay few.
+                    await asyncio.sleep(self.interval_s / 4)
+                await self._rest(next_at - self._loop.time())
+
+    async def _rest(self, seconds: float) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self.suspected.wait()
+
+    async def _round(self, discover: bool) -> None:
+        """Most rounds only read the metrics, whose failure alone says nothing about health."""
+        if self.probe.found.has_metrics and not discover:
+            try:
+                self._observe(await self.probe.read())
+                return
+            except ProbeError:
+                self._observe({})
+        ranks = self.probe.ranks
+        try:
+            readings = (await self.probe.discover()).readings
+        except ProbeError as error:
+            readings = {}
+            self.problem = str(error)
+            output_at = max(watch.output_at for watch in self.watches.values())
+            self.reach.missed(error.trouble, self.probe.heard_at, output_at, self._loop.time())
+        else:
+            self.problem = None
+            self.reach.passed()
+        if self.probe.ranks != ranks:
+            self._on_new_ranks()
+        self.publish()
+        self._observe(readings)
+
+    def _observe(self, readings: Mapping[Rank, EngineStats]) -> None:
+        for rank, watch in self.watches.items():
+            watch.observe(readings.get(rank, EngineStats()))
