@@ -165,12 +165,8 @@ class Recorder:
         model.outcomes[ticket.outcome] += 1
         if self.observing:
             self._count_verdict(ticket)
-        if ticket.outcome is Outcome.FAILED:
-            self._failed(ticket, status, replica)
-        elif ticket.outcome is Outcome.CANCELLED:
-            unanswered_s = now - (ticket.last_token_at or ticket.arrived_at)
-            if unanswered_s > patience_s(ticket):
-                self._harm(Fate.ABANDONED, delayed_by(ticket, now), ticket)
+        if not (is_completed := ticket.outcome is Outcome.COMPLETED):
+            self._cut_short(ticket, now, status, replica)
         if (used := ticket.charged) is None:
             return
         if ticket.passed_over:
@@ -184,7 +180,7 @@ class Recorder:
         model.output_tokens += used.output_tokens
         if used.cached_tokens is not None:
             usage.cached_tokens = (usage.cached_tokens or 0) + used.cached_tokens
-        if ticket.outcome is not Outcome.COMPLETED:
+        if not is_completed:
             return
         if replica:
             self.answers[replica] += 1
@@ -220,6 +216,16 @@ class Recorder:
         asked = ticket.passed_over[0]
         self.models[asked].fallbacks[ticket.model] += 1
         self.tally.harms[asked][Harm(Fate.DIVERTED, Limit.NONE, caller_of(ticket)[0])] += 1
+
+    def _cut_short(
+        self, ticket: Ticket, now: float, status: int | None, replica: str | None
+    ) -> None:
+        if ticket.outcome is Outcome.FAILED:
+            self._failed(ticket, status, replica)
+        elif ticket.outcome is Outcome.CANCELLED:
+            unanswered_s = now - (ticket.last_token_at or ticket.arrived_at)
+            if unanswered_s > patience_s(ticket):
+                self._harm(Fate.ABANDONED, delayed_by(ticket, now), ticket)
 
     def _failed(self, ticket: Ticket, status: int | None, replica: str | None) -> None:
         self.callers[caller_of(ticket)].failed += 1
