@@ -11,6 +11,7 @@ from gateway.replicas.watcher import Watcher
 from gateway.settings import Settings
 from policies.budgets import budgets_of
 from policies.model import Model
+from policies.names import Usable
 from policies.principal import Principal
 from policies.replica import Replica
 
@@ -65,8 +66,11 @@ class Parts:
 
     def unserved_models(self) -> list[str]:
         """Say which models the files name in vain, once any model is known."""
-        served, files = self.gate.fleet.models, filter(None, self.files.values())
-        return [line for file in files if served for line in file.unserved_models(served)]
+        served = self.gate.fleet.models
+        known = (self.principals, Usable(self.gate.fleet.names, served)), (self.fleet_file, served)
+        return [
+            line for file, names in known if file and served for line in file.unserved_models(names)
+        ]
 
     def waiting_by_caller(self) -> Counter[Caller]:
         return Counter(caller_of(ticket) for model in self.models for ticket in model.queue)

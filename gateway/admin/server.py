@@ -140,16 +140,15 @@ class AdminPort:
     async def _set_drained(self, request: web.Request) -> web.Response:
         self._check_key(request)
         name, drained = request.match_info["name"], request.match_info["action"] == "drain"
-        if name not in self._parts.watcher.replicas:
+        if not (watches := self._parts.watcher.named(name)):
             raise web.HTTPNotFound(text="No replica has that name: see /status.json.\n")
         shared = await self._parts.watcher.set_drained(name, drained)
         log.warning("replica %s was %s by hand", name, "drained" if drained else "resumed")
-        replica = self._parts.gate.fleet.replicas.get(name)
         return web.json_response(
             {
                 "replica": name,
-                "drained": drained,
-                "in_flight": replica.in_flight if replica else 0,
+                "drained": all(each.drained_by_hand for each in watches),
+                "in_flight": sum(each.replica.in_flight for each in watches),
                 "other_gateways_told": shared,
             }
         )
