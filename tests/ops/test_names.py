@@ -1,27 +1,32 @@
 """The admin port with ranks and aliases, which give one thing several names."""
 
-import json
+from operator import itemgetter
 
+from policies.principal import ANONYMOUS
+from policies.request import Demand, Request
+from policies.ticket import Ticket
 from tests.replicas.fakes import FakeReplica
 from tests.replicas.test_ranks import vllm_with
-from tests.support.admin import admin_bench, eventually
 from tests.support.fleets import bearer
-from tests.support.gateways import gateway_in_loop
+from tests.support.gateways import gateway_in_loop, until
 from tests.support.replica import MockReplica
 
 
 async def test_a_drain_of_a_server_counts_the_requests_on_all_its_ranks():
     async with (
         FakeReplica(vllm_with(0, 1)) as server,
-        admin_bench(0, replicas=server.url, admin_key="k") as bench,
+        gateway_in_loop(server, wait=False, admin_key="k") as gateway,
     ):
-        await eventually(lambda: sum(r.serving for r in bench.gate.fleet.replicas.values()) == 2)
-        for _ in range(2):
-            await bench.admit()
+        await until(lambda: sum(r.serving for r in gateway.gate.fleet.replicas.values()) == 2)
+        for id in "ab":
+            request = Request(
+                id, ANONYMOUS, Demand(None, 10, False, text_bytes=40), ANONYMOUS.service_class
+            )
+            await gateway.gate.admit(Ticket(request))
 
         async def call(path):
-            answer = json.loads((await bench.ask(path, "POST", headers=bearer("k")))[1])
-            return answer["drained"], answer["in_flight"]
+            async with gateway.session.post(gateway.admin_url + path, headers=bearer("k")) as got:
+                return itemgetter("drained", "in_flight")(await got.json())
 
         assert await call(f"/replicas/{server.name}/drain") == (True, 2)
         assert await call(f"/replicas/{server.name}@1/resume") == (True, 1)
