@@ -21,12 +21,20 @@ x-gateway: &gateway
     KNEEGATE_EXPECTED_GATEWAYS: "2"
     KNEEGATE_STATE_DIR: /var/lib/kneegate
     KNEEGATE_PRINCIPALS_FILE: /etc/kneegate/principals.toml
+    KNEEGATE_FLEET_FILE: /etc/kneegate-files/fleet.toml
+    KNEEGATE_MODE: ${KNEEGATE_MODE:-}
+    KNEEGATE_KEEP_ALIVE: ${KNEEGATE_KEEP_ALIVE:-}
+    KNEEGATE_CORS_ORIGINS: ${KNEEGATE_CORS_ORIGINS:-}
+    KNEEGATE_TLS_CERT_FILE: ${GATEWAY_TLS:+/etc/kneegate-files/tls.crt}
+    KNEEGATE_TLS_KEY_FILE: ${GATEWAY_TLS:+/etc/kneegate-files/tls.key}
     KNEEGATE_TARGET_TTFT: ${KNEEGATE_TARGET_TTFT:-2s}
     KNEEGATE_TARGET_TPOT: ${KNEEGATE_TARGET_TPOT:-100ms}
     KNEEGATE_ADMIN_KEY: ${KNEEGATE_ADMIN_KEY:-}
     KNEEGATE_DRAIN_TIMEOUT: 2m
   volumes:
     - ./gateway/demo/principals.toml:/etc/kneegate/principals.toml:ro
+    # A directory, since a mounted file would never show what an editor saves in its place.
+    - ${GATEWAY_FILES:-./deploy/compose/gateway}:/etc/kneegate-files:ro
     - state:/var/lib/kneegate
   depends_on: [redis, replica-1, replica-2]
   stop_grace_period: 2m10s

@@ -26,7 +26,7 @@ class FollowedFile(Generic[Content]):
         self.on_change: Callable[[], None] = lambda: None
         self._kind = kind
         self._reread = reread
-        self._stamp = _stamp(path)
+        self._stamp = stamp_of(path)
         self.content = read(path)
 
     async def follow(self, every_s: float = 0.5) -> None:
@@ -34,14 +34,14 @@ class FollowedFile(Generic[Content]):
         seen = self._stamp
         while True:
             await asyncio.sleep(every_s)
-            before, seen = seen, _stamp(self.path)
+            before, seen = seen, stamp_of(self.path)
             # Half of a file may be valid, so wait until whoever writes it has stopped.
             if seen == before != self._stamp:
                 await self.reload()
 
     async def reload(self) -> None:
         """Read the file now. A mistake in it is logged, and the last good one stays in use."""
-        stamp = _stamp(self.path)
+        stamp = stamp_of(self.path)
         try:
             content = await self._reread(self.path)
         except (UsageError, OSError) as error:
@@ -51,13 +51,13 @@ class FollowedFile(Generic[Content]):
             if isinstance(error, UsageError):  # Failing to start the reader is worth a retry.
                 self._stamp = stamp
             return
-        if stamp == _stamp(self.path):
+        if stamp == stamp_of(self.path):
             self.content, self._stamp, self.fault = content, stamp, None
             log.info("Read %s from %s", content, self.path)
             self.on_change()
 
 
-def _stamp(path: Path) -> tuple[int, ...] | None:
+def stamp_of(path: Path) -> tuple[int, ...] | None:
     try:
         status = path.stat()
     except OSError:

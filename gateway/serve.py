@@ -28,6 +28,7 @@ from gateway.replicas.probing import Probing
 from gateway.replicas.watcher import Watcher
 from gateway.setting_types import ListenAddress
 from gateway.settings import Settings, load_settings
+from policies.config import Mode
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +43,11 @@ class Gateway:
     principals: Principals | None
     files: Sequence[FollowedFile[Any]]
 
+    @property
+    def url(self) -> str:
+        plain = self.endpoint.url
+        return plain.replace("http", "https", 1) if self.settings.tls_cert_file else plain
+
     async def reload(self) -> None:
         for file in self.files:
             await file.reload()
@@ -50,7 +56,7 @@ class Gateway:
 
     async def drain(self) -> None:
         """Turn load balancers away, then new requests, and give the open ones time to end."""
-        self.admin.ready = False
+        self.admin.ready = self.front.ready = False
         await asyncio.sleep(self.settings.drain_delay)
         self.gate.drain()
         with suppress(TimeoutError):
@@ -124,7 +130,9 @@ async def _serve(settings: Settings) -> None:
     async with running(settings) as gateway:
         reloading = asyncio.create_task(_reload_when(hung_up, gateway))
         calm_the_collector()
-        log.info("Serving on %s, status on %s", gateway.endpoint.url, gateway.admin.endpoint.url)
+        log.info("Serving on %s, status on %s", gateway.url, gateway.admin.endpoint.url)
+        if settings.mode is Mode.OBSERVE:
+            log.warning("Observing: no limit or budget is enforced.")
         await signals.get()
         log.info("Draining. A second signal stops at once.")
         ways_out = asyncio.create_task(gateway.drain()), asyncio.create_task(signals.get())

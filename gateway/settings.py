@@ -48,7 +48,8 @@ _INJECTED = re.compile(r"(.*_)?(port(_\d+_\w+)?|service_(host|port)(_\w+)?|name|
 _OUR_LINE = re.compile(rf"\s*(?:export\s+|set\s+|-\s*)?({PREFIX}\w+)\b\s*\S", re.IGNORECASE)
 _SHORTEST_TTFT_S, _SHORTEST_GAP_S, _LONGEST_GAP_S = 0.02, 0.001, 10.0
 _REPLICAS = parsed_by(lambda text: parse_replicas(text) if text else ())
-_SWITCHED_OFF = parsed_by(lambda text: "0" if text.lower() == "off" else text)
+# Helm's YAML turns `off` into `false`.
+_SWITCHED_OFF = parsed_by(lambda text: "0" if text.lower() in ("off", "false") else text)
 _LOWER_CASE = parsed_by(str.lower)
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from gateway.errors import UsageError
-from gateway.followed_file import _stamp as stamp_of
+from gateway.followed_file import stamp_of
 
 _READ_AGAIN_S = 1.0
 

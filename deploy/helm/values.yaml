@@ -4,17 +4,27 @@ imagePullSecrets: []
 
 gateways: 3
 
-# Any setting of docs/configuration.md, without the KNEEGATE_ prefix. REPLICAS is required.
+# Any setting of docs/configuration.md, without the KNEEGATE_ prefix.
+# REPLICAS is required, unless the fleet file lists some.
 settings:
   REPLICAS: "" # dns+http://vllm-headless:8000 follows the pods of a headless Service.
   # TARGET_TTFT: 2s
   # TARGET_TPOT: 100ms
+  # MODE: observe
+  # CORS_ORIGINS: [https://chat.example.com]
+
+# The fleet file's text, as from --set-file fleetFile=fleet.toml. A change restarts no gateway.
+fleetFile: ""
+
+# A Secret of type kubernetes.io/tls, as cert-manager makes. With it, callers use https.
+tlsSecret: ""
 
 # A Secret that you create. More than one gateway needs its key redis-url.
 # The keys upstream-api-key and admin-key are used if they are there.
 secret:
   name: kneegate
   principals: false # Read callers and their keys from its principals.toml.
+  fleet: false # Read its fleet.toml in place of fleetFile, for replicas with keys of their own.
   upstreamCa: false # Trust its ca.crt for https replicas.
 
 # For one gateway without Redis: a PersistentVolumeClaim of yours, where spent budgets outlive the pod.
@@ -44,7 +54,7 @@ monitoring:
   alertsAndDashboard: true # They cover every fleet, so turn them off in a second release.
 
 # A KEDA ScaledObject for each entry of engines, on kneegate_replicas_needed.
-# It needs monitoring, and TARGET_TTFT in settings.
+# It needs monitoring, and a first-token target in settings or the fleet file.
 autoscaling:
   prometheusUrl: http://prometheus-operated.monitoring:9090
   utilisation: 0.8

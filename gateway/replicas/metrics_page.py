@@ -7,6 +7,7 @@ _SAMPLE = re.compile(
     rb'\n([\w:]+) *(?:\{((?:[^"}\n]++|"(?:[^"\\\n]++|\\.)*+")*+)\})? *(\S+)[^\n]*+'
 )
 _LABEL = re.compile(rb'\b(\w++)="((?:[^"\\]++|\\.)*+)"')
+_TOTALS = b"_count", b"_sum"
 _LARGEST = 2**63
 
 
@@ -29,14 +30,17 @@ class MetricsPage:
         return b"\n" + prefix in self._body
 
     def samples(self, *names: bytes) -> list[Sample]:
-        """Return the samples of the first name that has any. The format keeps them together."""
+        """Return the samples of the first name that has any.
+
+        The format keeps them together, except that a histogram's buckets stand between its totals.
+        """
         for name in names:
             samples = []
             at = self._find(name)
             while at >= 0 and (line := _SAMPLE.match(self._body, at)) and line[1] == name:
                 if (value := _amount(line[3])) is not None:
                     samples.append(Sample(line[2] or b"", value))
-                at = line.end()
+                at = self._find(name, line.end()) if name.endswith(_TOTALS) else line.end()
             if samples:
                 return samples
         return []
@@ -57,8 +61,8 @@ class MetricsPage:
                 groups.setdefault(sample.labels.get(label), []).append(sample)
         return groups
 
-    def _find(self, name: bytes) -> int:
-        at = -1
+    def _find(self, name: bytes, start: int = 0) -> int:
+        at = start - 1
         while (at := self._body.find(b"\n" + name, at + 1)) >= 0:
             if self._body.startswith((b"{", b" "), at + 1 + len(name)):
                 break

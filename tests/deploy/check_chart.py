@@ -1,10 +1,13 @@
 """Part of `make test-deploy`."""
 
 import shlex
+import ssl
 import subprocess
+from pathlib import Path
 
 import kubernetes_validate
 import pytest
+import trustme
 import yaml
 
 from gateway.simulator.http.server import SimulatedReplica
@@ -13,6 +16,7 @@ from tests.support.docs import block
 from tests.support.gateways import gateway_process, until
 from tests.support.programs import REPOSITORY, output_of, program
 from tests.support.redis import RedisServer
+from tests.support.replica import MockReplica, chat
 
 _INSTALL = block("deploying.md", "helm install").partition("helm install")[2]
 DOCUMENTED = shlex.split(_INSTALL.replace("\\\n", "").replace("$IMAGE", "example.com/kneegate:1"))
@@ -33,7 +37,9 @@ def test_helm_finds_no_fault():
 
 
 @pytest.mark.parametrize("version", ["1.32", "1.36"])
-@pytest.mark.parametrize("flags", [[], ["--set", "gateways=1,secret.principals=true,stateClaim=c"]])
+@pytest.mark.parametrize(
+    "flags", [[], ["--set", "gateways=1,secret.principals=true,stateClaim=c,tlsSecret=t"]]
+)
 def test_the_objects_fit_the_schemas_of_kubernetes(version, flags):
     objects = render(*flags, values=MONITORED).values()
     built_in = [each for each in objects if "." not in each["apiVersion"]]
@@ -62,6 +68,11 @@ def test_monitoring_selects_the_admin_service_and_autoscaling_asks_for_its_job()
         ("settings.REPLICAS=", "Set settings.REPLICAS"),
         ("settings.REDIS_URL=redis://x", "in the Secret, as redis-url"),
         ("settings.DRAIN_TIMEOUT=1h", "see drain"),
+        ("settings.TLS_CERT_FILE=a", "see tlsSecret"),
+        ("fleetFile=http://a?api_key=k", "set secret.fleet"),
+        ("fleetFile=http://me:k@a", "set secret.fleet"),
+        ("fleetFile=x,secret.fleet=true", "not both"),
+        ("fleetFile.replicas=a", "is TOML text"),
         ("stateClaim=c", "is for gateways: 1"),
         ("monitoring.enabled=false", "needs monitoring"),
         ("settings.TARGET_TTFT=,settings.TARGET_TPOT=", "needs settings.TARGET_TTFT"),
@@ -106,3 +117,47 @@ async def test_a_gateway_on_the_pods_environment_drains_without_losing_a_stream(
                     assert late.status == 200
                     assert (await stream.read()).endswith(b"data: [DONE]\n\n")
                 assert await gateway.process.wait() == 0
+
+
+def test_a_new_fleet_file_changes_no_pod():
+    one, other = (render(values=f"fleetFile: '# {text}'") for text in "ab")
+    assert [name for name in one if one[name] != other[name]] == [("ConfigMap", "kneegate-fleet")]
+
+
+async def test_a_gateway_on_the_pods_mounts_serves_an_alias_over_tls(tmp_path):
+    authority, trusting = trustme.CA(), ssl.create_default_context()
+    authority.configure_trust(trusting)
+    issued = authority.issue_cert("127.0.0.1")
+    pems = {"tls.crt": issued.cert_chain_pems[0], "tls.key": issued.private_key_pem}
+    async with MockReplica() as replica:
+        fleet = f'replicas = ["{replica.url}"]\n[models.m]\naliases = ["fast"]  # <été> & more\n'
+        settings = "settings: {MODE: observe, KEEP_ALIVE: off, CORS_ORIGINS: [http://a, http://b]}"
+        values = yaml.safe_dump({"fleetFile": fleet, "tlsSecret": "cert"}) + settings
+        objects = render("--set", "settings.REPLICAS=", values=values)
+        for each in objects.values():
+            kubernetes_validate.validate(each, "1.36", strict=True)
+        contents = {
+            "kneegate-fleet": objects["ConfigMap", "kneegate-fleet"]["data"],
+            "cert": {name: pem.bytes().decode() for name, pem in pems.items()},
+        }
+        (container,) = (pod := pod_of(objects))["containers"]
+        paths = {each["name"]: each["mountPath"] for each in container["volumeMounts"]}
+        for volume in pod["volumes"]:
+            (directory := Path(f"{tmp_path}{paths[volume['name']]}")).mkdir(parents=True)
+            source = volume.get("configMap", {}).get("name") or volume.get("secret", {}).get(
+                "secretName"
+            )
+            for name, text in contents.get(source, {}).items():
+                (directory / name).write_text(text)
+        variables = {
+            each["name"]: f"{tmp_path}{text}" if text.startswith("/") else text
+            for each in container["env"]
+            if (text := each.get("value"))
+        }
+        async with gateway_process(env=variables) as gateway:
+            answer = await gateway.ask(
+                chat(model="fast"), ssl=trusting, headers={"Origin": "http://b"}
+            )
+    assert gateway.url.startswith("https://") and answer.status == 200
+    assert answer.headers["access-control-allow-origin"] == "http://b"
+    assert replica.received[0].json["model"] == "m"

@@ -43,9 +43,11 @@ class Stack:
         service, root = self.services[name], self._directory / name
         root.mkdir(exist_ok=True)
         for volume in [each for each in service.get("volumes", ()) if each["type"] == "bind"]:
-            mounted = root / volume["target"].lstrip("/")
-            mounted.parent.mkdir(parents=True, exist_ok=True)
-            mounted.write_text(self._localised(Path(volume["source"]).read_text(), name))
+            source, target = Path(volume["source"]), root / volume["target"].lstrip("/")
+            for file in source.iterdir() if source.is_dir() else [source]:
+                mounted = target / file.relative_to(source)
+                mounted.parent.mkdir(parents=True, exist_ok=True)
+                mounted.write_text(self._localised(file.read_text(), name))
 
         def local(text):
             return re.sub("(^|=)/", rf"\1{root}/", self._localised(text, name))

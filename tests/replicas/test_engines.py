@@ -86,7 +86,9 @@ sglang:prompt_tokens_total{is_streaming="false"} 10
 vllm:prompt_tokens_total{engine="0"} 500.0
 vllm:generation_tokens_total{engine="0"} 70.0
 vllm:iteration_tokens_total_bucket{engine="0",le="1.0"} 4.0
-vllm:iteration_tokens_total_count{engine="0"} 33.0
+vllm:iteration_tokens_total_count{engine="0"} 30.0
+vllm:iteration_tokens_total_bucket{engine="1",le="1.0"} 1.0
+vllm:iteration_tokens_total_count{engine="1"} 3.0
 """,
         """\
 sglang:num_running_reqs{tp_rank="0"} 1

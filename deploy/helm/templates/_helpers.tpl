@@ -8,6 +8,10 @@ app.kubernetes.io/name: kneegate
 app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{- end -}}
 
+{{- define "kneegate.scheme" -}}
+{{- if .Values.tlsSecret }}https{{ else }}http{{ end -}}
+{{- end -}}
+
 {{- /* YAML reads 1000000 as a float, which would be written as 1e+06. */ -}}
 {{- define "kneegate.text" -}}
 {{- if kindIs "slice" . }}{{ join "," . }}{{ else if kindIs "string" . }}{{ . }}{{ else }}{{ toJson . }}{{ end -}}

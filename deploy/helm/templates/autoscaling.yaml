@@ -1,7 +1,7 @@
 {{- range .Values.autoscaling.engines }}
 {{- if not $.Values.monitoring.enabled }}{{ fail "autoscaling needs monitoring.enabled" }}{{ end }}
-{{- if not $.Values.settings.TARGET_TTFT }}
-{{- fail "autoscaling needs settings.TARGET_TTFT, and is better with TARGET_TPOT too" }}
+{{- if not (or $.Values.settings.TARGET_TTFT $.Values.secret.fleet (contains "target_ttft" (toString $.Values.fleetFile))) }}
+{{- fail "autoscaling needs settings.TARGET_TTFT or the model's target_ttft, and is better with TARGET_TPOT too" }}
 {{- end }}
 {{- $job := printf "%s/%s" $.Release.Namespace $.Release.Name }}
 ---

@@ -1,5 +1,7 @@
 {{- $shared := gt (int .Values.gateways) 1 }}
-{{- $_ := required "Set settings.REPLICAS, such as dns+http://vllm-headless:8000" .Values.settings.REPLICAS }}
+{{- if not (or .Values.settings.REPLICAS .Values.secret.fleet (contains "replicas" (toString .Values.fleetFile))) }}
+{{- fail "Set settings.REPLICAS, such as dns+http://vllm-headless:8000, or list replicas in fleetFile" }}
+{{- end }}
 {{- $settings := dict "REDIS_NAMESPACE" (printf "%s.%s" .Release.Namespace .Release.Name | trunc 64) }}
 {{- $_ := set $settings "DRAIN_DELAY" .Values.drain.delaySeconds }}
 {{- $_ := set $settings "DRAIN_TIMEOUT" .Values.drain.timeoutSeconds }}
@@ -8,12 +10,20 @@
 {{- if and $shared .Values.stateClaim }}{{ fail "stateClaim is for gateways: 1. Several keep their budgets in Redis" }}{{ end }}
 {{- if .Values.secret.principals }}{{ $_ := set $settings "PRINCIPALS_FILE" "/etc/kneegate/principals.toml" }}{{ end }}
 {{- if .Values.secret.upstreamCa }}{{ $_ := set $settings "UPSTREAM_CA_FILE" "/etc/kneegate/ca.crt" }}{{ end }}
+{{- if .Values.secret.fleet }}{{ $_ := set $settings "FLEET_FILE" "/etc/kneegate/fleet.toml" }}{{ end }}
+{{- if .Values.fleetFile }}{{ $_ := set $settings "FLEET_FILE" "/etc/kneegate-fleet/fleet.toml" }}{{ end }}
+{{- if .Values.tlsSecret }}
+{{- $_ := set $settings "TLS_CERT_FILE" "/etc/kneegate-tls/tls.crt" }}
+{{- $_ := set $settings "TLS_KEY_FILE" "/etc/kneegate-tls/tls.key" }}
+{{- end }}
 {{- range $name, $value := .Values.settings }}
 {{- $name = $name | upper | trimPrefix "KNEEGATE_" }}
 {{- if has $name (list "REDIS_URL" "UPSTREAM_API_KEY" "ADMIN_KEY") }}
 {{- fail (printf "Put %s in the Secret, as %s" $name ($name | lower | replace "_" "-")) }}
 {{- else if has $name (list "DRAIN_DELAY" "DRAIN_TIMEOUT" "LISTEN" "ADMIN_LISTEN") }}
 {{- fail (printf "The chart sets %s itself: see drain and service in values.yaml" $name) }}
+{{- else if has $name (list "TLS_CERT_FILE" "TLS_KEY_FILE") }}
+{{- fail (printf "The chart sets %s itself: see tlsSecret in values.yaml" $name) }}
 {{- end }}
 {{- $_ := set $settings $name $value }}
 {{- end }}
@@ -94,6 +104,12 @@ spec:
             # The whole directory, since a subPath would never see the Secret change.
             - {name: secret, mountPath: /etc/kneegate, readOnly: true}
             - {name: state, mountPath: /var/lib/kneegate}
+            {{- if .Values.fleetFile }}
+            - {name: fleet, mountPath: /etc/kneegate-fleet, readOnly: true}
+            {{- end }}
+            {{- if .Values.tlsSecret }}
+            - {name: tls, mountPath: /etc/kneegate-tls, readOnly: true}
+            {{- end }}
       volumes:
         - name: state
           {{- with .Values.stateClaim }}
@@ -103,3 +119,11 @@ spec:
           {{- end }}
         - name: secret
           secret: {secretName: {{ .Values.secret.name }}, optional: true}
+        {{- if .Values.fleetFile }}
+        - name: fleet
+          configMap: {name: {{ include "kneegate.name" . }}-fleet}
+        {{- end }}
+        {{- with .Values.tlsSecret }}
+        - name: tls
+          secret: {secretName: {{ quote . }} }
+        {{- end }}

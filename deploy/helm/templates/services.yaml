@@ -8,7 +8,12 @@ spec:
   type: {{ .Values.service.type }}
   selector: {{- include "kneegate.selector" . | nindent 4 }}
   ports:
-    - {name: http, port: {{ .Values.service.port }}, targetPort: http}
+    - name: {{ include "kneegate.scheme" . }}
+      port: {{ .Values.service.port }}
+      targetPort: http
+      {{- if .Values.tlsSecret }}
+      appProtocol: https
+      {{- end }}
 ---
 # A Service of its own, so that a load balancer in front of the first never exposes it.
 apiVersion: v1
