@@ -68,21 +68,6 @@ def settle(ticket: Ticket, used: Usage | None, counters: Counters, now: float) -
         counters.release(lease)
 
 
-def request_spend(principal: Principal) -> Spend | None:
-    if limit := principal.requests_per_minute:
-        return Spend(f"requests:{principal.name}", 1, limit, _MINUTE_S)
-    return None
-
-
-def token_spends(principal: Principal, tokens: int = 0) -> list[Spend]:
-    spends = []
-    if limit := principal.tokens_per_minute:
-        spends.append(Spend(f"tokens:{principal.name}", tokens, limit, _MINUTE_S))
-    if limit := principal.tokens_per_day:
-        spends.append(Spend(f"daily-tokens:{principal.name}", tokens, limit, _DAY_S))
-    return spends
-
-
 def tokens_to_reserve(ticket: Ticket) -> int:
     """Return the forecast, where the caller's limit says anything and a budget could hold it."""
     if not (budget := ticket.request.principal.token_budget):
@@ -199,7 +184,11 @@ def _spends(principal: Principal, tokens: int, counters: Counters, now: float) -
 
 
 def _token_spends(principal: Principal, tokens: int, counters: Counters, now: float) -> list[Spend]:
-    spends = token_spends(principal, tokens)
+    spends = []
+    if limit := principal.tokens_per_minute:
+        spends.append(Spend(f"tokens:{principal.name}", tokens, limit, _MINUTE_S))
+    if limit := principal.tokens_per_day:
+        spends.append(Spend(f"daily-tokens:{principal.name}", tokens, limit, _DAY_S))
     if limit := principal.tokens_per_month:
         unix_s = counters.unix_time(now)
         began, ends = _month_of(int(unix_s // _DAY_S))

@@ -1,6 +1,7 @@
 """A month's budget and usage, as callers and the operator meet them."""
 
 import json
+import time
 from contextlib import asynccontextmanager
 
 import pytest
@@ -71,6 +72,10 @@ async def test_a_month_is_spent_on_one_gateway_and_reset_on_another(serving, tmp
             await reaches(b, 0)
             refused = await b.ask(chat(), headers=NIGHTLY)
             assert (refused.status, refused.headers["x-should-retry"]) == (429, "false")
+            assert refused.headers["x-ratelimit-limit-tokens"] == "200"
+            for header in "retry-after", "x-ratelimit-reset-tokens":
+                then = time.gmtime(time.time() + float(refused.headers[header].rstrip("s")) + 1)
+                assert (then.tm_mday, then.tm_hour, then.tm_min) == (1, 0, 0)
 
             script = block("principals.md", "/reset").replace("http://127.0.0.1:9464", b.admin_url)
             process = await shell(script, tmp_path, KNEEGATE_ADMIN_KEY="admin")
