@@ -81,12 +81,9 @@ class Observing(Admission):
         return bool(eligible(ticket, self.fleet.model_of(ticket).serving))
 
     def _send(self, ticket: Ticket, now: float) -> None:
-        model, offers = self.fleet.model_of(ticket), []
-        for replica in eligible(ticket, model.serving):
-            cached = replica.prefix_index.cached_tokens(ticket)
-            cost = ticket.size.prompt_tokens - cached * (1 - _CACHED_TOKEN_COST)
-            offers.append(Offer(cost * replica.crowding, replica, cached))
-        self.dispatcher.force(ticket, model, min(offers, key=lambda each: each.score), now)
+        model = self.fleet.model_of(ticket)
+        offers = model.placement.offers(ticket) or _offers_without_room(ticket, model)
+        self.dispatcher.force(ticket, model, offers[0], now)
         ticket.held_by = Limit.NONE
         ticket.move(State.DISPATCHED)
 
@@ -104,8 +101,7 @@ class Observing(Admission):
         elif len(line) >= self.config.queue_size:
             verdict.refusal = Reason.QUEUE_FULL
         else:
-            limits = (each for each in (ticket.held_by, model.held_by) if each not in _NO_LIMITS)
-            verdict.held_by, line[ticket] = next(limits, Limit.KNEE), verdict
+            verdict.held_by, line[ticket] = _limit_on(ticket, model), verdict
 
     def _move_up(self, ended: Ticket, now: float) -> None:
         """Give the room of a request that has ended to the first who could still use it."""
@@ -128,6 +124,32 @@ class Observing(Admission):
             now, verdict.refusal = ticket.deadline, expiry(verdict.held_by)[0]
         verdict.waited_s = now - ticket.arrived_at
         return verdict
+
+
+def _limit_on(ticket: Ticket, model: Model) -> Limit:
+    """A knee that nobody set is inferred from the engine's queue, which observing itself causes.
+
+    So there, any other limit is named first.
+    """
+    limits = [ticket.held_by, model.held_by]
+    if not any(replica.info.knee for replica in model.serving):
+        limits = [each for each in limits if each is not Limit.KNEE]
+        if all(ticket.size.kv_tokens > each.pool.room_tokens for each in model.serving):
+            limits.append(Limit.KV_POOL)
+        limits += [replica.obstacle for replica in model.serving]
+    return next((each for each in limits if each not in _NO_LIMITS), Limit.KNEE)
+
+
+def _offers_without_room(ticket: Ticket, model: Model) -> list[Offer]:
+    """As placement scores them, but crowding compares only among replicas that all have a knee."""
+    replicas, offers = eligible(ticket, model.serving), []
+    have_knees = all(replica.slots for replica in replicas)
+    for replica in replicas:
+        cached = replica.prefix_index.cached_tokens(ticket)
+        cost = ticket.size.prompt_tokens - cached * (1 - _CACHED_TOKEN_COST)
+        crowding = replica.crowding if have_knees else replica.in_flight + 1
+        offers.append(Offer(cost * crowding, replica, cached))
+    return sorted(offers, key=lambda each: each.score)
 
 
 def _verdict(ticket: Ticket) -> Verdict:

@@ -7,7 +7,7 @@ import pytest
 
 from gateway.gate import Gate
 from gateway.ledger.memory import MemoryLedger
-from policies.budgets import token_spends
+from policies.budgets import budgets_of
 from policies.config import Config, ModelConfig
 from policies.engine import ReplicaInfo
 from policies.lifecycle import Outcome
@@ -174,7 +174,9 @@ async def test_a_request_that_no_replica_began_falls_back_and_is_charged_once():
         ticket = await gate.send(ann)
         assert (await gate.readmit(ticket)).name == "b"
         gate.finish(ticket, Outcome.COMPLETED, Usage(100, 50))
-        left = gate.ledger.left(token_spends(ann)[0], asyncio.get_running_loop().time())
+        left = gate.ledger.left(
+            *budgets_of(ann, gate.ledger, 0).values(), asyncio.get_running_loop().time()
+        )
         assert left == pytest.approx(9850, abs=5)
 
 

@@ -3,8 +3,9 @@ import random
 
 import pytest
 
-from policies.budgets import token_spends
+from policies.budgets import budgets_of
 from policies.config import Config, Mode
+from policies.engine import EngineStats
 from policies.lifecycle import Outcome
 from policies.limit import Limit
 from policies.observing import Observing
@@ -71,7 +72,7 @@ def test_what_a_budget_would_have_refused_is_not_charged_to_it():
     desk, ann = ObservingDesk(), Principal("ann", tokens_per_day=250)
     for _ in range(5):
         desk.finish(desk.send(ann))
-    assert desk.ledger.left(token_spends(ann)[0], 0) == 50
+    assert desk.ledger.left(*budgets_of(ann, desk.ledger, 0).values(), 0) == 50
 
 
 def test_the_excess_is_spread_and_keeps_to_its_cache():
@@ -82,6 +83,24 @@ def test_the_excess_is_spread_and_keeps_to_its_cache():
     for _ in range(7):
         desk.send()
     assert [each.in_flight for each in desk.replicas.values()] == [5, 5]
+
+
+def test_a_knee_on_one_replica_does_not_draw_all_the_excess_to_it():
+    desk = ObservingDesk("ab", {"kv_tokens": 450})
+    desk.update("a", knee=8, kv_tokens=450)
+    for _ in range(20):
+        desk.send()
+    assert [each.in_flight for each in desk.replicas.values()] == [10, 10]
+
+
+def test_a_queue_that_observing_caused_in_the_engine_is_not_blamed_on_a_knee():
+    desk = ObservingDesk(info={"kv_tokens": 1000})
+    for _ in range(10):
+        desk.send()
+    for desk.now in range(5):
+        desk.observe("a", EngineStats(running=4, waiting=6, kv_used_share=0.5))
+    assert desk.replicas["a"].slots == 4
+    assert desk.send().verdict.held_by is Limit.KV_POOL
 
 
 def test_only_the_lack_of_a_replica_or_of_a_right_stops_a_request():
