@@ -23,6 +23,7 @@ from gateway.loadtest.sizing.capacity import (
     Planner,
     Trial,
     sample,
+    sample_of_sessions,
 )
 from gateway.loadtest.sizing.options import add_share
 from gateway.loadtest.sizing.pools import Pools, larger_pools
@@ -87,7 +88,7 @@ def _plan(workload: Workload, arguments: argparse.Namespace) -> int:
             # A session would end at a refusal, and so leave the fleet less to do.
             retries=Retries(math.inf if has_sessions(judged) else 0),
         )
-        sized = _pools(planner, may_sample=not arguments.whole)
+        sized = _pools(planner, arguments)
         if replicas := planner.replicas_needed():
             _print_size(sized, replicas, has_rate)
         else:
@@ -115,13 +116,15 @@ def _print_size(sized: Pools, replicas: int, has_rate: bool) -> None:
         )
 
 
-def _pools(whole: Planner, may_sample: bool) -> Pools:
-    """A sample would cut sessions short, and with them the memory that they hold."""
-    if len(whole.requests) > LONG_REQUESTS:
-        whole.close = _CLOSE_IF_LONG
-        if not has_sessions(whole.requests) and (stretch := sample(whole.requests)):
-            whole.guide = replace(whole, requests=stretch, lead_in=0)
-    return larger_pools(whole, whole.guide if may_sample else None)
+def _pools(whole: Planner, arguments: argparse.Namespace) -> Pools:
+    if len(requests := whole.requests) > LONG_REQUESTS:
+        whole.close, whole.may_infer = _CLOSE_IF_LONG, not (arguments.whole or arguments.plot)
+        part, lead_in = (
+            sample_of_sessions(requests) if has_sessions(requests) else (sample(requests), 0)
+        )
+        if part:
+            whole.guide = replace(whole, requests=part, lead_in=lead_in)
+    return larger_pools(whole, None if arguments.whole else whole.guide)
 
 
 def _front(

@@ -12,7 +12,7 @@ from gateway.loadtest.replay import replay
 from gateway.loadtest.retries import Retries
 from gateway.loadtest.runs import Run
 from gateway.loadtest.schedule import Request
-from gateway.loadtest.sizing.search import capacity, last_true, last_true_near
+from gateway.loadtest.sizing.search import capacity, last_true_near
 from gateway.loadtest.trial import Observer, Terms
 from gateway.simulator.profile import Profile
 
@@ -27,6 +27,8 @@ LONGEST_PAUSE_S = 300.0
 """A session that has been idle for longer is not counted among those that are open."""
 
 _STRETCHES = 5
+_LOADS = (1 / MOST_LOAD, MOST_LOAD)
+_NEAR_CLIFF = 0.15
 _NEAR_MISS = 0.1  # A fleet this far short of the goal is played out, since its share may be shown.
 
 _Span = tuple[float | None, float | None]
@@ -76,6 +78,8 @@ class Planner:
     """A planner for a similar profile or schedule. Each search starts from its answer."""
     close: float = 1.03
     """Loads within this ratio are interpolated between, or for the cliff within its square."""
+    may_infer: bool = False
+    """Whether a load may be worked out from similar trials, in place of more of its own."""
     lead_in: int = 0
     """So many of the first requests only warm the fleet, and are not judged."""
     retries: Retries = field(default_factory=Retries)
@@ -112,45 +116,73 @@ class Planner:
 
     def replicas_needed(self) -> int | None:
         """None if the share is missed even where every request has a replica to itself."""
-        most_misses = (1 - self.share + _NEAR_MISS) * len(self.requests) + self.lead_in
-
-        def too_few(replicas: int) -> bool:
-            if replicas not in self._too_few:
-                misses = _Misses(self.targets, most_misses)
-                trial = self.trials.get((replicas, 1)) or self._try(replicas, 1, misses)
-                self._too_few[replicas] = trial.good_share < self.share and (
-                    trial.most_open > replicas
-                )
-            return self._too_few[replicas]
-
         # Shares are noisy, so never look past a count that is already known to be enough.
         enough = [
             n for (n, load), t in self.trials.items() if load == 1 and t.good_share >= self.share
         ]
-        most = min(enough, default=MOST_REPLICAS) - 1
-        guess = self.guide and self.guide.replicas_needed()
-        if guess and most:
-            replicas = last_true_near(too_few, most, guess - 1) + 1
-        else:
-            replicas = last_true(too_few, most) + 1
+        replicas = 1
+        if most := min(enough, default=MOST_REPLICAS) - 1:
+            replicas += last_true_near(self._is_too_few, most, self._guess_too_few(most))
         return replicas if self.trial(replicas).good_share >= self.share else None
+
+    def _is_too_few(self, replicas: int) -> bool:
+        if replicas not in self._too_few:
+            most = (1 - self.share + _NEAR_MISS) * len(self.requests) + self.lead_in
+            trial = self.trials.get((replicas, 1))
+            trial = trial or self._try(replicas, 1, _Misses(self.targets, most))
+            self._too_few[replicas] = trial.good_share < self.share and trial.most_open > replicas
+        return self._too_few[replicas]
+
+    def _guess_too_few(self, most: int) -> int:
+        """Without a guide, double the fleet until it comes near the goal or passes it."""
+        if self._too_few.get(most):
+            return most
+        if needed := self.guide and self.guide.replicas_needed():
+            return needed - 1
+        replicas = 1
+        while replicas < most and self._is_too_few(replicas):
+            trial = self.trials.get((replicas, 1))
+            if trial and trial.good_share > self.share - _NEAR_MISS:
+                return replicas
+            replicas *= 2
+        return replicas * 3 // 4
 
     def most_load(self, replicas: int, share: float) -> float:
         """Return the highest load, up to `MOST_LOAD`, at which so many are on target."""
-
-        def measure(load: float) -> float:
-            return self.trial(replicas, load).good_share
-
         if (replicas, share) not in self._limits:
-            start = self._start(replicas, share)
-            close = self.close if share >= self.share else self.close**2
-            stride = close if self.guide else 1.5
-            bounds = (1 / MOST_LOAD, MOST_LOAD)
-            load = capacity({start: measure(start)}, share, bounds, measure, stride, close)
-            if (replicas, 1) in self.trials and measure(1) >= share:
+            inferred = self.may_infer and self._inferred_load(replicas, share)
+            load = inferred or self._searched_load(replicas, share)
+            if (replicas, 1) in self.trials and self.trial(replicas).good_share >= share:
                 load = max(load, 1)
             self._limits[replicas, share] = load
         return self._limits[replicas, share]
+
+    def _searched_load(self, replicas: int, share: float) -> float:
+        def measure(load: float) -> float:
+            return self.trial(replicas, load).good_share
+
+        start = self._start(replicas, share)
+        close = self.close if share >= self.share else self.close**2
+        stride = close if self.guide else 1.5
+        return capacity({start: measure(start)}, share, _LOADS, measure, stride, close)
+
+    def _inferred_load(self, replicas: int, share: float) -> float | None:
+        """Spare trials, where those that were made already come close to the answer."""
+        if share >= self.share:  # In a large fleet, one replica fewer is as so much more load.
+            trials = [self.trials.get((count, 1)) for count in (replicas, replicas - 1)]
+            if not (trials[0] and trials[1]) or (more := replicas / (replicas - 1)) > self.close:
+                return None
+            shares = {1: trials[0].good_share, more: trials[1].good_share}
+            return capacity(shares, share, _LOADS) if shares[1] >= share > shares[more] else None
+        if not (guide := self.guide):
+            return None
+        while guide.guide:  # Only the first has been tried on both sides of its cliff.
+            guide = guide.guide
+        found = self.trial(replicas, start := self._start(replicas, share)).good_share
+        alike = capacity(dict(guide.curve(replicas)), found, _LOADS)
+        if not alike or abs(found - share) > _NEAR_CLIFF:
+            return None
+        return start * guide.most_load(replicas, share) / alike  # The guide's curve, moved.
 
     def curve(self, replicas: int) -> list[tuple[float, float]]:
         """Return the share on target at each load that was tried on so many replicas."""
@@ -180,6 +212,25 @@ def sample(requests: Sequence[Request]) -> list[Request]:
                 kept[request.id] = replace(request, offset_s=request.offset_s + shift_s)
         joined_s = requests[start + length].offset_s + shift_s
     return list(kept.values()) if joined_s else []
+
+
+def sample_of_sessions(requests: Sequence[Request]) -> tuple[list[Request], int]:
+    """Return one stretch from the middle, and how many of its first requests only lead in.
+
+    Short stretches would cut sessions off, and with them the memory that they hold.
+    """
+    lead_in = SAMPLE_REQUESTS // 2
+    start = (len(requests) - SAMPLE_REQUESTS) // 2 - lead_in
+    stretch = requests[start : start + lead_in + SAMPLE_REQUESTS]
+    ids, first_s = {request.id for request in stretch}, stretch[0].offset_s
+    kept = [
+        replace(request, offset_s=request.offset_s - first_s)
+        if ids.issuperset(request.awaited)
+        else replace(request, offset_s=request.offset_s - first_s, after=None, also_after=())
+        for request in stretch
+    ]
+    begun = sum(request.after is None for request in kept[lead_in:])
+    return kept if stretch[lead_in].offset_s > first_s and begun > _STRETCHES else [], lead_in
 
 
 def last_chance_s(requests: Sequence[Request], targets: Targets) -> float | None:
