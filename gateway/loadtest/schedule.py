@@ -1,7 +1,7 @@
 """A schedule: every request of a test, frozen before the run."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
@@ -87,7 +87,7 @@ class Request:
         return (*self.prefix, (f"\0{self.id}", own_tokens)) if own_tokens else self.prefix
 
 
-def schedule_lines(requests: Sequence[Request]) -> Iterator[bytes]:
+def schedule_lines(requests: Iterable[Request]) -> Iterator[bytes]:
     """Yield the file's lines. Stored runs hold a hash of these, so their form must not change."""
     for request in requests:
         fields: dict[str, object] = {
@@ -129,7 +129,9 @@ def schedule_hash(requests: Sequence[Request]) -> str:
 
     Sessions' names are left out: runs were stored without them, of files that have them.
     """
-    unnamed = [r if r.session is None else replace(r, session=None) for r in requests]
+    unnamed = (r if r.session is None else replace(r, session=None) for r in requests)
+    digest = hashlib.sha256()
     # As text, since each of orjson's lines keeps a buffer of several kilobytes.
-    lines = sorted(line.decode() for line in schedule_lines(unnamed))
-    return hashlib.sha256("".join(lines).encode()).hexdigest()
+    for line in sorted(line.decode() for line in schedule_lines(unnamed)):
+        digest.update(line.encode())
+    return digest.hexdigest()

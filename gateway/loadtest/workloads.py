@@ -151,8 +151,11 @@ def resized(
     longest_prompt: float = math.inf,
 ) -> list[Request]:
     """Scale the lengths and cut long prompts short. Prefixes scale along, and limits stay."""
+    is_unscaled = prompt_scale == output_scale == 1
 
     def resize(request: Request) -> Request:
+        if is_unscaled and request.prompt_tokens <= longest_prompt:
+            return with_length(request, request.output_tokens)
         prompt_tokens = max(1, round(min(request.prompt_tokens * prompt_scale, longest_prompt)))
         scaled = ((text, round(tokens * prompt_scale)) for text, tokens in request.prefix)
         prefix = cut(tuple(run for run in scaled if run[1]), prompt_tokens)

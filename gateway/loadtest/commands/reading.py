@@ -87,6 +87,4 @@ def describe(workload: Workload) -> str:
         text += f". The busiest stretch, from {began}, has {logged.requests:,}"
     if logged.replicas:
         text += f", on {logged.replicas:,} replica" + "s" * (logged.replicas > 1)
-    return (
-        printable(f"{text}; {logged.unserved / logged.requests:.1%} were refused or failed.") + "\n"
-    )
+    return printable(f"{text}; {logged.unserved / logged.requests:.1%} went unanswered.") + "\n"

@@ -24,22 +24,31 @@ class _Session:
         self._open: list[tuple[float, int, Entry]] = []
         self._last_ended: Entry | None = None
 
+    @property
+    def has_followers(self) -> bool:
+        return self._last_ended is not None
+
     def add(self, turn: Entry, number: int) -> tuple[Entry | None, Prompt | None]:
         """Return the turn that this one waited for, and what of the session it began with."""
-        while self._open and self._open[0][0] <= turn.arrived_s + _CLOCK_SLACK_S:
+        now_s = turn.arrived_s + _CLOCK_SLACK_S
+        while self._open and self._open[0][0] <= now_s:
             self._last_ended = heappop(self._open)[2]
         heappush(self._open, (turn.ended_s or turn.arrived_s, number, turn))
-        prompt = self._continued(turn)
+        prompt = self._continued(turn, now_s)
         self._contexts = [*self._contexts[1 - _MOST_CONTEXTS :], (turn, number)]
         return self._last_ended, prompt
 
-    def _continued(self, turn: Entry) -> Prompt | None:
-        """A prompt is taken to begin with the longest context that it could hold.
+    def _continued(self, turn: Entry, now_s: float) -> Prompt | None:
+        """A prompt is taken to begin with the longest answered one that it could hold.
 
         The engine's count of cached tokens cannot deny that, since it may have evicted them.
         """
         room = turn.prompt_tokens * (1 if turn.cached_tokens else _ESTIMATE_ERROR)
-        fitting = [each for each in self._contexts if each[0].prompt_tokens <= room]
+        fitting = [
+            (other, number)
+            for other, number in self._contexts
+            if other.prompt_tokens <= room and (other.ended_s or 0) <= now_s
+        ]
         if not fitting:
             return None
         base, number = max(fitting, key=lambda each: (each[0].prompt_tokens, each[1]))
@@ -108,7 +117,7 @@ def _request(
         after=before.id if before else None,
         think_s=round(max(0.0, pause_s), 3),
         prefix=prefix if entry.prompts == 1 and entry.prompt_tokens <= MAX_TOKENS else (),
-        session=session.name if session else None,
+        session=session.name if session and session.has_followers else None,
         stop=entry.stop,
         streamed=entry.streamed,
     )

@@ -1,0 +1,84 @@
+import csv
+import io
+import subprocess
+import sys
+
+import pytest
+
+from gateway.errors import UsageError
+from gateway.loadtest.commands.usage import main
+from tests.loadtest.test_logs import FIRST_RELEASE, log_file, refused, served
+
+DAY_S = 86_400
+MONTH_END = [
+    served(0, 100, 10, cached_tokens=60),
+    served(16 * DAY_S + 11.5 * 3600, 200, 20),  # 31 January, 23:30
+    refused(17 * DAY_S),
+    served(17 * DAY_S, 400, 40, principal="ops"),
+]
+
+
+@pytest.fixture
+def usage(tmp_path, capsys):
+    def usage(lines, *flags):
+        assert main([str(log_file(tmp_path, lines)), "--csv", *flags]) == 0
+        return list(csv.DictReader(io.StringIO(capsys.readouterr().out)))
+
+    return usage
+
+
+def test_the_table_counts_every_inference_request_that_has_a_principal():
+    command = [sys.executable, "-m", "gateway", "usage", "-"]
+    done = subprocess.run(command, input=FIRST_RELEASE.read_text(), capture_output=True, text=True)
+    assert [line.replace(",", "").split() for line in done.stdout.splitlines()[1:]] == [
+        ["chat", "-", *"100001000"],
+        ["chat", "large", *"631200", "2058", "800", "121"],
+        ["chat", "small", *"220000", "102", "0", "10"],
+        ["nightly", "small", *"320100", "112", "0", "16"],
+        ["total", "12", *"71301", "2272", "800", "147"],
+    ]
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("--by month", ["2027-01 chat 300", "2027-02 chat 0", "2027-02 ops 400"]),
+        (
+            "--by month --principal chat --timezone Europe/Berlin",
+            ["2027-01 chat 100", "2027-02 chat 200"],
+        ),
+        ("--by day --from 2027-01-16 --to 2027-01-31", ["2027-01-31 chat 200"]),
+        ("--from 2027-01 --to 2027-01", ["chat 300"]),
+        ("--to 2027-01-31T23:00", ["chat 100"]),
+        ("--model other", []),
+    ],
+)
+def test_periods_and_ranges_follow_the_calendar(usage, flags, expected):
+    shown = ("month", "day", "principal", "prompt_tokens")
+    rows = usage(MONTH_END, *flags.split())
+    assert [" ".join(row[name] for name in shown if name in row) for row in rows] == expected
+
+
+@pytest.mark.parametrize("name", ["=1+1", "+a", "-a", "@SUM(1)", " =a", "007", "1e5", "2027-01"])
+def test_a_name_stays_text_in_a_spreadsheet(usage, name):
+    [row] = usage([served(0, principal=name, model=name)])
+    assert row["principal"] == row["model"] == f"'{name}"
+
+
+def test_plain_names_are_unchanged_and_none_can_end_a_row(usage):
+    [row] = usage([served(0, principal='7b,"é"', model="a\n=b\x1b")])
+    assert (row["principal"], row["model"]) == ('7b,"é"', "a?=b?")
+
+
+@pytest.mark.parametrize(
+    ("text", "flags", "message"),
+    [
+        ("offset_s,new,out\n0,1,1", [], "no request log"),
+        ("Timestamp,new,out,Log Type\n5,1,1,API log", [], "no dates"),
+        (FIRST_RELEASE.read_text(), ["--from", "2027-02", "--to", "2027-01"], "before --to"),
+    ],
+)
+def test_what_cannot_be_counted_is_refused(tmp_path, text, flags, message):
+    (tmp_path / "file").write_text(text)
+    with pytest.raises(UsageError, match=message):
+        main([str(tmp_path / "file"), *flags])

@@ -1,0 +1,33 @@
+"""What a line of the log has for a replay, from a real gateway to the schedule that it gives."""
+
+import asyncio
+import json
+
+from gateway.loadtest.traces import read_trace
+from tests.support.gateways import gateway_process, until
+from tests.support.replica import MockReplica, chat
+
+
+async def test_the_log_replays_as_it_was_asked_and_tells_no_prompt_from_another():
+    async with (
+        MockReplica() as replica,
+        gateway_process(replica, knee=1, queue_max_age="10ms") as gateway,
+    ):
+        session = {"x-session-id": "secret"}
+        replica.go.clear()
+        first = asyncio.create_task(gateway.ask(chat(max_tokens=2**63), headers=session))
+        await until(lambda: replica.received)
+        for text in ("yes " * 999, "nay " * 999):
+            assert (await gateway.ask(chat(text, stream=True))).status == 503
+        replica.go.set()
+        await first
+        await gateway.ask(chat("yes " * 999, stream=True), headers={"x-stainless-retry-count": "1"})
+        await gateway.ask(chat("more", max_tokens=50), headers=session)
+        await until(lambda: gateway.stdout.read_text().count("\n") == 5)
+        requests, text = read_trace(gateway.stdout), gateway.stdout.read_text()
+    turn, retried, refused, next_turn = requests
+    assert (next_turn.after, next_turn.max_tokens, next_turn.streamed) == (turn.id, 50, False)
+    assert (retried.prompt_tokens, retried.streamed) == (7, True) and refused.prompt_tokens > 999
+    own = ("id", "time", "total_ms", "queue_ms", "session")
+    yes, nay = (json.loads(line) | dict.fromkeys(own) for line in text.splitlines()[:2])
+    assert yes == nay and "secret" not in text

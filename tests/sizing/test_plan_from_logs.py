@@ -1,0 +1,133 @@
+"""From a log to a decision: replicas for each fleet, what enforcing would gain, and sessions."""
+
+import json
+import math
+import re
+from dataclasses import replace
+from random import Random
+
+import pytest
+
+from gateway.errors import UsageError
+from gateway.loadtest.commands import compare, plan
+from gateway.loadtest.fronts import NoGateway
+from gateway.loadtest.records import Targets
+from gateway.loadtest.schedule import Request
+from gateway.loadtest.sizing import capacity
+from gateway.loadtest.sizing.capacity import Planner
+from gateway.loadtest.sizing.sessions import SessionPlanner
+from gateway.simulator.profile_file import save_profile
+from tests.loadtest.test_logs import log_file, refused, served
+from tests.sizing.test_plan import SERIAL, evenly
+
+
+@pytest.fixture
+def serial(tmp_path):
+    """The flags for replicas that take a second for a request, one at a time."""
+    save_profile(replace(SERIAL, pool_tokens=2**20), tmp_path / "serial.json")
+    return ["--profile", str(tmp_path / "serial.json"), "--ttft", "2s", "--tpot", "1s"]
+
+
+def rush():
+    """One replica answered a third of 1.8 requests a second. The others were tried twice."""
+    lines = [served(-9000, 10, 2)]
+    for number in range(90):
+        at_s, prompt = number / 1.8, 10 + number
+        tries = [refused(at_s, prompt), refused(at_s + 1, prompt, retry=1)]
+        lines += tries if number % 3 else [served(at_s, prompt, 2)]
+    return lines
+
+
+def test_each_fleet_is_sized_for_its_busiest_hour_with_what_it_refused(tmp_path, serial, capsys):
+    lines = [*rush(), served(0, 10, 2, model="small", replica="b")]
+    assert plan.main([str(log_file(tmp_path, lines)), *serial]) == 0
+    out = capsys.readouterr().out
+    assert "from 2027-01-15 12:00 UTC, has 90, on 1 replica; 66.7% went unanswered" in out
+    assert re.findall(r"Replicas needed: (\d+)", out) == ["2", "1"]
+    unheld, _, targeted = map(float, re.findall(r"^(?:no|enf)\D+([\d.]+)%", out, re.M)[:3])
+    assert unheld < 10 < targeted
+    assert f"would gain {targeted - unheld:.3g} points" in out
+    with pytest.raises(UsageError, match="add --model, of 'm', 'small'"):
+        plan.main([str(tmp_path / "gateway.log"), "--replicas", "3"])
+
+
+def test_compare_shows_what_enforcing_would_gain(tmp_path, serial, monkeypatch):
+    monkeypatch.setattr(compare, "report_page", lambda comparisons, _: comparisons[0].title)
+    assert compare.main([str(log_file(tmp_path, rush())), "--out", str(tmp_path), *serial]) == 0
+    observing, enforcing = (
+        json.loads((tmp_path / "enforcing" / name / "summary.json").read_text())
+        for name in ("observing", "enforcing-with-targets")
+    )
+    assert (observing["planned"], observing["settings"]["replicas"]) == (90, 1)
+    assert enforcing["good"] > observing["good"]
+    assert (tmp_path / "report.html").read_text() == "Enforcing"
+
+
+def test_sessions_get_their_hit_rate_and_longest_wait(tmp_path, serial, capsys):
+    lines = [served(5 * n + s, 1024, 2, session=f"s{s}") for n in range(4) for s in (0, 2)]
+    assert plan.main([str(log_file(tmp_path, lines)), *serial]) == 0
+    out = capsys.readouterr().out
+    assert "Sessions: 2, and up to 2 at once." in out
+    assert re.search(r"^1 +100.0% +7[45]% +500 ms +[4-7]$", out, re.M)
+
+
+def turns(sessions, count, pause_s):
+    random = Random(0)
+    return [
+        Request(
+            f"{s}.{n}",
+            s,
+            10,
+            2,
+            session=str(s),
+            after=f"{s}.{n - 1}" if n else None,
+            think_s=random.uniform(0.5, 1.5) * pause_s * bool(n),
+        )
+        for s in range(sessions)
+        for n in range(count)
+    ]
+
+
+def test_the_sessions_carried_are_those_of_the_arithmetic():
+    """A turn takes a second and its pause nine. In a full fleet it may wait four more."""
+    planner = Planner(turns(6, 30, 9), SERIAL, NoGateway(), Targets(4.5, 1), share=0.5)
+    assert SessionPlanner(planner, 1).carried(2, guess=5) == pytest.approx(2 * 14, rel=0.12)
+
+
+def test_a_lead_in_is_played_but_not_judged():
+    requests = [Request(f"early{n}", 0, 10, 2) for n in range(5)]
+    requests += [Request("held", 1, 10, 2), Request("free", 9, 10, 2)]
+    planner = Planner(requests, SERIAL, NoGateway(), Targets(1, 1), 0.9, lead_in=5)
+    assert planner.trial(1).good_share == 0.5
+
+
+def test_a_hopeless_fleet_is_not_played_out_nor_its_share_kept():
+    planner = Planner(evenly(7.5, 150), SERIAL, NoGateway(), Targets(1, 1), share=0.95)
+    assert planner.replicas_needed() == 8
+    assert (2, 1) not in planner.trials
+
+
+def test_inferred_loads_are_near_the_searched_ones_and_take_fewer_trials(monkeypatch):
+    monkeypatch.setattr(capacity, "SAMPLE_REQUESTS", 300)
+    random, at_s = Random(1), 0.0
+    requests = [
+        Request(str(n), at_s := at_s + random.expovariate(8), 10, 2 * random.randint(1, 3))
+        for n in range(600)
+    ]
+    found = []
+    for may_infer in (False, True):
+        whole = Planner(requests, SERIAL, NoGateway(), Targets(1, 1), 0.9, close=1.13)
+        whole.may_infer = may_infer
+        whole.guide = replace(whole, requests=capacity.sample(requests))
+        replicas = whole.replicas_needed()
+        found.append(([whole.most_load(replicas, s) for s in (0.9, 0.5)], len(whole.trials)))
+    (searched, many), (inferred, few) = found
+    assert inferred == pytest.approx(searched, rel=0.06) and few < many
+
+
+def test_a_sample_of_sessions_keeps_their_turns_together(monkeypatch):
+    monkeypatch.setattr(capacity, "SAMPLE_REQUESTS", 40)
+    part, lead_in = capacity.sample_of_sessions(turns(60, 3, 1))
+    planner = Planner(part, SERIAL, NoGateway(), Targets(math.inf, 1), 1, lead_in=lead_in)
+    assert (len(part), planner.trial(4).good_share) == (60, 1)
+    assert sum(request.after is None for request in part) == 21
