@@ -22,13 +22,13 @@ FIGURES = pytest.StashKey[list]()
 
 
 @contextmanager
-def llama_server(log_path):
+def llama_server(log_path, pooling="mean"):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = listener.getsockname()[1]
     command = [
         *(INSTALLED / "llama/bin/llama-server", "-m", INSTALLED / "model.gguf", "--alias", "smol"),
         *("--host", "127.0.0.1", "--port", str(port), "--metrics", "--threads", "1"),
-        *("--ctx-size", "512", "--embeddings", "--pooling", "mean"),
+        *("--ctx-size", "512", "--embeddings", "--pooling", pooling),
         # Reusing a prompt changes the rounding, and with it a greedy answer now and then.
         "--no-cache-prompt",
     ]
@@ -51,7 +51,11 @@ def timed_server():
 
 
 def pytest_ignore_collect(collection_path):
-    return True if collection_path.name == "test_stand_in.py" and ENGINE not in ENGINES else None
+    applies = {
+        "test_stand_in.py": ENGINE in ENGINES,
+        "test_front_door.py": ENGINE == "llama" and not os.environ.get("ENGINE_URL"),
+    }
+    return None if applies.get(collection_path.name, True) else True
 
 
 @pytest.fixture(scope="session")
