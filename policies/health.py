@@ -216,9 +216,11 @@ class Health:
             if (ticket.admitted_at or 0) <= self._doubted_at
         }
         counts_steps = self._counted_at > self._doubted_at
-        # vLLM counts no step of a prefill that runs alone.
+        # vLLM counts no step of a prefill that runs alone. After one, a stream gets time to show
+        # that it is steady.
         if (not counts_steps or self._reading.running == 1) and any(
-            ticket.first_token_at is None and seconds < self._quiet_s + _prefill_s(ticket, load)
+            now - (ticket.first_token_at or now) < self._quiet_s + self.canary_s
+            and seconds < self._quiet_s + _prefill_s(ticket, load)
             for ticket, seconds in silent_s.items()
         ):
             return False

@@ -332,3 +332,13 @@ def test_an_engine_that_loads_models_on_demand_gets_the_time_for_it():
     bench.loading_s = 60
     bench.send()
     assert 60 < bench.seconds_until(lambda: bench.health.ailment) < 70
+
+
+@pytest.mark.parametrize(("goes_on", "seconds"), [(True, math.inf), (False, 11)])
+def test_the_first_token_after_a_long_prefill_is_no_hang(goes_on, seconds):
+    bench = Bench()
+    ticket = bench.send(prompt_tokens=50_000)
+    bench.seconds_until(lambda: bench.now >= 130)
+    bench.token(ticket)
+    each_tick = (lambda: bench.token(ticket)) if goes_on else (lambda: None)
+    assert bench.seconds_until(lambda: bench.health.ailment, each_tick) == seconds
