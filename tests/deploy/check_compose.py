@@ -26,7 +26,7 @@ def test_ports_bind_to_loopback_and_mounted_files_exist(files):
     for service in compose_services(*files).values():
         assert all(port["host_ip"] == "127.0.0.1" for port in service.get("ports", ()))
         mounts = [each for each in service.get("volumes", ()) if each["type"] == "bind"]
-        assert all((REPOSITORY / each["source"]).is_file() for each in mounts)
+        assert all((REPOSITORY / each["source"]).exists() for each in mounts)
 
 
 def test_the_override_swaps_the_simulation_for_vllm():

@@ -136,3 +136,20 @@ async def test_other_gateways_are_told_of_a_change(path):
             assert await until(lambda: differences(redis.url, "kneegate", own)) == [
                 "FLEET_FILE is without targets here and m (target_ttft 1s) on another gateway"
             ]
+
+
+async def test_an_alias_moves_and_a_fallback_comes_while_a_stream_runs(path):
+    async with MockReplica() as big, MockReplica(model="n") as small:
+        urls = f"{big.url}?knee=1", small.url
+        text = listing(*urls, more='[models.m]\naliases = ["gpt-*"]')
+        async with serving(path, text, queue_size=0) as gateway:
+            big.go.clear()
+            async with gateway.post(chat(model="gpt-4", stream=True)) as stream:
+                assert (await gateway.ask(chat())).status == 503
+                more = '[models.m]\nfallback = "n"\n[models.n]\naliases = ["gpt-*"]'
+                await gateway.change(listing(*urls, more=more))
+                assert (await gateway.ask(chat())).headers["x-kneegate-fallback"] == "n"
+                assert (await gateway.ask(chat(model="gpt-4"))).headers["x-kneegate-model"] == "n"
+                big.go.set()
+                assert (await stream.read()).endswith(DONE)
+            assert [each.json["model"] for each in big.received + small.received] == ["m", "n", "n"]
