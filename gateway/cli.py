@@ -1,6 +1,7 @@
 """The `kneegate` command. Each subcommand is a module with `main(argv)`, imported on use."""
 
 import argparse
+import io
 import os
 import sys
 from importlib import import_module
@@ -36,6 +37,8 @@ def main() -> int:
     parser.add_argument("--version", action="version", version=f"kneegate {__version__}")
     parser.add_argument("command", choices=COMMANDS, metavar="COMMAND")
     command = parser.parse_args(sys.argv[1:2] or ["--help"]).command
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # Names from users' files, in any locale.
     try:
         status: int = import_module(COMMANDS[command][0]).main(sys.argv[2:])
     except UsageError as error:

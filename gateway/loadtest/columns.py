@@ -49,7 +49,7 @@ _NAMES = (
     *("builds_on", "reused_tokens", "shared_tokens", "cached_tokens", "total_tokens"),
     *("model", "route", "outcome", "lines_dropped", "replica", "fallback_from", "caller_id"),
     *("forecast_tokens", "forecast_prompt_tokens", "expected_cached_tokens", "body_bytes"),
-    *("prompts", "sequences", "retry"),
+    *("prompts", "sequences", "retry", "would_wait_for", "would_refuse"),
     *(*STATUSES, "error", "log_type", "call_type", "end_time", "cache_hit", "generation_id"),
     *("team_alias", "key_alias", "team_id", "api_key_name", "user", "user_id"),
     *("model_group", "request_model", "model_permaslug", "metadata", "error_information"),

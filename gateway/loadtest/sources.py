@@ -117,6 +117,9 @@ def _source(path: Path, notes: Notes) -> Source:
         raise NoTable(f"{path}: there are no requests in it")
     if gateway.has_its_columns(columns):
         return Source(path, Kind.GATEWAY_LOG, chain(first_rows, rows))
+    if not exports.has_their_columns(columns):  # Its first error may come late.
+        first_rows += islice(rows, MAX_REQUESTS)
+        columns = columns_of(first_rows)
     kind = Kind.EXPORT if exports.has_their_columns(columns) else Kind.TRACE
     return Source(path, kind, chain(first_rows, rows))
 

@@ -31,6 +31,8 @@ class Logged:
     whole_requests: int  # In all of the log, for these models.
     requests: int
     unserved: int
+    would_wait: int
+    would_be_refused: int
     replicas: int  # Zero if the log names none.
 
     @property
@@ -152,6 +154,8 @@ def _of_log(entries: list[Entry], reading: Reading, lead_in_s: float) -> Workloa
         whole_requests=len(entries),
         requests=len(kept),
         unserved=sum(entry.fate in (Fate.REFUSED, Fate.FAILED) for entry in kept),
+        would_wait=sum(entry.would_wait and not entry.would_be_refused for entry in kept),
+        would_be_refused=sum(entry.would_be_refused for entry in kept),
         replicas=len({entry.replica for entry in kept if entry.fate is Fate.COMPLETED} - {None}),
     )
     requests = turns.requests_of(stretch.entries)

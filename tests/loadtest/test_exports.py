@@ -52,7 +52,8 @@ SPEND_LOGS = [  # The newest comes first.
     spent(20, 500, 20, cache_hit="True"),
     spent(12, 0, 0, "500", model_group="embed"),
     spent(11, 8, 0, call_type="aembedding", model_group="embed"),
-    spent(10, 0, 0, "401"),
+    spent(10, 0, 0, "401", endTime=""),
+    spent(9, 0, 0, call_type="arerank", total_tokens=44),
     spent(5, 880, 0, "429"),
     spent(1, 400, 30, session_id="s"),
 ]
@@ -116,6 +117,12 @@ def test_burstgpts_pauses_are_from_the_end_of_an_answer(read):
     )
     assert (second.offset_s, second.after, second.think_s) == (90, first.id, 47)
     assert odd.prompt_tokens in (906, 1400) and odd.output_tokens == 17
+
+
+def test_a_first_failure_may_come_late(read):
+    lines = [f"{1_800_000_000 + n},70,9," for n in range(200)]
+    text = "\n".join(["time,prompt_tokens,output_tokens,error", *lines, "1800000200,,,timeout"])
+    assert brief(read(text))[-1] == (200, 70, 9)
 
 
 def test_daily_totals_are_no_requests(read):

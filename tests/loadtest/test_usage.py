@@ -14,6 +14,7 @@ MONTH_END = [
     served(0, 100, 10, cached_tokens=60),
     served(16 * DAY_S + 11.5 * 3600, 200, 20),  # 31 January, 23:30
     refused(17 * DAY_S),
+    {"time": 1_800_000_000, "total_ms": 0, "route": "/tokenize", "principal": "x", "status": 503},
     served(17 * DAY_S, 400, 40, principal="ops"),
 ]
 

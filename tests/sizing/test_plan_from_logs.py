@@ -39,10 +39,11 @@ def rush():
 
 
 def test_each_fleet_is_sized_for_its_busiest_hour_with_what_it_refused(tmp_path, serial, capsys):
-    lines = [*rush(), served(0, 10, 2, model="small", replica="b")]
+    lines = [*rush(), served(0, 10, 2, model="small", replica="b", would_refuse="overloaded")]
     assert plan.main([str(log_file(tmp_path, lines)), *serial]) == 0
     out = capsys.readouterr().out
     assert "from 2027-01-15 12:00 UTC, has 90, on 1 replica; 66.7% went unanswered" in out
+    assert out.count("Observe mode would have held 0.0% for a time, and refused 100.0%") == 1
     assert re.findall(r"Replicas needed: (\d+)", out) == ["2", "1"]
     unheld, _, targeted = map(float, re.findall(r"^(?:no|enf)\D+([\d.]+)%", out, re.M)[:3])
     assert unheld < 10 < targeted

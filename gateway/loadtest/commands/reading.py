@@ -87,4 +87,10 @@ def describe(workload: Workload) -> str:
         text += f". The busiest stretch, from {began}, has {logged.requests:,}"
     if logged.replicas:
         text += f", on {logged.replicas:,} replica" + "s" * (logged.replicas > 1)
-    return printable(f"{text}; {logged.unserved / logged.requests:.1%} went unanswered.") + "\n"
+    text = printable(f"{text}; {logged.unserved / logged.requests:.1%} went unanswered.")
+    if logged.would_wait or logged.would_be_refused:
+        text += (
+            f"\nObserve mode would have held {logged.would_wait / logged.requests:.1%} for a time, "
+            f"and refused {logged.would_be_refused / logged.requests:.1%}."
+        )
+    return f"{text}\n"

@@ -1,11 +1,9 @@
 """One try at a request, whichever server's log it is from."""
 
-import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
-from functools import lru_cache
 
 from gateway.loadtest.schedule import DEFAULT_CLASS, DEFAULT_PRINCIPAL, Stop
 
@@ -13,7 +11,6 @@ Notes = Counter[str]
 """How many lines were treated in each way that the user should know of."""
 
 _SOUND_BUT_UNSERVED = (408, 429, 499)
-_TEXT_ROUTE = re.compile(r"complet|chat|generate|infill|(responses|messages)$")
 
 
 class Fate(Enum):
@@ -56,6 +53,8 @@ class Entry:
     body_bytes: int = 0
     retry: int = 0
     caller_id: str | None = None
+    would_wait: bool = False  # Observe mode let it through, and enforcing would not have.
+    would_be_refused: bool = False
 
     @property
     def is_answered(self) -> bool:
@@ -73,12 +72,6 @@ def fate_of_error(status: int) -> Fate:
     if 400 <= status < 500 and status not in _SOUND_BUT_UNSERVED:
         return Fate.INVALID
     return Fate.REFUSED if status in (429, 503) else Fate.FAILED
-
-
-@lru_cache(maxsize=256)
-def is_text_route(route: str) -> bool:
-    """Take a path, or LiteLLM's name for a kind of call."""
-    return bool(_TEXT_ROUTE.search(route.lower()))
 
 
 def once_each(entries: Iterable[Entry], notes: Notes) -> Iterator[Entry]:

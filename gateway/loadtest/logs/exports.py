@@ -1,5 +1,6 @@
 """Other servers' records: gateways' usage exports, BurstGPT, and `vllm bench serve` results."""
 
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -11,7 +12,7 @@ import orjson
 from gateway.errors import UsageError
 from gateway.loadtest import meanings, timestamps
 from gateway.loadtest.columns import DURATIONS_S, OFFSETS_S, STAMPS, STATUSES, Reading
-from gateway.loadtest.logs.entry import Entry, Fate, Notes, fate_of_error, is_text_route
+from gateway.loadtest.logs.entry import Entry, Fate, Notes, fate_of_error
 from gateway.loadtest.rows import Row, columns_of
 from gateway.loadtest.schedule import DEFAULT_CLASS, DEFAULT_PRINCIPAL
 
@@ -34,6 +35,7 @@ _NESTED = {  # Where LiteLLM keeps what has no column.
     "response_code": ("error_information", "error_code"),
     "cached_tokens": ("metadata", "usage_object", "prompt_tokens_details", "cached_tokens"),
 }
+_TEXT_CALL = re.compile(r"complet|chat|generate|(responses|messages)$", re.IGNORECASE)
 _SUCCESSES = ("success", "succeeded", "ok", "completed")
 _FAILURES = ("fail", "error", "timeout", "timed", "refus", "reject", "rate")
 _NOTHING = ("", "-", "none", "null", "\\n", "nan", "n/a")
@@ -100,6 +102,9 @@ def entries(rows: list[Row], reading: Reading, notes: Notes) -> Iterator[Entry]:
         for row in rows:
             if "elapsed_time" in row.cells:
                 row.cells["elapsed_s"] = row.cells.pop("elapsed_time")
+    for row in rows:  # LiteLLM's totals are each provider's own, and a failure's mean nothing.
+        if "call_type" in columns or not row.tokens("output_tokens"):
+            row.cells.pop("total_tokens", None)
     meanings.settle_lengths(rows, columns)
     if reading.prompts == "added":
         meanings.settle_turns(
@@ -107,7 +112,7 @@ def entries(rows: list[Row], reading: Reading, notes: Notes) -> Iterator[Entry]:
         )
     if reading.spacing_s is None or not columns.isdisjoint(STAMPS):
         first_s, offsets_s = meanings.arrivals_s(rows, columns, reading)
-        durations_s = _durations_s(rows, offsets_s, first_s, reading)
+        durations_s = _durations_s(rows, columns, (first_s, offsets_s), reading)
     else:
         first_s, offsets_s, durations_s = 0.0, [*map(float, range(len(rows)))], [None] * len(rows)
     for row, offset_s, duration_s in zip(rows, offsets_s, durations_s, strict=True):
@@ -118,22 +123,20 @@ def entries(rows: list[Row], reading: Reading, notes: Notes) -> Iterator[Entry]:
 
 
 def _durations_s(
-    rows: list[Row], offsets_s: list[float], first_s: float, reading: Reading
+    rows: list[Row], columns: set[str], arrivals: timestamps.Clock, reading: Reading
 ) -> list[float | None]:
-    if all("end_time" in row.cells for row in rows):
-        first_end_s, ends_s = timestamps.clock(rows, "end_time", reading.time_unit)
+    if "end_time" in columns:
+        ended = [row for row in rows if "end_time" in row.cells]
+        first_s, ends_s = timestamps.clock(ended, "end_time", reading.time_unit)
+        each_end_s = (first_s - arrivals[0] + end_s for end_s in ends_s)
         return [
-            max(0.0, first_end_s - first_s + end_s - offset_s)
-            for end_s, offset_s in zip(ends_s, offsets_s, strict=True)
+            max(0.0, next(each_end_s) - offset_s) if "end_time" in row.cells else None
+            for row, offset_s in zip(rows, arrivals[1], strict=True)
         ]
-    columns = columns_of(rows)
     for name, per_second in DURATIONS_S.items():
         if per_second and name in columns:
-            taken = meanings.optional_numbers(rows, name)
-            return [
-                t / per_second if name in r.cells else None
-                for r, t in zip(rows, taken, strict=True)
-            ]
+            taken = zip(rows, meanings.optional_numbers(rows, name), strict=True)
+            return [each / per_second if name in row.cells else None for row, each in taken]
     return [None] * len(rows)
 
 
@@ -149,7 +152,7 @@ def _entry(row: Row, arrived_s: float, duration_s: float | None) -> Entry:
         output_tokens=output_tokens,
         cached_tokens=row.tokens("cached_tokens"),
         asks_for_text=output_tokens > 0
-        or (fate is not Fate.COMPLETED and (route is None or is_text_route(route))),
+        or (fate is not Fate.COMPLETED and (route is None or bool(_TEXT_CALL.search(route)))),
         principal=_first(row, _PRINCIPALS) or DEFAULT_PRINCIPAL,
         model=_first(row, _MODELS),
         class_name=row.text("class") or DEFAULT_CLASS,

@@ -7,14 +7,18 @@ from typing import Any
 
 import orjson
 
-from gateway.loadtest.logs.entry import Entry, Fate, Notes, fate_of_error, is_text_route
+from gateway.loadtest.logs.entry import Entry, Fate, Notes, fate_of_error
+from gateway.loadtest.meanings import stop_of
 from gateway.loadtest.rows import Row
 from gateway.loadtest.schedule import DEFAULT_CLASS, DEFAULT_PRINCIPAL
+from gateway.proxy.routes import ROUTES
 
 _MARK = "total_ms"
 _WRAPPERS = ("log", "MESSAGE")  # Of Docker's json-file driver, and `journalctl -o json`.
 _MOST = 2**53
 _LAST_TIME_S = 4 * 10**9
+_GPU_ROUTES = {path for path, route in ROUTES.items() if route.takes_slot}
+_TEXT_ROUTES = {path for path, route in ROUTES.items() if route.limit_fields and not route.is_form}
 _FATES = {"completed": Fate.COMPLETED, "cancelled": Fate.CANCELLED}
 
 
@@ -71,7 +75,7 @@ def _entry(row: Row) -> Entry:
         prompt_tokens=row.tokens("prompt_tokens", _MOST),
         output_tokens=output_tokens,
         cached_tokens=row.tokens("cached_tokens", _MOST),
-        asks_for_text=(is_text_route(route) if route else "outcome" in row.cells)
+        asks_for_text=(route in _TEXT_ROUTES if route else "outcome" in row.cells)
         and max_tokens != 0
         and (fate is not Fate.COMPLETED or output_tokens > 0),
         principal=_name(row, "principal") or DEFAULT_PRINCIPAL,
@@ -80,8 +84,8 @@ def _entry(row: Row) -> Entry:
         session=_name(row, "session"),
         max_tokens=max_tokens,
         streamed=row.flag("streamed", True),
-        is_billable="outcome" in row.cells
-        or (route is not None and "principal" in row.cells and fate is not Fate.COMPLETED),
+        is_billable="outcome" in row.cells or (route in _GPU_ROUTES and "principal" in row.cells),
+        stop=stop_of(row),
         replica=_name(row, "replica"),
         fallback_from=_name(row, "fallback_from"),
         prompts=row.tokens("prompts") or 1,
@@ -92,6 +96,8 @@ def _entry(row: Row) -> Entry:
         body_bytes=row.tokens("body_bytes", _MOST),
         retry=row.tokens("retry"),
         caller_id=row.text("caller_id"),
+        would_wait="would_wait_for" in row.cells,
+        would_be_refused="would_refuse" in row.cells,
     )
 
 
