@@ -102,6 +102,7 @@ def entries(rows: list[Row], reading: Reading, notes: Notes) -> Iterator[Entry]:
         for row in rows:
             if "elapsed_time" in row.cells:
                 row.cells["elapsed_s"] = row.cells.pop("elapsed_time")
+        columns = columns_of(rows)
     for row in rows:  # LiteLLM's totals are each provider's own, and a failure's mean nothing.
         if "call_type" in columns or not row.tokens("output_tokens"):
             row.cells.pop("total_tokens", None)
