@@ -63,7 +63,7 @@ def set_rank(body: Body, rank_header: str) -> None:
     body.rewrite(lambda document: document.update(routed_dp_rank=rank))
 
 
-def scope_media_names(body: Body, owner: str) -> None:
+def scope_media_names(body: Body, route: Route, owner: str) -> None:
     """vLLM caches an image under the `uuid` that a caller gives it, for whoever names it next."""
 
     def scope(value: object) -> None:
@@ -75,7 +75,7 @@ def scope_media_names(body: Body, owner: str) -> None:
             for item in value:
                 scope(item)
 
-    body.rewrite(lambda document: scope([document.get("messages"), document.get("input")]))
+    body.rewrite(lambda document: scope([*map(document.get, route.prompt_fields)]))
 
 
 @dataclass(frozen=True, slots=True)

@@ -84,7 +84,8 @@ class Intake:
         else:
             outbound, prompt, previous = self._read(call, route, body, body.parse(), service_class)
         request = outbound.ticket.request
-        counting = self._tokenizers and self._tokenizers.count(
+        tokenizers = self._tokenizers if route.takes_slot else None
+        counting = tokenizers and tokenizers.count(
             self._fleet.meant_by(request.demand.model), request.demand, prompt
         )
         del prompt
@@ -116,7 +117,7 @@ class Intake:
         if principal.models is not None:
             _check_adapters(document.get("lora_path"), principal.models)
         if prompt.names_media and self._principals:
-            scope_media_names(body, principal.name)
+            scope_media_names(body, route, principal.name)
         drop_steering(body, document)
         if body.size > demand.body_bytes and not holding.try_hold_body(body.size):
             raise no_room()

@@ -127,6 +127,7 @@ class Prompt:
         self.folded_bytes += (times - 1) * (sum(map(len, own.texts)) + hidden_bytes)
         self.token_ids += times * own.token_ids
         self.media_items += times * own.media_items
+        self.names_media |= own.names_media
 
     def add_vectors(self, rows: list[Any]) -> None:
         """Add SGLang's embedded tokens: a vector for each, or a list of such prompts."""

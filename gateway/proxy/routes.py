@@ -48,6 +48,10 @@ class Route:
     )
 
     @property
+    def prompt_fields(self) -> tuple[str, ...]:
+        return *self.conversation_fields, *self.batch_fields, *self.query_fields
+
+    @property
     def names_response(self) -> bool:
         return "{id}" in self.path
 
@@ -148,7 +152,7 @@ _DECISIONS = Route(
     media_fields=("images", "audio", "videos"),
     is_assembled=True,
 )
-_TOKENIZE = Route("/tokenize", takes_slot=False)
+_TOKENIZE = Route("/tokenize", takes_slot=False, conversation_fields=("messages", "input"))
 
 
 def _also_at(route: Route, *paths: str) -> list[Route]:
@@ -174,7 +178,9 @@ ROUTES = {
         *_also_at(SCORE, "/score", "/generative_scoring"),
         *_also_at(_DECISIONS, "/v1/systemone"),
         *_also_at(_TOKENIZE, "/v1/tokenize", "/detokenize", "/v1/detokenize", "/apply-template"),
-        Route("/v1/messages/count_tokens", dialect=Dialect.ANTHROPIC, takes_slot=False),
+        replace(_TOKENIZE, path="/v1/messages/count_tokens", dialect=Dialect.ANTHROPIC),
+        replace(_TOKENIZE, path="/v1/chat/completions/input_tokens"),
+        replace(_TOKENIZE, path="/v1/responses/input_tokens"),
         Route("/v1/responses/{id}", ("GET", "DELETE"), takes_slot=False),
         Route("/v1/responses/{id}/cancel", takes_slot=False),
     )

@@ -64,7 +64,7 @@ class Tls(asyncio.BufferedProtocol, asyncio.Transport):
         if self._outgoing.pending and not self.is_closing():
             self._socket.write(self._outgoing.read())
         if ended:
-            self.abort()
+            self._socket.close()
 
     # Toward `inner`.
 

@@ -184,6 +184,22 @@ async def test_counting_needs_a_key_and_the_right_to_the_model(principals_file):
     assert "x-api-key" not in replica.received[0].request.headers
 
 
+async def test_a_name_for_an_image_is_its_principals_own_on_every_route(principals_file):
+    named = {"content": [{"type": "image_url", "uuid": "logo"}]}
+    asks = {
+        "/tokenize": chat(named["content"]),
+        "/rerank": {"query": named, "documents": ["a"]},
+        "/score": {"queries": "q", "documents": [named]},
+    }
+    async with (
+        MockReplica() as replica,
+        watched_gateway(replica, principals_file=principals_file) as gateway,
+    ):
+        for path, body in asks.items():
+            await gateway.ask(body, path, headers=ANN)
+    assert [rb'"uuid":"ann\nlogo"' in each.body for each in replica.received] == [True] * 3
+
+
 async def test_counting_moves_on_from_a_replica_that_breaks_and_passes_a_long_answer():
     async def answer(_):
         return web.Response(body=tokens)
