@@ -85,7 +85,7 @@ class Settings(BaseSettings):
     queue_max_age: PositiveSeconds = _setting("30s", "Longest wait of an interactive request.")
     batch_max_age: PositiveSeconds = _setting("5m", "Longest standstill of waiting batch work.")
     session_max_wait: PositiveSeconds = _setting(
-        "3m", "Longest wait of a coding agent's session for room in a replica's cache."
+        "200s", "Longest wait of a coding agent's session for room in a replica's cache."
     )
     queue_order: Annotated[Order, _LOWER_CASE] | None = _setting(None, "fcfs, fair or goodput.")
 

@@ -18,6 +18,7 @@ from policies.placement import eligible
 from policies.refusal import Reason, Refused
 from policies.replica import Replica
 from policies.scheduler import Scheduler
+from policies.sessions.notes import Notes
 from policies.slo.expected_harm import ExpectedHarm
 from policies.ticket import Ticket, Tier, Usage
 
@@ -33,6 +34,7 @@ class Admission:
         self.draining = False
         self.is_learning = False  # From the first request that has a target.
         self._counters = counters
+        self._notes = Notes(counters, self.fleet)
         self._numbers = count()
 
     def decide(self, now: float) -> list[Ticket]:
@@ -61,8 +63,9 @@ class Admission:
             self._charge(ticket, model, now)
             if not self.is_learning and (model.by_goodput or any(ticket.targets)):
                 self.is_learning, self.dispatcher.slo = True, ExpectedHarm(self._counters)
+            model.sessions.arrive(ticket, now)
             self.dispatcher.slo.arrive(ticket, model, now)
-            ticket.tier, ticket.cost = self.dispatcher.slo.place(ticket, model, now)
+            ticket.tier, ticket.cost, ticket.home = self.dispatcher.place(ticket, model, now)
         if not self.scheduler.size and self.dispatcher.dispatch(ticket, model, now):
             ticket.move(State.DISPATCHED)
         else:
@@ -97,10 +100,10 @@ class Admission:
         if not (passed_over := self.fleet.passing_over(ticket)):
             return False
         ticket.refusal = refusal
-        self.dispatcher.slo.finish(ticket)
+        self._forget(ticket, now)
         ticket.move(State.ARRIVING)
         ticket.passed_over, ticket.refusal, ticket.tried = passed_over, None, ()
-        ticket.tier, ticket.cost = Tier.FIRST, 0
+        ticket.tier, ticket.cost, ticket.home, ticket.session = Tier.FIRST, 0, None, None
         return True
 
     def deny(self, ticket: Ticket, denial: Denial, now: float) -> None:
@@ -138,7 +141,7 @@ class Admission:
             if outcome is Outcome.COMPLETED:
                 output_tokens = ticket.charged.output_tokens
         self._release(ticket, output_tokens, now)
-        self.dispatcher.slo.finish(ticket)
+        self._forget(ticket, now)
         if ticket.request.principal.has_budget:
             self._settle_budget(ticket, ticket.charged, now)
 
@@ -147,23 +150,31 @@ class Admission:
     def configure_models(self, models: Mapping[str, ModelConfig], now: float) -> None:
         for model in self.fleet.configure(models):
             for ticket in list(model.queue):
-                model.queue.move(ticket, *self.dispatcher.slo.place(ticket, model, now))
+                self.scheduler.reorder(ticket, model, now)
         self.scheduler.recall_unplaced()
 
     def update(self, name: str, info: ReplicaInfo, now: float, ease_in: bool = False) -> None:
+        before = self.fleet.replicas.get(name)
+        is_news = not before or before.info.models != info.models
         self.fleet.update(name, info, now, ease_in)
+        if is_news:
+            self._notes.follow_fleet()
         self.scheduler.recall_unplaced()
 
     def remove(self, name: str, now: float) -> None:
         if replica := self.fleet.remove(name, now):
             self.dispatcher.slo.remove(replica)
+            replica.cache.clear()
             self.scheduler.recall_unplaced()
 
     def observe(self, name: str, stats: EngineStats, now: float) -> None:
         replica = self.fleet.replicas[name]
         replica.observe(stats, now)
-        models = map(self.fleet.models.__getitem__, replica.info.models)
+        models = [self.fleet.models[model] for model in replica.info.models]
         self.dispatcher.slo.observe(replica, models, now)
+        for model in models:
+            for ticket in model.sessions.review(now):
+                self.scheduler.reorder(ticket, model, now)
 
     def counters_changed(self, counters: Collection[str] | None, now: float) -> None:
         by_counter = self.fleet.by_counter
@@ -202,6 +213,11 @@ class Admission:
         ):
             self.deny(ticket, denial, now)
         scheduler.keep_bounds(ticket, now)
+
+    def _forget(self, ticket: Ticket, now: float) -> None:
+        self.dispatcher.slo.finish(ticket)
+        if ticket.session:
+            self.fleet.models[ticket.model].sessions.finish(ticket, now)
 
     def _release(self, ticket: Ticket, output_tokens: int | None, now: float) -> None:
         self.dispatcher.release(ticket, output_tokens, now)

@@ -66,6 +66,9 @@ class Bulletin(Protocol):
     On each key the latest post stands, whichever gateway made it.
     """
 
+    is_shared: bool
+    """Whether there could ever be another gateway to hear them."""
+
     def post(self, key: str, value: str, life_s: float, now: float) -> None:
         """Tell the other gateways, and for `life_s` any that joins. It never waits.
 

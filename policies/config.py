@@ -36,7 +36,7 @@ class Config:
     queue_max_bytes: int = 256 * 2**20
     queue_max_age_s: float = 30.0
     batch_max_age_s: float = 300.0
-    session_max_wait_s: float = 180.0
+    session_max_wait_s: float = 200.0
     order: Order = Order.FCFS
     order_is_fixed: bool = False  # Otherwise a first-token target brings the `goodput` order.
     target_ttft_s: float | None = None
@@ -46,6 +46,11 @@ class Config:
     @property
     def targets(self) -> Targets:
         return Targets(self.target_ttft_s, self.target_tpot_s, self.target_itl_s)
+
+    @property
+    def is_strict(self) -> bool:
+        """Whether the operator has asked that nobody be overtaken."""
+        return self.order_is_fixed and self.order is Order.FCFS
 
     def order_under(self, ttft_s: float | None) -> Order:
         return Order.GOODPUT if ttft_s and not self.order_is_fixed else self.order

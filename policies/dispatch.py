@@ -6,9 +6,11 @@ from policies import budgets
 from policies.claims import Counters, Hold, Turn
 from policies.model import Model
 from policies.placement import Offer
+from policies.queue import Place
 from policies.replica import Replica
+from policies.sessions.session import Phase
 from policies.slo import Slo
-from policies.ticket import Ticket
+from policies.ticket import Ticket, Tier
 
 _RANK_STEP_S = 1e8  # Longer than any wait, so that tier and class come before age.
 
@@ -24,10 +26,21 @@ class Dispatcher:
         steps = 2 * ticket.tier + ticket.request.is_batch
         return self._counters.epoch_s + ticket.arrived_at + steps * _RANK_STEP_S
 
+    def place(self, ticket: Ticket, model: Model, now: float) -> Place:
+        if not (session := ticket.session):
+            return *self.slo.place(ticket, model, now), None
+        if session.phase is Phase.COLD:
+            return Tier.COLD, 0, None
+        return *self.slo.place(
+            ticket, model, now
+        ), session.home if now < session.home_until else None
+
     def dispatch(
         self, ticket: Ticket, model: Model, now: float, kept: Collection[Replica] = ()
     ) -> bool:
         """Put a request on the best replica that can take it now, other than those `kept`."""
+        if ticket.tier is Tier.COLD:
+            return False
         offers = model.placement.offers(ticket)
         if kept:
             offers = [offer for offer in offers if offer.replica not in kept]
@@ -57,7 +70,7 @@ class Dispatcher:
         if replica := self.replicas.pop(ticket, None):
             ticket.replica = None
             self._counters.release(ticket.request.id)
-            replica.remove(ticket, output_tokens, now)
+            replica.remove(ticket, now)
             self.slo.stop(ticket, replica, output_tokens, now)
 
     def _start(self, ticket: Ticket, model: Model, offer: Offer, now: float) -> None:
@@ -65,4 +78,5 @@ class Dispatcher:
         ticket.replica, ticket.expected_cached_tokens = replica.name, offer.cached_tokens
         replica.add(ticket)
         model.placement.note(ticket, replica)
+        model.sessions.start(ticket, replica, now)
         self.slo.start(ticket, replica, now)

@@ -7,6 +7,7 @@ class Limit(StrEnum):
     NONE = "none"
     KNEE = "knee"
     KV_POOL = "kv_pool"
+    CACHE = "cache"  # Its prompt would push out the contexts of sessions that are about to return.
     TIME_PER_TOKEN = "time_per_token"
     FIRST_TOKEN = "first_token"
     PACING = "pacing"

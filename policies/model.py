@@ -11,9 +11,10 @@ from policies.queue import Queue
 from policies.refusal import Reason, Refused
 from policies.replica import Replica
 from policies.retry import Departures
+from policies.sessions.keeper import Sessions
 from policies.sizing import learn, size_of, usage_of
 from policies.targets import Targets
-from policies.ticket import Ticket, Usage
+from policies.ticket import Ticket, Tier, Usage
 
 NO_REPLICA_RETRY_S = 2.0
 
@@ -24,6 +25,7 @@ class Model:
         self.queue = Queue(fair=False)
         self.held_by = Limit.NONE  # What last kept its next request waiting.
         self.placement = Placement()
+        self.sessions = Sessions(config, self.placement)
         self.replicas_needed: float | None = None  # For the demand of late, where that is known.
         self.turn_counter = f"queue:{name}"
         self.replicas: list[Replica] = []
@@ -36,7 +38,7 @@ class Model:
 
     def configure(self, config: Config) -> None:
         """Requests that are here keep their targets. A principal's target keeps its order."""
-        self.config = config
+        self.config = self.sessions.config = config
         self.targets = config.targets
         own_ttfts_s = (ticket.request.principal.target_ttft_s for ticket in self.queue)
         self._set_order(config.order_under(next(filter(None, own_ttfts_s), None)))
@@ -101,6 +103,10 @@ class Model:
         """Return the time until the present queue has drained and one more slot is free."""
         if not self.serving:
             return NO_REPLICA_RETRY_S
+        if ticket.session and ticket.tier is Tier.COLD:
+            return self.sessions.line.retry_after_s(
+                ticket.session, self.config.queue_max_age_s, now
+            )
         own = sum(len(replica.running) for replica in self.serving)
         in_flight = sum(replica.in_flight for replica in self.serving)
         usual_s = self._mean_run_s or 1.0

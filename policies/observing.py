@@ -13,12 +13,11 @@ from policies.config import Config
 from policies.lifecycle import Outcome, State
 from policies.limit import Limit
 from policies.model import Model
-from policies.placement import Offer, eligible
+from policies.placement import eligible
 from policies.refusal import Reason, Refused
 from policies.scheduler import expiry
 from policies.ticket import Ticket, Usage, Verdict
 
-_CACHED_TOKEN_COST = 1 / 8
 _NO_LIMITS = Limit.NONE, Limit.NO_REPLICA
 _PASS_WITH_TIME = Limit.TIME_PER_TOKEN, Limit.FIRST_TOKEN, Limit.PACING, Limit.FAIR_SHARE
 
@@ -82,8 +81,7 @@ class Observing(Admission):
 
     def _send(self, ticket: Ticket, now: float) -> None:
         model = self.fleet.model_of(ticket)
-        offers = model.placement.offers(ticket) or _offers_without_room(ticket, model)
-        self.dispatcher.force(ticket, model, offers[0], now)
+        self.dispatcher.force(ticket, model, model.placement.offers(ticket, False)[0], now)
         ticket.held_by = Limit.NONE
         ticket.move(State.DISPATCHED)
 
@@ -138,18 +136,6 @@ def _limit_on(ticket: Ticket, model: Model) -> Limit:
             limits.append(Limit.KV_POOL)
         limits += [replica.obstacle for replica in model.serving]
     return next((each for each in limits if each not in _NO_LIMITS), Limit.KNEE)
-
-
-def _offers_without_room(ticket: Ticket, model: Model) -> list[Offer]:
-    """As placement scores them, but crowding compares only among replicas that all have a knee."""
-    replicas, offers = eligible(ticket, model.serving), []
-    have_knees = all(replica.slots for replica in replicas)
-    for replica in replicas:
-        cached = replica.prefix_index.cached_tokens(ticket)
-        cost = ticket.size.prompt_tokens - cached * (1 - _CACHED_TOKEN_COST)
-        crowding = replica.crowding if have_knees else replica.in_flight + 1
-        offers.append(Offer(cost * crowding, replica, cached))
-    return sorted(offers, key=lambda each: each.score)
 
 
 def _verdict(ticket: Ticket) -> Verdict:

@@ -1,10 +1,12 @@
 """Which replica a request goes to."""
 
+import math
 from bisect import bisect_left
 from itertools import islice
 from operator import itemgetter
 from typing import NamedTuple
 
+from policies.kv.prefix import known_blocks
 from policies.replica import Replica
 from policies.ticket import Ticket
 
@@ -31,6 +33,8 @@ def eligible(ticket: Ticket, replicas: list[Replica]) -> list[Replica]:
             and ticket.request.only_replica in (None, replica.name)
             and replica.longest_tokens >= ticket.size.context_tokens
         ]
+        if ticket.home:
+            return [replica for replica in replicas if replica.name == ticket.home] or replicas
     return replicas
 
 
@@ -44,27 +48,31 @@ class Placement:
         self._last_sent: dict[int, Replica] = {}
         self._turn = 0
 
-    def offers(self, ticket: Ticket) -> list[Offer]:
+    def offers(self, ticket: Ticket, needs_room: bool = True) -> list[Offer]:
         """Return replicas with room, each with its score and cached tokens, the best first.
 
         The score is the prompt tokens to read, times the streams that reading them stalls.
         """
-        tokens = ticket.size.kv_tokens
+        tokens = ticket.size.kv_tokens if needs_room else -math.inf
         replicas = eligible(ticket, self.serving)
         if len(replicas) > _COMPARED:
-            replicas = self._sample(ticket, replicas)
+            replicas = self._sample(ticket, replicas, tokens)
         offers = []
         for replica in replicas:
             if replica.room_tokens >= tokens:
-                cached = replica.prefix_index.cached_tokens(ticket)
+                cached = replica.cache.cached_tokens(ticket)
                 cost = ticket.size.prompt_tokens - cached * (1 - _CACHED_TOKEN_COST)
                 offers.append(Offer(cost * replica.crowding, replica, cached))
         offers.sort(key=_score)
         return offers
 
     def best_cached_tokens(self, ticket: Ticket) -> int:
-        holders = self.serving if len(self.serving) <= _COMPARED else self._holder(ticket)
-        return max([replica.prefix_index.cached_tokens(ticket) for replica in holders], default=0)
+        return max([each.cache.cached_tokens(ticket) for each in self._holders(ticket)], default=0)
+
+    def known_blocks(self, ticket: Ticket) -> int:
+        """Return how many of a prompt's first blocks some replica has had."""
+        prefix, holders = ticket.request.demand.prefix, self._holders(ticket)
+        return max([known_blocks(prefix, each.cache.index.blocks) for each in holders], default=0)
 
     def note(self, ticket: Ticket, replica: Replica) -> None:
         if len(self.serving) > _COMPARED:
@@ -72,15 +80,16 @@ class Placement:
             if len(self._last_sent) > _MOST_BLOCKS:
                 self._last_sent = dict(islice(self._last_sent.items(), _MOST_BLOCKS // 2, None))
 
-    def _sample(self, ticket: Ticket, replicas: list[Replica]) -> list[Replica]:
+    def _sample(self, ticket: Ticket, replicas: list[Replica], tokens: float) -> list[Replica]:
         self._turn += 1
         sample = _window(replicas, self._turn)
-        if all(replica.room_tokens < ticket.size.kv_tokens for replica in sample):
-            sample = [
-                replica for replica in replicas if replica.room_tokens >= ticket.size.kv_tokens
-            ]
+        if all(replica.room_tokens < tokens for replica in sample):
+            sample = [replica for replica in replicas if replica.room_tokens >= tokens]
             sample = _window(sample, self._turn) if len(sample) > _SAMPLED else sample
         return sample + eligible(ticket, self._holder(ticket))
+
+    def _holders(self, ticket: Ticket) -> list[Replica]:
+        return self.serving if len(self.serving) <= _COMPARED else self._holder(ticket)
 
     def _holder(self, ticket: Ticket) -> list[Replica]:
         prefix, last_sent = ticket.request.demand.prefix, self._last_sent

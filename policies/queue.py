@@ -15,6 +15,8 @@ _OUTPUT_TOKEN_COST = 2  # As in VTC: generating a token costs twice what reading
 _KINDS = list(product(ServiceClass, Tier))
 _standing = attrgetter("tier", "cost", "number")
 
+Place = tuple[Tier, int, str | None]
+"""A waiting ticket's tier, cost and home."""
 Rank = tuple[int, bool, float, int, int]
 
 
@@ -68,10 +70,10 @@ class Queue:
             self._turns.clear()
             self._served.clear()
 
-    def move(self, ticket: Ticket, tier: Tier, cost: int) -> None:
+    def move(self, ticket: Ticket, place: Place) -> None:
         served = self._served.copy() if self._size == 1 else self._served
         self.remove(ticket)
-        ticket.tier, ticket.cost, self._served = tier, cost, served
+        (ticket.tier, ticket.cost, ticket.home), self._served = place, served
         self.add(ticket)
 
     def next_lane(self) -> Lane | None:
@@ -126,7 +128,8 @@ class Queue:
         return max(self._served.get(name, 0.0), self._served_floor)
 
     def _rank(self, lane: Lane) -> None:
-        head = lane.tickets[0]
+        if (head := lane.tickets[0]).tier is Tier.COLD:
+            return
         served = self._served_by(head.request.principal.name) if self.fair else 0.0
         lane.rank = (
             head.tier,
@@ -148,5 +151,9 @@ class Queue:
 
 def _lane_key(ticket: Ticket) -> tuple[str, ServiceClass, object]:
     tier = ticket.tier
-    kind = (tier, ticket.request.only_replica, ticket.tried) if ticket.is_confined else tier
+    kind = (
+        (tier, ticket.home or ticket.request.only_replica, ticket.tried)
+        if ticket.is_confined
+        else tier
+    )
     return ticket.request.principal.name, ticket.request.service_class, kind

@@ -5,8 +5,8 @@ from operator import attrgetter
 
 from policies.claims import Claim, Counters, Hold
 from policies.engine import EngineStats, ReplicaInfo
+from policies.kv.cache import Cache
 from policies.kv.pool import KvPool
-from policies.kv.prefix_index import PrefixIndex
 from policies.limit import Limit
 from policies.other_traffic import OtherTraffic
 from policies.queue import Queue
@@ -25,7 +25,7 @@ class Replica:
         self.retractions = 0  # Since this gateway first read it.
         self.running: dict[Ticket, None] = {}  # In order of admission.
         self.pool = KvPool(name, counters)
-        self.prefix_index = PrefixIndex()
+        self.cache = Cache(name)
         self.obstacle = Limit.NONE  # What SLO admission last had against a request.
         self.queues: dict[str, Queue] = {}  # Those of the models that it serves.
         self.learned_knee: float | None = None  # For requests of the present mix.
@@ -86,6 +86,7 @@ class Replica:
     def update(self, info: ReplicaInfo, now: float) -> None:
         self.info = info
         plannable = 1 - info.kv_spare_share
+        self.cache.pool_tokens = info.kv_tokens
         self.pool.is_capped = info.kv_tokens_is_set
         self.pool.reported_tokens = info.kv_tokens and math.ceil(info.kv_tokens * plannable)
         self.pool.block_tokens = info.block_tokens
@@ -105,9 +106,10 @@ class Replica:
         retractions = self._increase("retractions", stats.retractions_total) or 0
         self.retractions += retractions
         self.pool.note_retractions(retractions, now)
-        if (hit_tokens := self._increase("hits", stats.prefix_hit_tokens_total)) is not None:
-            self.prefix_index.check(hit_tokens)
-            self.pool.shares_prefixes = self.prefix_index.believed and self._totals["hits"] > 0
+        hit_tokens = self._increase("hits", stats.prefix_hit_tokens_total)
+        query_tokens = self._increase("queries", stats.prefix_query_tokens_total)
+        self.cache.observe(hit_tokens, query_tokens, now)
+        self.pool.shares_prefixes = self.cache.hits.believed and self._totals.get("hits", 0) > 0
         if stats.kv_used_share and stats.running and not self._other_traffic.sequences:
             # Requests that wait inside the engine hold nothing yet.
             counted = stats.running + (stats.waiting or 0)
@@ -133,7 +135,7 @@ class Replica:
         self.running[ticket] = None
         self._sent += 1
         self.pool.add(ticket)
-        self.prefix_index.send(ticket, self.info.kv_tokens)
+        self.cache.send(ticket)
         self.take_stock()
 
     def first_token(self, now: float) -> None:
@@ -141,11 +143,10 @@ class Replica:
             self.pool.reforecast(now, always=True)
             self.take_stock()
 
-    def remove(self, ticket: Ticket, output_tokens: int | None, now: float) -> None:
+    def remove(self, ticket: Ticket, now: float) -> None:
         del self.running[ticket]
         self.pool.remove(ticket, now, self._is_awaited)
-        was_read = output_tokens is not None or ticket.first_token_at is not None
-        self.prefix_index.release(ticket, self.info.kv_tokens, was_read)
+        self.cache.release(ticket)
         self.take_stock()
 
     @property
@@ -172,7 +173,10 @@ class Replica:
         if total is None:
             return None
         before, self._totals[name] = self._totals.get(name, total), total
-        return total - before if total >= before else total
+        if total >= before:
+            return total - before
+        self.cache.clear()
+        return total
 
     def _set_knee(self, now: float) -> None:
         if self._eased_from is not None:

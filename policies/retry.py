@@ -5,7 +5,7 @@ from statistics import fmean
 
 from policies.ticket import Ticket
 
-_LONGEST_S = 60.0  # The official clients ignore a longer hint, or give up.
+LONGEST_HINT_S = 60.0  # The official clients ignore a longer hint, or give up.
 _SPREAD = 0.25
 _GOLDEN_RATIO = 0.6180339887
 
@@ -27,7 +27,7 @@ class Departures:
         rounds, place = divmod(int(ahead), len(self._ends))
         wait_s = max(0.0, self._ends[place] - now) + rounds * self._run_s
         spread = 1 + _SPREAD * (ticket.number * _GOLDEN_RATIO % 1)
-        return min(wait_s, _LONGEST_S / (1 + _SPREAD)) * spread
+        return min(wait_s, LONGEST_HINT_S / (1 + _SPREAD)) * spread
 
 
 def _stay(ticket: Ticket, usual_s: float, now: float) -> tuple[float, float]:

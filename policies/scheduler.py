@@ -80,8 +80,10 @@ class Scheduler:
     def review(self, ticket: Ticket, now: float) -> None:
         """Look at a waiting request for its own sake, whoever is ahead of it."""
         model = self._fleet.model_of(ticket)
-        self._reorder(ticket, model, now)
-        if self.own_limits.limit_on(ticket, now):
+        self.reorder(ticket, model, now)
+        if ticket.tier is Tier.COLD:
+            ticket.held_by = Limit.CACHE
+        elif self.own_limits.limit_on(ticket, now):
             ticket.held_by = Limit.PRINCIPAL
         elif self._may_overtake(ticket, model) and self._dispatch(ticket, model, now):
             return
@@ -96,6 +98,8 @@ class Scheduler:
             self.refuse(ticket, Reason.OVERLOADED, "The replicas are overloaded.", now)
         else:
             ticket.review_at = min(ticket.deadline, self._dispatcher.slo.review_at(ticket, now))
+            if ticket.home and ticket.session:
+                ticket.review_at = min(ticket.review_at, ticket.session.home_until)
 
     def recall_unplaced(self) -> None:
         """Hand back the requests for an unknown model that a replica's word now settles."""
@@ -161,7 +165,7 @@ class Scheduler:
         while lane := model.queue.next_lane():
             ticket = lane.tickets[0]
             ticket.size = resized(ticket.size)
-            if self._reorder(ticket, model, now):
+            if self.reorder(ticket, model, now):
                 continue
             if (counter := self.own_limits.limit_on(ticket, now)) is None:
                 return ticket
@@ -183,11 +187,11 @@ class Scheduler:
             self.decided.append(ticket)
         return is_dispatched
 
-    def _reorder(self, ticket: Ticket, model: Model, now: float) -> bool:
+    def reorder(self, ticket: Ticket, model: Model, now: float) -> bool:
         """Move a waiting ticket to where it now belongs, and say whether it moved."""
-        standing = self._dispatcher.slo.place(ticket, model, now)
-        if moved := standing != (ticket.tier, ticket.cost):
-            model.queue.move(ticket, *standing)
+        place = self._dispatcher.place(ticket, model, now)
+        if moved := place != (ticket.tier, ticket.cost, ticket.home):
+            model.queue.move(ticket, place)
         return moved
 
     def _may_overtake(self, ticket: Ticket, model: Model) -> bool:

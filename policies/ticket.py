@@ -1,14 +1,18 @@
 """A request on its way through admission. Only the policies write to it."""
 
+import math
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple
 
+from policies.kv.context import Context
 from policies.kv.lengths import NO_ANSWER, AnswerLengths
+from policies.kv.prefix import BLOCK_ENDS
 from policies.lifecycle import MOVES, Outcome, State
 from policies.limit import Limit
 from policies.refusal import Reason, Refused
 from policies.request import Request
+from policies.sessions.session import Session
 from policies.targets import NO_TARGETS, Targets
 
 
@@ -35,6 +39,7 @@ class Usage:
     prompt_tokens: int
     output_tokens: int
     cached_tokens: int | None = None
+    calls_tool: bool = False  # The answer stopped for a tool to be run.
 
 
 @dataclass(slots=True)
@@ -54,6 +59,7 @@ class Tier(IntEnum):
     TIMELY = 2  # It can still meet its first-token target.
     LATE = 3
     BATCH = 4
+    COLD = 5  # In any order: its session waits for room in a cache, and takes no turn here.
 
 
 @dataclass(slots=True, eq=False)
@@ -70,12 +76,15 @@ class Ticket:
     targets: Targets = NO_TARGETS
     size: Size = _UNSIZED
     reserved_tokens: int = 0  # Of its principal's token budgets.
+    session: Session | None = None
+    is_return: bool = False  # An earlier turn of its session was answered.
 
     # While it waits.
     deadline: float = 0.0
     review_at: float = 0.0  # When to look at it again.
     tier: Tier = Tier.FIRST
     cost: int = 0  # Orders it within its tier.
+    home: str | None = None  # The replica that it waits for, while that one is up.
     held_by: Limit = Limit.NONE  # What last kept it waiting.
 
     # On a replica.
@@ -104,7 +113,32 @@ class Ticket:
     @property
     def is_confined(self) -> bool:
         """Whether some of its model's replicas are of no use to it."""
-        return bool(self.tried or self.request.only_replica or self.size.context_tokens)
+        return bool(
+            self.home or self.tried or self.request.only_replica or self.size.context_tokens
+        )
+
+    @property
+    def session_id(self) -> str:
+        return self.session.id if self.session else ""
+
+    @property
+    def was_answered(self) -> bool:
+        """Whether a replica has read its prompt, however it ended."""
+        return self.outcome is Outcome.COMPLETED or self.first_token_at is not None
+
+    @property
+    def tokens_per_byte(self) -> float:
+        demand = self.request.demand
+        return self.size.prompt_tokens / demand.prompts / (demand.prefix_bytes or math.inf)
+
+    def tokens_in(self, blocks: int) -> float:
+        """Return the tokens in so many of its prompt's first blocks."""
+        return BLOCK_ENDS[blocks - 1] * self.tokens_per_byte if blocks else 0.0
+
+    def context_on(self, replica: str) -> Context | None:
+        """Return what its session's last turn left there."""
+        session = self.session
+        return session.context if session and session.replica == replica else None
 
     @property
     def generated_tokens(self) -> int:

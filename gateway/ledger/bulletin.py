@@ -26,6 +26,8 @@ class _Post(NamedTuple):
 
 
 class SharedBulletin:
+    is_shared = True
+
     def __init__(self) -> None:
         self._hear: Callable[[str, str], None] | None = None
         self._untold: OrderedDict[str, _Post] = OrderedDict()  # The oldest first.

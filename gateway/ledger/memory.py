@@ -18,6 +18,8 @@ def add(totals: dict[str, int], counter: str, change: int) -> None:
 
 
 class _NoBulletin:
+    is_shared = False
+
     def post(self, key: str, value: str, life_s: float, now: float) -> None:
         """There is no other gateway to tell."""
 

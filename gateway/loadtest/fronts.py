@@ -82,6 +82,8 @@ class Gateways:
     principals: Mapping[str, Principal] = field(default_factory=dict)
     streamed: bool = True
     plain_cap: bool = False
+    names_sessions: bool = True
+    """As `load` does, by `x-session-id`. Otherwise the gates go by the prompts alone."""
     ledgers: Callable[[], Sequence[Ledger]] = lambda: [MemoryLedger()]
     on_gate: Callable[[Gate], object] = lambda gate: None
 
@@ -119,7 +121,7 @@ def _watch(gate: Gate, replicas: Mapping[str, Driver]) -> None:
             waiting=stats.waiting,
             kv_used_share=stats.kv_usage,
             retractions_total=stats.preemptions,
-            prefix_hit_tokens_total=stats.prefix_hits,
+            prefix_hit_tokens_total=stats.prefix_hits + stats.host_hits,
             prefix_query_tokens_total=stats.prefix_queries,
             steps_total=stats.steps,
             prompt_tokens_total=stats.prompt_tokens,
@@ -161,7 +163,12 @@ class _Relay:
             gate.finish(ticket, lifecycle.Outcome.CANCELLED)
             raise
         if outcome is Outcome.COMPLETED:
-            usage = Usage(request.prompt_tokens, record.output_tokens, record.cached_tokens)
+            usage = Usage(
+                request.prompt_tokens,
+                record.output_tokens,
+                record.cached_tokens,
+                request.stop == "tool",
+            )
             progress[name].report(partial(gate.finish, ticket, lifecycle.Outcome.COMPLETED, usage))
         else:
             gate.finish(ticket, lifecycle.Outcome.FAILED)
@@ -181,7 +188,8 @@ class _Relay:
         )
         principal = self._setup.principals.get(request.principal, ANONYMOUS)
         service_class = ServiceClass.BATCH if request.is_batch else principal.service_class
-        return Ticket(admitted.Request(request.id, principal, demand, service_class))
+        name = request.session or "" if self._setup.names_sessions else ""
+        return Ticket(admitted.Request(request.id, principal, demand, service_class, None, name))
 
     def _fingerprint(self, runs: Prefix) -> list[int]:
         """Return hashes that agree as far as those of the texts would, without making a text."""
@@ -190,6 +198,6 @@ class _Relay:
         for text, tokens in runs:
             key = hash((key, size, self._text_numbers[text]))
             size += tokens * _BYTES_PER_TOKEN
-            first = key % 2**32
+            first = key % 2**31
             hashes += range(first + len(hashes), first + bisect_right(BLOCK_ENDS, size))
         return hashes

@@ -52,7 +52,7 @@ class Batch:
         """In order of admission. Only the last can be partway through its prompt."""
         self.preemptions = 0
         self.prefix_queries = 0
-        self.prefix_hits = 0
+        self.prefix_hits = self.host_hits = 0
         self.read_tokens = 0
         """Of prompts, whether computed or found in the cache."""
 
@@ -84,6 +84,7 @@ class Batch:
         if self.host.blocks:
             host_blocks, _ = self.host.lookup(job.path, self._most_hit_blocks(job))
             self.hold_prefix(job, max(hit_blocks, host_blocks))
+            self.host_hits += max(0, host_blocks - hit_blocks) * self.block_tokens
         job.computed = job.shared_blocks * self.block_tokens
         self.pool.allocate(self.blocks(job.computed) - job.shared_blocks)  # Its sliding windows.
         self.read_tokens += job.computed

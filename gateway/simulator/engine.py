@@ -29,6 +29,8 @@ class Stats(NamedTuple):
     preemptions: int
     prefix_queries: int
     prefix_hits: int
+    host_hits: int
+    """Tokens that missed the pool and were found in host memory."""
     steps: int
     """vLLM counts only those that yield a token."""
     prompt_tokens: int
@@ -167,6 +169,7 @@ class Engine:
             preemptions=batch.preemptions,
             prefix_queries=batch.prefix_queries,
             prefix_hits=batch.prefix_hits,
+            host_hits=batch.host_hits,
             steps=steps,
             prompt_tokens=prompt_tokens,
             generated_tokens=self._generated_tokens,

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from operator import itemgetter
 from typing import NamedTuple
 
-from policies.kv.prefix import known_tokens
+from policies.kv.prefix import known_blocks
 from policies.ticket import Ticket
 
 _FEWEST_SHARED_TOKENS = 1024  # Less is not worth the risk of being wrong.
@@ -68,7 +68,9 @@ def _footprints(growing: list[tuple[int, int, Ticket]], sharing: bool) -> Iterat
     # A shared prefix is held until the last of its requests ends, so that one is charged for it.
     for remaining, held, ticket in sorted(growing, key=itemgetter(0), reverse=True):
         if sharing and ticket.size.prompt_tokens > _FEWEST_SHARED_TOKENS:
-            if (shared := known_tokens(ticket, blocks)) >= _FEWEST_SHARED_TOKENS:
+            if (
+                shared := int(ticket.tokens_in(known_blocks(ticket.request.demand.prefix, blocks)))
+            ) >= _FEWEST_SHARED_TOKENS:
                 held -= shared
             blocks.update(ticket.request.demand.prefix)
         yield Footprint(remaining, held, ticket.size.sequences)

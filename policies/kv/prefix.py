@@ -1,10 +1,8 @@
 """Recognising a prompt's beginning without keeping the prompt."""
 
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from itertools import accumulate, takewhile
 from zlib import crc32
-
-from policies.ticket import Ticket
 
 # Blocks start at 512 bytes (about 128 tokens) and double after every 32, so a megabyte of prompt
 # has some 190 of them and the match is still right to a few percent.
@@ -25,17 +23,6 @@ def fingerprint(prompt: bytes) -> list[int]:
     return hashes
 
 
-def tokens_per_byte(ticket: Ticket) -> float:
-    return (
-        ticket.size.prompt_tokens
-        / ticket.request.demand.prompts
-        / ticket.request.demand.prefix_bytes
-    )
-
-
-def known_tokens(ticket: Ticket, blocks: Container[int]) -> int:
-    """Return how much of the prompt's beginning is among these blocks."""
-    known = len([*takewhile(blocks.__contains__, ticket.request.demand.prefix)])
-    if not known:
-        return 0
-    return min(int(BLOCK_ENDS[known - 1] * tokens_per_byte(ticket)), ticket.size.prompt_tokens - 1)
+def known_blocks(prefix: Sequence[int], blocks: Container[int]) -> int:
+    """Return how many of a prompt's first blocks are among these."""
+    return len([*takewhile(blocks.__contains__, prefix)])

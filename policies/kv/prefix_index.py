@@ -1,75 +1,79 @@
 """A guess at what a replica's prefix cache holds, from the prompts that were sent to it."""
 
+from array import array
+from bisect import bisect_right
 from collections import OrderedDict
+from itertools import islice
 
-from policies.kv.prefix import BLOCK_ENDS, known_tokens, tokens_per_byte
-from policies.ticket import Ticket
+from policies.kv.context import Context
+from policies.kv.prefix import BLOCK_ENDS, known_blocks
 
-_MOST_BLOCKS = 4096
-_ASSUMED_POOL_TOKENS = 2**17
-_BLOCK_BYTES = [end - start for start, end in zip([0, *BLOCK_ENDS], BLOCK_ENDS, strict=False)]
-_MEMORY = 0.97  # From one reading to the next.
-_EVIDENCE_TOKENS = 4096
+_MOST_ENTRIES = 2**16  # Blocks and contexts. It is some 400 prompts of 100,000 tokens.
+_MOST_WALKED = 256
 
 
 class PrefixIndex:
-    """Evicts as engines do: the least recently used prompt first, from its end."""
+    """Evicts as engines do: the prompt that ended longest ago first, from its end."""
 
     def __init__(self) -> None:
-        self._blocks: OrderedDict[int, float] = OrderedDict()  # Hash to tokens.
-        self.believed = True
-        self._added_before: dict[Ticket, float] = {}  # For each prompt in flight.
-        self._asked: Ticket | None = None  # SLO admission and placement ask the same in turn.
-        self._answer = 0
-        self._tokens = self._added_tokens = 0.0
-        self._expected_hits = self._reported_hits = 0.0
+        self.idle: OrderedDict[Context, None] = OrderedDict()  # The next to be evicted first.
+        self.blocks: dict[int, Context] = {}  # Each with the last context that used it.
+        self.tokens = self.evicted_tokens = 0.0
 
-    def cached_tokens(self, ticket: Ticket) -> int:
-        if ticket is not self._asked:
-            self._asked, self._answer = ticket, known_tokens(ticket, self._blocks)
-        return self._answer if self.believed else 0
+    def add(self, context: Context, instead_of: Context | None = None) -> None:
+        """Take a prompt that begins to run. It may carry on from an earlier one."""
+        self._take_over(context, len(context.prefix))
+        context.is_running = True
+        if instead_of in self.idle and instead_of.first_block == len(instead_of.prefix):
+            self._cut(instead_of, 0)
 
-    def send(self, ticket: Ticket, pool_tokens: int | None) -> None:
-        self._expected_hits += ticket.expected_cached_tokens or known_tokens(ticket, self._blocks)
-        self._touch(ticket, pool_tokens)
-        self._added_before[ticket] = self._added_tokens
+    def release(self, context: Context, end_tokens: float) -> None:
+        """Take a prompt that has ended, with so many tokens cached. Its age counts from now."""
+        context.is_running, self.idle[context] = False, None
+        self._take_over(context, context.first_block)
+        self._cut(context, end_tokens)
 
-    def release(self, ticket: Ticket, pool_tokens: int | None, was_read: bool) -> None:
-        """An engine keeps a prompt for as long as it runs, so its age counts from its end."""
-        added_tokens = self._added_tokens - self._added_before.pop(ticket)
-        if not was_read:
-            self._take_back(ticket)
-        elif 4 * added_tokens > self._tokens:
-            self._touch(ticket, pool_tokens)
+    def evict(self, capacity: float) -> None:
+        idle = self.idle
+        while idle and (self.tokens > capacity or len(idle) + len(self.blocks) > _MOST_ENTRIES):
+            oldest, before = next(iter(idle)), self.tokens
+            if oldest.evicted_after is None:
+                oldest.evicted_after = self.evicted_tokens
+            self._cut(oldest, oldest.end_tokens - (before - capacity) if before > capacity else 0)
+            self.evicted_tokens += before - self.tokens
+            if oldest in idle:
+                break
 
-    def _take_back(self, ticket: Ticket) -> None:
-        for end, block in zip(BLOCK_ENDS, ticket.request.demand.prefix, strict=False):
-            if end * tokens_per_byte(ticket) > ticket.expected_cached_tokens + 1:
-                self._tokens -= self._blocks.pop(block, 0.0)
+    def depth(self, context: Context) -> float | None:
+        """Return the smallest cache that would still hold all of an idle context, if known."""
+        if context.evicted_after is not None:
+            return self.tokens + self.evicted_tokens - context.evicted_after
+        tokens = self.tokens
+        for older in islice(self.idle, _MOST_WALKED):
+            if older is context:
+                return tokens
+            tokens -= older.tokens
+        return None
 
-    def check(self, hit_tokens: int) -> None:
-        """Compare with the hits reported since the last reading: the cache may be turned off."""
-        self._reported_hits = _MEMORY * self._reported_hits + hit_tokens
-        self._expected_hits *= _MEMORY
-        self.believed = 4 * self._reported_hits + _EVIDENCE_TOKENS > self._expected_hits
+    def _take_over(self, context: Context, count: int) -> None:
+        """Make a context the last user of so many of its first blocks."""
+        prefix, blocks = context.prefix[:count], self.blocks
+        shared = known_blocks(prefix, blocks)
+        while shared:
+            earlier = blocks[prefix[shared - 1]]
+            first_block = min(earlier.first_block, shared - 1)
+            self.tokens += earlier.set_span(min(shared, len(earlier.prefix)), earlier.end_tokens)
+            shared = first_block
+        blocks.update(dict.fromkeys(prefix, context))
+        self.tokens += context.set_span(0, context.end_tokens)
 
-    def _touch(self, ticket: Ticket, pool_tokens: int | None) -> None:
-        """Note that the replica holds a request's prompt, and room for its answer."""
-        self._asked = None
-        prefix, blocks = ticket.request.demand.prefix, self._blocks
-        per_byte = tokens_per_byte(ticket) if prefix else 0.0
-        # What no later prompt can share still pushes others out. No hash is negative.
-        unshared = max(0.0, ticket.size.kv_tokens - BLOCK_ENDS[len(prefix) - 1] * per_byte)
-        total = self._tokens + unshared - blocks.pop(~ticket.number, 0.0)
-        blocks[~ticket.number] = unshared
-        for index in reversed(range(len(prefix))):
-            if (block := prefix[index]) in blocks:
-                blocks.move_to_end(block)
-            else:
-                tokens = blocks[block] = _BLOCK_BYTES[index] * per_byte
-                total += tokens
-        self._added_tokens += total - self._tokens
-        capacity = pool_tokens or _ASSUMED_POOL_TOKENS
-        while total > capacity or len(blocks) > _MOST_BLOCKS:
-            total -= blocks.popitem(last=False)[1]
-        self._tokens = total
+    def _cut(self, context: Context, end_tokens: float) -> None:
+        self.tokens += context.set_span(context.first_block, end_tokens)
+        kept = bisect_right(BLOCK_ENDS, (end_tokens + 1) / (context.tokens_per_byte or 1))
+        blocks = self.blocks
+        for block in context.prefix[max(kept, context.first_block) :]:
+            if blocks.get(block) is context:
+                del blocks[block]
+        if not context.tokens:
+            del self.idle[context]
+            context.prefix = array("I", context.prefix)  # Its session may keep it for long.

@@ -19,6 +19,7 @@ class Case:
     load: Load
     is_owed: bool  # It pays no price, and is never turned away early.
     may_yield: bool  # In order of arrival, nobody behind it could use the room that it left.
+    is_turn: bool  # Of a session that is kept. Refused, it would only come back, and maybe cold.
     due_at: float
     late_at: float  # From then on, not even an idle replica would give its first token in time.
     last_moment_at: float = 0.0  # As the replicas stood when it was last tried.
@@ -43,10 +44,11 @@ class Case:
             size.prompt_tokens, cached_tokens, size.sequences, size.lengths, ttft_s, tpot_s
         )
         # The other orders choose nobody by cost, so there everyone is owed an answer.
+        is_turn = model.sessions.keeps(ticket)
         is_owed = not ticket.request.is_batch and (
-            not model.by_goodput or load.floor.is_owed(size.prompt_tokens)
+            not model.by_goodput or is_turn or load.floor.is_owed(size.prompt_tokens)
         )
-        return cls(ticket, shape, load, is_owed, model.queue.fair, due_at, late_at)
+        return cls(ticket, shape, load, is_owed, model.queue.fair, is_turn, due_at, late_at)
 
     @property
     def moment_s(self) -> float:
@@ -85,7 +87,8 @@ class Case:
             if self.may_yield and self.is_past_share and not ticket.is_aged(now):
                 yields_to = load.prices.modest_share
         waited = (now - ticket.arrived_at) / (ticket.deadline - ticket.arrived_at)
-        return Standing(load.share, price, yields_to, waited, self.is_owed, now >= self.late_at)
+        is_late = now >= self.late_at
+        return Standing(load.share, price, yields_to, waited, self.is_owed, is_late, self.is_turn)
 
     def is_hopeless(self, now: float) -> bool:
         if not self.load.is_shedding or now < self.late_at:

@@ -21,6 +21,7 @@ class Standing(NamedTuple):
     waited: float = 0.0  # As a share of its maximum age.
     is_owed: bool = False
     is_late: bool = False
+    is_turn: bool = False  # Of a session, whose next turn waits for it.
     is_batch: bool = False
 
     def displaced(self, fullness: float) -> float:
@@ -34,6 +35,8 @@ class Standing(NamedTuple):
             return FORBIDDEN
         if self.is_batch:
             return tuning.BATCH_HARM if fullness <= 1 else FORBIDDEN
+        if self.is_turn:
+            return math.inf
         if self.is_late:
             # Its allowance grows without bound as its maximum age nears.
             spare = tuning.LATE_HARM - self.displaced(fullness)

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from operator import itemgetter
 
 from policies.claims import Counters
-from policies.lifecycle import Outcome
 from policies.limit import Limit
 from policies.model import Model
 from policies.placement import Offer
@@ -82,7 +81,7 @@ class ExpectedHarm(Slo):
         if case and not (case.has_started or ticket.request.is_batch):
             load = case.load
             load.floor.count(ticket.size.prompt_tokens, case.is_owed, answered=False)
-            load.is_shedding |= ticket.outcome is Outcome.REFUSED and load.share > 1
+            load.is_shedding |= ticket.refusal is not None and load.share > 1
 
     def observe(self, replica: Replica, models: Iterable[Model], now: float) -> None:
         self._batch(replica).refresh(now)

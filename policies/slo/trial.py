@@ -39,7 +39,7 @@ def try_on(
         return Limit.PACING
     if standing.is_batch and meter.prefills.backlog_s(now) > case.moment_s:
         return Limit.FIRST_TOKEN
-    if not (standing.is_batch or standing.is_late):
+    if not (standing.is_batch or standing.is_late or standing.is_turn):
         case.last_moment_at = max(case.last_moment_at, now + spare_s - case.moment_s)
         # Reading a cached prompt anew is worth it after waiting as long as that takes.
         again_s = (shape.cached_tokens - offer.cached_tokens) * costs.prefill_tokens
@@ -53,6 +53,8 @@ def try_on(
     )
     if (most := standing.most_harm(fullness, is_last_moment)) < 0:
         return Limit.FAIR_SHARE if standing.yields_to else Limit.TIME_PER_TOKEN
+    if most == math.inf:
+        return 0.0
     harm = peers.harm(prefill_s)
     harm += batch.harm(prefill_s, slower_s, most - harm, now, standing.is_batch)
     return harm + standing.displaced(fullness) if harm <= most else Limit.TIME_PER_TOKEN

@@ -1,0 +1,135 @@
+"""A replica's prefix cache: what it is taken to hold, corrected by what its engine reports."""
+
+from operator import eq
+from typing import NamedTuple
+
+from policies.kv.cache_size import CacheSize
+from policies.kv.context import Context
+from policies.kv.hits import Hits, Misses
+from policies.kv.prefix import known_blocks
+from policies.kv.prefix_index import PrefixIndex
+from policies.ticket import Ticket
+
+_ASSUMED_POOL_TOKENS = 2**17
+_UNHEARD_S = 300.0  # After so long, another gateway is taken to have died with its request.
+_TELLING_SHARE = 0.1  # Of a prompt. Its size is an estimate, so a smaller surprise says nothing.
+
+
+class _Return(NamedTuple):
+    """A session's turn, which shows whether the engine still had the turn before."""
+
+    depth: float  # In pools.
+    lost_tokens: float  # Those thought to be evicted.
+    telling_tokens: float
+    misses: Misses | None
+
+
+class Cache:
+    def __init__(self, replica: str) -> None:
+        self._replica = replica
+        self.resident_tokens = 0.0  # Those of sessions that run, or are likely to return.
+        self.index = PrefixIndex()
+        self.size = CacheSize()
+        self.hits = Hits()
+        self.pool_tokens: int | None = None
+        self.contexts: dict[Ticket, Context] = {}  # Of this gateway's requests in flight.
+        self._heard: dict[Context, float] = {}  # Other gateways', each with its start.
+        self._returns: dict[Ticket, _Return] = {}
+        self._unjudged: list[_Return] = []  # They await the next reading.
+
+    @property
+    def capacity_tokens(self) -> float:
+        return self.size.pools * (self.pool_tokens or _ASSUMED_POOL_TOKENS)
+
+    def cached_tokens(self, ticket: Ticket) -> int:
+        return self._known_tokens(ticket) if self.hits.believed else 0
+
+    def send(self, ticket: Ticket) -> None:
+        size, known = ticket.size, ticket.expected_cached_tokens or self._known_tokens(ticket)
+        self.hits.expected_hits += known
+        self.hits.expected_of_sent += size.prompt_tokens - ticket.expected_cached_tokens
+        if earlier := ticket.context_on(self._replica):
+            self._note_return(ticket, earlier)
+        prefix, per_byte = ticket.request.demand.prefix, ticket.tokens_per_byte
+        context = Context(prefix, per_byte, size.prompt_tokens, size.kv_tokens)
+        self.contexts[ticket] = context
+        self.index.add(context, earlier)
+        self.index.evict(self.capacity_tokens)
+
+    def hear_start(self, context: Context, instead_of: Context | None, now: float) -> None:
+        """Take another gateway's prompt."""
+        before, self._heard[context] = self.index.tokens, now
+        self.index.add(context, instead_of)
+        self.hits.expected_of_sent += max(0.0, self.index.tokens - before)
+        self.hits.expected_of_ended += max(0.0, self.index.tokens - before)
+        self.index.evict(self.capacity_tokens)
+
+    def hear_end(self, context: Context) -> None:
+        if self._heard.pop(context, None) is not None:
+            self.index.release(context, context.end_tokens)
+
+    def release(self, ticket: Ticket) -> None:
+        context, turn = self.contexts.pop(ticket), self._returns.pop(ticket, None)
+        expected, used = ticket.expected_cached_tokens, ticket.charged
+        self.hits.expected_of_ended += context.prompt_tokens - expected
+        if not (ticket.was_answered and used and used.prompt_tokens):
+            self.index.release(context, context.end_tokens if ticket.was_answered else expected)
+            return
+        scale = used.prompt_tokens / context.prompt_tokens
+        if not ticket.request.demand.hidden_context:
+            context.tokens_per_byte *= scale
+        context.prompt_tokens = used.prompt_tokens
+        self.index.release(context, used.prompt_tokens + used.output_tokens)
+        if turn and used.cached_tokens is None:
+            self._unjudged.append(turn)
+        elif turn and used.cached_tokens is not None:
+            unexpected = expected - used.cached_tokens / scale
+            self._judge(turn, unexpected, unexpected)
+
+    def observe(self, hit_tokens: int | None, query_tokens: int | None, now: float) -> None:
+        """Take how far the engine's counters have moved since the last reading."""
+        for context in [each for each, at in self._heard.items() if at < now - _UNHEARD_S]:
+            self.hear_end(context)
+        if hit_tokens is not None:
+            self.hits.observe(hit_tokens, query_tokens)
+        for turn in self._unjudged:
+            if self.hits.misses and turn.misses:
+                least, most = self.hits.misses.unexpected_since(turn.misses)
+                # The counters have others' misses too, so they take nothing from the pool itself.
+                self._judge(turn, least if turn.depth > 1 else 0, most)
+        self._unjudged.clear()
+
+    def clear(self) -> None:
+        """Take it that the engine has restarted."""
+        self.index.evict(0)
+        self._returns.clear()
+
+    def _known_tokens(self, ticket: Ticket) -> int:
+        prefix = ticket.request.demand.prefix
+        if not (known := known_blocks(prefix, self.index.blocks)):
+            return 0
+        last = self.index.blocks[prefix[known - 1]]
+        tokens = last.tokens_in(known)
+        if known == len(last.prefix) and last is ticket.context_on(self._replica):
+            tokens = min(last.prompt_tokens, last.end_tokens)
+        tokens *= ticket.tokens_per_byte / last.tokens_per_byte
+        return min(int(tokens), ticket.size.prompt_tokens - 1)
+
+    def _note_return(self, ticket: Ticket, earlier: Context) -> None:
+        if self.pool_tokens and (depth := self.index.depth(earlier)):
+            common = sum(map(eq, earlier.prefix, ticket.request.demand.prefix))
+            lost = max(0, ticket.tokens_in(common) - ticket.expected_cached_tokens)
+            telling = _TELLING_SHARE * ticket.size.prompt_tokens
+            self._returns[ticket] = _Return(
+                depth / self.pool_tokens, lost, telling, self.hits.misses
+            )
+
+    def _judge(self, turn: _Return, least_unexpected: float, most_unexpected: float) -> None:
+        """Take bounds on the tokens that the engine read, past those that were expected."""
+        if turn.lost_tokens < turn.telling_tokens:
+            if least_unexpected > turn.telling_tokens:
+                self.size.miss(turn.depth)
+        elif most_unexpected < -turn.lost_tokens / 2:
+            self.size.hit(turn.depth)
+        else:
+            self.size.miss(max(turn.depth, self.size.pools))

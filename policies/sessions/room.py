@@ -1,0 +1,66 @@
+"""What a prompt would push out of a replica's cache, and on which replica that costs least.
+
+A context is worth the reading that it saves: its tokens, times the seconds to read one, times the
+returns a second that its pause promises. That reading would stall every request on the replica. So
+the product is sessions' time lost for each second without the room, where a waiting one loses 1.
+"""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from policies.replica import Replica
+from policies.sessions import tuning
+from policies.sessions.session import Session
+from policies.ticket import Ticket
+
+
+class Room(NamedTuple):
+    replica: Replica
+    new_tokens: int
+    displaced: float
+
+    @property
+    def is_free(self) -> bool:
+        return self.displaced <= tuning.MOST_DISPLACED
+
+    @property
+    def dislike(self) -> tuple[float, float]:
+        """Of rooms that are free, the one whose residents and stalled streams are fewest wins."""
+        stalled_tokens = self.new_tokens * (self.replica.in_flight + 1)
+        tokens = self.replica.cache.resident_tokens + stalled_tokens
+        return max(self.displaced, tuning.MOST_DISPLACED), tokens
+
+
+def best_room(
+    ticket: Ticket,
+    session: Session,
+    replicas: Iterable[Replica],
+    running_worth: float,
+    ahead_tokens: float = 0,
+) -> Room | None:
+    """`ahead_tokens` of each cache go to others first."""
+    rooms = []
+    for replica in replicas:
+        new_tokens = ticket.size.prompt_tokens - replica.cache.cached_tokens(ticket)
+        tokens = ticket.size.prompt_tokens if session.gives_way else new_tokens
+        worth = _evicted_worth(replica, session, ahead_tokens, tokens, running_worth)
+        rooms.append(Room(replica, new_tokens, worth * (replica.in_flight + 1)))
+    return min(rooms, key=lambda room: room.dislike, default=None)
+
+
+def _evicted_worth(
+    replica: Replica, session: Session, ahead_tokens: float, tokens: float, running_worth: float
+) -> float:
+    """Walk the cache in its order of eviction, where what is empty comes first."""
+    cache = replica.cache
+    if not (cache.pool_tokens and cache.hits.believed):
+        return 0.0
+    first = ahead_tokens + tuning.HEADROOM * cache.capacity_tokens
+    at, last, worth = cache.capacity_tokens - cache.index.tokens, first + tokens, 0.0
+    for context in cache.index.idle:
+        if at >= last:
+            break
+        if context is not session.context:
+            worth += context.worth * max(0.0, min(at + context.tokens, last) - max(at, first))
+            at += context.tokens
+    return worth + running_worth * max(0.0, last - max(at, first))

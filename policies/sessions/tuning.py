@@ -1,0 +1,13 @@
+"""Every constant of the session gate. docs/agents.md has what each earns."""
+
+LEAST_TOKENS = 4096
+"""A shorter prompt is cheap to read again, and is followed as no session."""
+
+MOST_DISPLACED = 0.5
+"""What a prompt may push out at once, in sessions' time. Under 1, since its own read stalls too."""
+
+HEADROOM = 0.05
+"""The share of a cache that is left for its residents to grow into."""
+
+MOST_REREADING = 1 / 4
+"""The share of a replica's time that keeping to the longest wait may take. Past it, waits grow."""
