@@ -57,12 +57,14 @@ class Placement:
         replicas = eligible(ticket, self.serving)
         if len(replicas) > _COMPARED:
             replicas = self._sample(ticket, replicas, tokens)
-        offers = []
+        # One with no knee is taken to be as large as the largest that has.
+        offers, largest = [], max([replica.knee or 1 for replica in replicas], default=1)
         for replica in replicas:
             if replica.room_tokens >= tokens:
                 cached = replica.cache.cached_tokens(ticket)
                 cost = ticket.size.prompt_tokens - cached * (1 - _CACHED_TOKEN_COST)
-                offers.append(Offer(cost * replica.crowding, replica, cached))
+                crowding = (replica.in_flight + 1) / (replica.knee or largest * replica.ease)
+                offers.append(Offer(cost * crowding, replica, cached))
         offers.sort(key=_score)
         return offers
 

@@ -34,15 +34,14 @@ class Replica:
         # Placement reads these for every replica, so `take_stock` keeps them ready.
         self.in_flight = 0  # From all gateways.
         self.room_tokens = 0.0  # The largest forecast that it takes now.
-        self.crowding = 0.0
+        self.knee: int | None = None  # Lower while it is eased in.
+        self.ease = 1.0
 
         self._counters = counters
         self._eased_from = eased_from
-        self._ease = 1.0
         self._has_slot = False
         self._slots = Slots()
         self._sent = 0  # Since the last reading.
-        self._knee: int | None = None
         self._totals: dict[str, int] = {}
         self._other_traffic = OtherTraffic()
         self._choices_counter = f"choices:{name}"  # Sequences past each request's first.
@@ -79,7 +78,7 @@ class Replica:
 
     def limit_on(self, ticket: Ticket) -> Limit:
         if not self._has_slot:
-            full = self._knee and self._counters.room(self.slot_counter, self._knee) <= 0
+            full = self.knee and self._counters.room(self.slot_counter, self.knee) <= 0
             return Limit.KNEE if full else Limit.OTHER_TRAFFIC
         return Limit.KV_POOL if ticket.size.kv_tokens > self.pool.room_tokens else self.obstacle
 
@@ -126,7 +125,7 @@ class Replica:
         self.take_stock()
 
     def claims(self, ticket: Ticket) -> list[Claim]:
-        claims: list[Claim] = [Hold(self.slot_counter, 1, self._knee), self.pool.claim(ticket)]
+        claims: list[Claim] = [Hold(self.slot_counter, 1, self.knee), self.pool.claim(ticket)]
         if ticket.size.sequences > 1:
             claims.append(Hold(self._choices_counter, ticket.size.sequences - 1))
         return claims
@@ -161,8 +160,7 @@ class Replica:
     def take_stock(self) -> None:
         self.in_flight = self._counters.held(self.slot_counter)
         self._other_traffic.note_known(self._known_sequences)
-        knee, others = self._knee, self._other_traffic.sequences if self.info.knee else 0
-        self.crowding = (self.in_flight + 1) / (knee or self._ease)
+        knee, others = self.knee, self._other_traffic.sequences if self.info.knee else 0
         self._has_slot = not knee or (
             self._counters.room(self.slot_counter, knee) > 0 and self.in_flight + others < knee
         )
@@ -180,7 +178,7 @@ class Replica:
 
     def _set_knee(self, now: float) -> None:
         if self._eased_from is not None:
-            self._ease = min(1.0, 0.1 + (now - self._eased_from) / _EASE_IN_S)
-            if self._ease == 1:
+            self.ease = min(1.0, 0.1 + (now - self._eased_from) / _EASE_IN_S)
+            if self.ease == 1:
                 self._eased_from = None
-        self._knee = self.slots and math.ceil(self.slots * self._ease)
+        self.knee = self.slots and math.ceil(self.slots * self.ease)

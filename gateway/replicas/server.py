@@ -4,7 +4,7 @@ import asyncio
 import random
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from typing import Generic, Protocol, TypeVar
 
 from gateway.replicas.address import Address
 from gateway.replicas.client import ProbeError
@@ -12,15 +12,32 @@ from gateway.replicas.probe import Probe, Rank
 from gateway.replicas.probing import Probing
 from policies.engine import EngineStats
 from policies.reach import Reach
-
-if TYPE_CHECKING:
-    from gateway.replicas.watch import Watch
+from policies.replica import Replica
 
 _ROUNDS_PER_DISCOVERY = 5
 _ROUNDS_PER_CONNECTION = 30
 
 
-class Server:
+class _Watch(Protocol):
+    """Follows one rank."""
+
+    replica: Replica
+    leaving: bool
+
+    @property
+    def output_at(self) -> float: ...
+
+    def publish(self) -> None: ...
+
+    def observe(self, reading: EngineStats) -> None: ...
+
+    def cancel_checks(self) -> None: ...
+
+
+_W = TypeVar("_W", bound=_Watch)
+
+
+class Server(Generic[_W]):
     def __init__(
         self, address: Address, probing: Probing, ease_in: bool, on_new_ranks: Callable[[], None]
     ) -> None:
@@ -29,7 +46,7 @@ class Server:
         self.reach = Reach(probing.interval_s)
         self.interval_s = probing.interval_s
         self.ease_in = ease_in
-        self.watches: dict[Rank, Watch] = {}
+        self.watches: dict[Rank, _W] = {}
         self.problem: str | None = None
         self.suspected = asyncio.Event()  # Set this to bring the next probe forward.
         self.first_round_done = asyncio.Event()

@@ -36,7 +36,7 @@ class State(StrEnum):
 
 
 class Watch:
-    def __init__(self, gate: Gate, server: Server, rank: Rank) -> None:
+    def __init__(self, gate: Gate, server: "Server[Watch]", rank: Rank) -> None:
         self.name = server.name if rank is None else f"{server.name}@{rank}"
         self.server, self.probe, self.rank = server, server.probe, rank
         self.unread: set[Ticket] = set()  # Answers that wait for their callers, not for it.

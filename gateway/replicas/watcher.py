@@ -46,8 +46,8 @@ class Watcher:
         self._probing = probing
         self._addresses = addresses
         self._followed: dict[str, _Followed] = {}
-        self._servers: dict[str, Server] = {}
-        self._tasks: dict[Server | _Followed | str, asyncio.Task[None]] = {}
+        self._servers: dict[str, Server[Watch]] = {}
+        self._tasks: dict[Server[Watch] | _Followed | str, asyncio.Task[None]] = {}
 
     def __getitem__(self, name: str) -> Watch:
         return self.replicas[name]
@@ -123,7 +123,9 @@ class Watcher:
         is_allowed = principal.models is None or not principal.models.isdisjoint((name, meant))
         return listed[meant] | {"id": name} if is_allowed and meant in listed else None
 
-    def _start(self, key: Server | _Followed | str, work: Callable[[], Awaitable[None]]) -> None:
+    def _start(
+        self, key: Server[Watch] | _Followed | str, work: Callable[[], Awaitable[None]]
+    ) -> None:
         async def keep_going() -> None:
             while True:
                 try:
@@ -187,7 +189,7 @@ class Watcher:
         for name, server in self._servers.items():
             self._divide(server, name in wanted)
 
-    def _divide(self, server: Server, is_wanted: bool) -> None:
+    def _divide(self, server: Server[Watch], is_wanted: bool) -> None:
         """Give a server a watch for each of its ranks. One that is no longer a rank drains."""
         ranks, flags = server.probe.ranks, self._gate.ledger.flags
         for rank in ranks:
@@ -211,7 +213,7 @@ class Watcher:
         watch.cancel_checks()
         self._gate.remove(watch.name)
 
-    async def _forget(self, server: Server) -> None:
+    async def _forget(self, server: Server[Watch]) -> None:
         del self._servers[server.name]
         self._tasks.pop(server).cancel()
         names = {server.name}

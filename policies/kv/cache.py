@@ -56,10 +56,10 @@ class Cache:
         self.index.add(context, earlier)
         self.index.evict(self.capacity_tokens)
 
-    def hear_start(self, context: Context, instead_of: Context | None, now: float) -> None:
+    def hear_start(self, context: Context, earlier: Context | None, now: float) -> None:
         """Take another gateway's prompt."""
         before, self._heard[context] = self.index.tokens, now
-        self.index.add(context, instead_of)
+        self.index.add(context, earlier)
         self.hits.expected_of_sent += max(0.0, self.index.tokens - before)
         self.hits.expected_of_ended += max(0.0, self.index.tokens - before)
         self.index.evict(self.capacity_tokens)

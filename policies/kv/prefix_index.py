@@ -20,12 +20,12 @@ class PrefixIndex:
         self.blocks: dict[int, Context] = {}  # Each with the last context that used it.
         self.tokens = self.evicted_tokens = 0.0
 
-    def add(self, context: Context, instead_of: Context | None = None) -> None:
+    def add(self, context: Context, earlier: Context | None = None) -> None:
         """Take a prompt that begins to run. It may carry on from an earlier one."""
         self._take_over(context, len(context.prefix))
         context.is_running = True
-        if instead_of in self.idle and instead_of.first_block == len(instead_of.prefix):
-            self._cut(instead_of, 0)
+        if earlier and earlier in self.idle and earlier.first_block == len(earlier.prefix):
+            self._cut(earlier, 0)
 
     def release(self, context: Context, end_tokens: float) -> None:
         """Take a prompt that has ended, with so many tokens cached. Its age counts from now."""

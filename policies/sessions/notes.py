@@ -126,9 +126,10 @@ class Notes:
         if note.token_s and not sessions.reads_s.seen:
             sessions.reads_s.add(note.token_s)
         if note.context and session.replica:
-            prefix, *sizes = note.context
+            prefix, per_byte, prompt_tokens, end_tokens = note.context
             session.set_worth(0)
-            session.context = Context(array("I", b64decode(prefix)), *sizes)
+            blocks = array("I", b64decode(prefix))
+            session.context = Context(blocks, per_byte, prompt_tokens, end_tokens)
             cache = self._fleet.replicas[session.replica].cache
             cache.hear_start(session.context, earlier, now)
             if note.phase == Phase.PAUSED:

@@ -32,7 +32,7 @@ async def test_a_new_address_is_eased_in_and_one_known_from_the_start_is_not(zon
         await until(lambda: states(watcher) == {one.name: "up", other.name: "up"})
         old, new = (watcher[each.name].replica for each in (one, other))
         assert old.info.knee == new.info.knee == 100
-        assert old.crowding == 1 / 100 < new.crowding
+        assert old.knee == 100 > new.knee
 
 
 async def test_the_only_replica_is_not_held_back(zone, pods):
@@ -41,7 +41,7 @@ async def test_the_only_replica_is_not_held_back(zone, pods):
         await until(lambda: states(watcher) == {one.name: "up"})
         zone["svc.test"] = [other.host]
         await until(lambda: states(watcher) == {other.name: "up"})
-        assert [each.crowding for each in gate.fleet.replicas.values()] == [1 / 100]
+        assert [each.knee for each in gate.fleet.replicas.values()] == [100]
 
 
 async def test_a_removed_replica_finishes_its_streams_and_gets_no_more(zone):
