@@ -53,6 +53,7 @@ def timed_server():
 def pytest_ignore_collect(collection_path):
     applies = {
         "test_stand_in.py": ENGINE in ENGINES,
+        "test_slotless.py": ENGINE in ENGINES,
         "test_front_door.py": ENGINE == "llama" and not os.environ.get("ENGINE_URL"),
     }
     return None if applies.get(collection_path.name, True) else True
