@@ -11,6 +11,7 @@ from typing import Any
 import uvloop
 from multidict import MultiMapping
 
+from gateway.demo.race import run_race
 from gateway.demo.traffic import send_traffic
 from gateway.demo.view import show
 from gateway.loadtest.commands.options import positive_seconds, server_url
@@ -38,6 +39,13 @@ def main(argv: list[str]) -> int:
         prog="kneegate demo", description="Run the gateway on simulated replicas, with traffic."
     )
     parser.add_argument(
+        "scenario",
+        nargs="?",
+        choices=("mixed", "agents"),
+        default="mixed",
+        help="chat, search and batch work (the default), or coding agents that outgrow the cache",
+    )
+    parser.add_argument(
         "--duration", type=positive_seconds, metavar="TIME", help="stop after this long"
     )
     parser.add_argument(
@@ -49,8 +57,14 @@ def main(argv: list[str]) -> int:
     )
     add_setting_flags(parser, _HONOURED)
     arguments = parser.parse_args(argv)
-    urls = arguments.traffic_to
-    work = send_traffic(urls) if urls else _demonstrate(settings_from(arguments))
+    if arguments.traffic_to and arguments.scenario == "agents":
+        parser.error("--traffic-to sends only the mixed scenario's traffic")
+    if arguments.traffic_to:
+        work = send_traffic(arguments.traffic_to)
+    else:
+        given = settings_from(arguments)
+        common = {"request_log": False, **{name: getattr(given, name) for name in _HONOURED}}
+        work = run_race(common) if arguments.scenario == "agents" else _demonstrate(common)
     uvloop.run(_until_stopped(work, arguments.duration))
     return 0
 
@@ -66,14 +80,13 @@ async def _until_stopped(work: Coroutine[Any, Any, None], duration_s: float | No
         await task
 
 
-async def _demonstrate(given: Settings) -> None:
+async def _demonstrate(common: dict[str, Any]) -> None:
     async with SimulatedReplica(_PROFILE) as first, SimulatedReplica(_PROFILE, seed=1) as second:
         values: dict[str, Any] = {
             "replicas": f"{first.url},{second.url}",
             "target_ttft": "2s",
             "target_tpot": "100ms",
-            "request_log": False,
-            **{name: getattr(given, name) for name in _HONOURED},
+            **common,
         }
         principals = AnyKey(Path(__file__).with_name("principals.toml"))
         async with running(Settings(**values), principals) as gateway, asyncio.TaskGroup() as tasks:

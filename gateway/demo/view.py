@@ -66,8 +66,8 @@ def _panel(status: Document, columns: int) -> list[str]:
     for replica in status["replicas"]:
         knee, pool = replica["learned_knee"], replica["kv_pool_tokens"]
         running, forecast = replica["in_flight"], replica["kv_forecast_tokens"]
-        slots = f"{_bar(running, knee)} {running}/{f'{knee:.0f}' if knee else '?'}"
-        memory = f"{_bar(forecast, pool)} {forecast / pool:.0%}" if pool else "?"
+        slots = f"{bar(running, knee)} {running}/{f'{knee:.0f}' if knee else '?'}"
+        memory = f"{bar(forecast, pool)} {forecast / pool:.0%}" if pool else "?"
         lines.append(f"{replica['name']:<17}{slots:<22}{memory:<22}{replica['limit']}")
     heads = ("waiting", "running", "admitted", "refused")
     lines += ["", f"{'principal':<10}{'class':<12}{''.join(f'{c:>10}' for c in heads)}  mean wait"]
@@ -78,6 +78,6 @@ def _panel(status: Document, columns: int) -> list[str]:
     return lines
 
 
-def _bar(value: float, limit: float | None) -> str:
+def bar(value: float, limit: float | None) -> str:
     filled = min(_BAR_CELLS, round(_BAR_CELLS * value / limit)) if limit else 0
     return "#" * filled + "." * (_BAR_CELLS - filled)
