@@ -16,6 +16,7 @@ from gateway import __version__
 from gateway.admin.histogram import Histogram
 from gateway.admin.parts import (
     Parts,
+    cache_tokens,
     known_retractions,
     kv_used_tokens,
     longest_wait_s,
@@ -30,7 +31,7 @@ from policies.replica import Replica
 Row = tuple[Sequence[str], float | None]
 
 _TARGETS = "ttft", "tpot", "itl"
-_NOT_OF_A_REPLICA = (Limit.NONE, Limit.PRINCIPAL, Limit.NO_REPLICA)
+_NOT_OF_A_REPLICA = (Limit.NONE, Limit.CACHE, Limit.PRINCIPAL, Limit.NO_REPLICA)
 _OF_A_REPLICA: dict[str, tuple[str, Callable[[Replica], float | None]]] = {
     "replica_up": ("1 if the replica answers.", lambda r: r.info.healthy),
     "replica_draining": ("1 if it takes no new requests.", lambda r: r.info.draining),
@@ -41,6 +42,8 @@ _OF_A_REPLICA: dict[str, tuple[str, Callable[[Replica], float | None]]] = {
     "replica_kv_forecast_tokens": ("Forecast peak of KV use.", lambda r: r.forecast_tokens),
     "replica_kv_used_tokens": ("KV use that the engine reports.", kv_used_tokens),
     "replica_kv_used_ratio": ("Share of the pool in use.", lambda r: r.stats.kv_used_share),
+    "replica_cache_tokens": ("What its prefix cache is found to hold.", cache_tokens),
+    "replica_resident_tokens": ("Contexts of its sessions.", lambda r: r.cache.resident_tokens),
     "replica_engine_running": ("Requests the engine runs.", lambda r: r.stats.running),
     "replica_engine_waiting": ("Requests in the engine's queue.", lambda r: r.stats.waiting),
     "replica_prefix_hit_tokens_total": (
@@ -63,6 +66,7 @@ class FleetCollector:
         yield from self._requests()
         yield from self._verdicts()
         yield from self._queues()
+        yield from self._sessions()
         yield from self._replicas()
         yield from self._gateway()
         yield from self._process.collect()
@@ -198,6 +202,26 @@ class FleetCollector:
             ["model"],
             [([model.name], self._parts.replicas_needed(model)) for model in models],
         )
+
+    def _sessions(self) -> Iterator[Metric]:
+        models, now = self._parts.models, asyncio.get_running_loop().time()
+        figures = {model.name: model.sessions.figures(now) for model in models}
+        for name, meaning, attribute in (
+            ("sessions_resident", "Sessions that run, or pause with a cached context.", "resident"),
+            ("sessions_waiting", "Sessions that wait for room in a cache.", "waiting"),
+            ("sessions_longest_wait_seconds", "The longest of those waits.", "longest_wait_s"),
+            ("sessions_carried", "How many sessions the caches hold.", "carried"),
+        ):
+            rows = [([model], getattr(each, attribute)) for model, each in figures.items() if each]
+            yield _family(name, meaning, ["model"], rows)
+        returns = {model.name: self._parts.recorder.models[model.name].returns for model in models}
+        for attribute, meaning in (
+            ("turns", "Completed turns of returning sessions."),
+            ("prompt_tokens", "Their prompt tokens."),
+            ("cached_tokens", "Those of them that were cached."),
+        ):
+            rows = [([model], getattr(each, attribute)) for model, each in returns.items()]
+            yield _family(f"session_{attribute}_total", meaning, ["model"], rows)
 
     def _replicas(self) -> Iterator[Metric]:
         replicas = self._parts.replicas

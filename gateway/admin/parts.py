@@ -91,3 +91,7 @@ def known_retractions(replica: Replica) -> int | None:
 def kv_used_tokens(replica: Replica) -> int | None:
     share, pool_tokens = replica.stats.kv_used_share, replica.info.kv_tokens
     return None if share is None or pool_tokens is None else round(share * pool_tokens)
+
+
+def cache_tokens(replica: Replica) -> float | None:
+    return replica.cache.capacity_tokens if replica.cache.pool_tokens else None

@@ -6,7 +6,14 @@ from operator import sub
 
 from gateway.admin.histogram import quantile
 from gateway.admin.parts import Parts
-from gateway.admin.recorder import GAP_BOUNDS_S, NO_MODEL, WAIT_BOUNDS_S, ModelRecord, Tally
+from gateway.admin.recorder import (
+    GAP_BOUNDS_S,
+    NO_MODEL,
+    WAIT_BOUNDS_S,
+    ModelRecord,
+    Returns,
+    Tally,
+)
 from policies.diagnosis.symptoms import Harm, Service
 from policies.lifecycle import Outcome
 from policies.limit import Limit
@@ -32,6 +39,7 @@ class ModelSample:
     outcomes: dict[Outcome, int]
     good: int
     output_tokens: int
+    returns: Returns
     counts: dict[str, list[int]]
 
 
@@ -98,6 +106,12 @@ class Recent:
             service[f"{name}_p99_s"] = quantile(bounds, new_counts, 0.99)
         return service
 
+    def returns(self, model: str) -> Returns:
+        """Return those of the last minute."""
+        then = self._ago(_MINUTE).models.get(model)
+        now = self._parts.recorder.models[model].returns
+        return Returns(*map(sub, now, then.returns)) if then else now
+
     def latest(self, model: str) -> Service:
         """Return what the last ten seconds' requests got, or up to a minute's if they were few.
 
@@ -159,6 +173,7 @@ def sample_model(model: Model, record: ModelRecord) -> ModelSample:
         record.outcomes.copy(),
         record.good,
         record.output_tokens,
+        record.returns,
         {
             "queue_time": record.queue_times[ServiceClass.INTERACTIVE].counts.copy(),
             "first_token": record.first_tokens[ServiceClass.INTERACTIVE].counts.copy(),

@@ -3,7 +3,8 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Self
+from operator import add
+from typing import NamedTuple, Self
 
 from gateway.admin.histogram import Histogram
 from gateway.gate import Gate
@@ -15,7 +16,7 @@ from policies.lifecycle import Outcome
 from policies.limit import Limit
 from policies.principal import Principal, ServiceClass
 from policies.refusal import Reason
-from policies.ticket import Ticket
+from policies.ticket import Ticket, Usage
 
 UNLISTED = "(unlisted)"
 UNIDENTIFIED = "(unidentified)"
@@ -37,6 +38,18 @@ _NOT_THE_CALLERS_DOING = (Reason.NO_REPLICA, Reason.DRAINING, "uploads_full")
 Caller = tuple[str, ServiceClass]
 
 
+class Returns(NamedTuple):
+    """The turns with which sessions came back, and what they found cached."""
+
+    turns: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+
+    @property
+    def hit_share(self) -> float | None:
+        return self.cached_tokens / self.prompt_tokens if self.prompt_tokens else None
+
+
 class ModelRecord:
     def __init__(self) -> None:
         self.outcomes = dict.fromkeys(Outcome, 0)
@@ -49,6 +62,7 @@ class ModelRecord:
         self.first_tokens = {each: Histogram(WAIT_BOUNDS_S) for each in ServiceClass}
         self.gaps = Histogram(GAP_BOUNDS_S)
         self.forecast_errors = Histogram(FORECAST_BOUNDS)
+        self.returns = Returns()
         self.fallbacks = Counter[str]()  # By the model that served in its place.
         self.would_wait = Counter[str]()  # By limit.
         self.would_wait_s = 0.0
@@ -182,6 +196,8 @@ class Recorder:
             usage.cached_tokens = (usage.cached_tokens or 0) + used.cached_tokens
         if not is_completed:
             return
+        if ticket.is_return:
+            model.returns = Returns(*map(add, model.returns, _as_return(ticket, used)))
         if replica:
             self.answers[replica] += 1
         if ended_on_target(ticket, used, now):
@@ -239,6 +255,11 @@ class Recorder:
         model = whose.model if isinstance(whose, Ticket) else NO_MODEL
         principal = caller_of(whose)[0] if whose else UNIDENTIFIED
         self.tally.harms[model][Harm(fate, cause, principal)] += 1
+
+
+def _as_return(ticket: Ticket, used: Usage) -> Returns:
+    cached = ticket.expected_cached_tokens if used.cached_tokens is None else used.cached_tokens
+    return Returns(1, used.prompt_tokens, min(cached, used.prompt_tokens))
 
 
 def verdict_on(ticket: Ticket) -> Harm | None:

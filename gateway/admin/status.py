@@ -5,12 +5,19 @@ from itertools import pairwise, product
 from operator import itemgetter
 from typing import Any
 
-from gateway.admin.parts import Parts, known_retractions, kv_used_tokens, longest_wait_s
+from gateway.admin.parts import (
+    Parts,
+    cache_tokens,
+    known_retractions,
+    kv_used_tokens,
+    longest_wait_s,
+)
 from gateway.admin.recent import Recent
 from gateway.admin.recorder import Caller, CallerRecord, Recorder
 from gateway.admin.symptoms import findings
 from policies.diagnosis import Finding
 from policies.lifecycle import Outcome
+from policies.model import Model
 from policies.principal import ServiceClass
 from policies.replica import Replica
 
@@ -50,6 +57,7 @@ def status(parts: Parts, recent: Recent, now: float) -> Document:
                 "replicas_serving": len(model.serving),
                 "replicas_needed": parts.replicas_needed(model),
                 "last_minute": recent.service(model.name) if model.name in sampled else {},
+                "sessions": _sessions(model, recent, now),
                 "fallbacks": dict(parts.recorder.models[model.name].fallbacks),
                 "if_enforcing": _if_enforcing(parts.recorder, model.name),
             }
@@ -77,6 +85,20 @@ def _problems(parts: Parts) -> list[str]:
         if file and file.fault:
             problems.append(f"The last good {kind} file is in use. {file.fault}")
     return problems + parts.unserved_models()
+
+
+def _sessions(model: Model, recent: Recent, now: float) -> Document | None:
+    if not (figures := model.sessions.figures(now)):
+        return None
+    return {
+        "resident": figures.resident,
+        "waiting": figures.waiting,
+        "longest_wait_s": figures.longest_wait_s,
+        "carried": figures.carried,
+        "hit_rate_last_minute": recent.returns(model.name).hit_share,
+        "resident_tokens": round(sum(each.cache.resident_tokens for each in model.serving)),
+        "cache_tokens": round(sum(cache_tokens(each) or 0 for each in model.serving)) or None,
+    }
 
 
 def _if_enforcing(recorder: Recorder, model: str) -> Document | None:

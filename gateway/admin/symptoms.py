@@ -21,6 +21,7 @@ from policies.ticket import Ticket
 
 _MOMENT = 5  # Samples. A limit comes and goes with each request, so this many are looked at.
 _SILENT_S = 5.0
+_ENOUGH_RETURNS = 20
 
 
 def findings(parts: Parts, recent: Recent, now: float) -> list[Finding]:
@@ -83,8 +84,17 @@ def _of_model(
         retractions_per_minute=sum(recent.retractions(each.name) for each in model.replicas),
         engine_waiting=min(each.engine_waiting for each in seen),
         kv_used_share=fmean(known_shares) if known_shares else None,
+        sessions=model.sessions.figures(now),
+        session_hit_share=_session_hit_share(model, recent),
+        order_is_strict=model.config.is_strict,
         targets_set=parts.has_targets(model),
     )
+
+
+def _session_hit_share(model: Model, recent: Recent) -> float | None:
+    """Misses are no fault where pauses are so long that a context is not worth keeping."""
+    returns, is_judged = recent.returns(model.name), model.sessions.matter or model.config.is_strict
+    return returns.hit_share if is_judged and returns.turns >= _ENOUGH_RETURNS else None
 
 
 def _verdicts(model: Model, recent: Recent) -> Service:

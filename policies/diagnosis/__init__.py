@@ -17,6 +17,7 @@ from policies.principal import ANONYMOUS
 
 _NOTABLE_SHARE = 0.1  # Of requests. The alerts draw the same line.
 _CRITICAL_SHARE = 0.5
+_LEAST_SESSION_HIT_SHARE = 0.5
 _NAMES_SHOWN = 3
 _WHAT_HAPPENED = {
     Fate.FAILED: "failed",
@@ -101,6 +102,7 @@ def _of_model(symptoms: ModelSymptoms) -> Iterator[Finding]:
 
     yield from _of_harms(symptoms.service, explain)
     yield from _of_verdicts(symptoms)
+    yield from _of_sessions(symptoms)
     if not symptoms.serving:
         yield _state(causes.NO_REPLICA, Severity.CRITICAL)
     if symptoms.silent:
@@ -115,7 +117,8 @@ def _of_model(symptoms: ModelSymptoms) -> Iterator[Finding]:
             "Tokens come late", causes.of_slowness(symptoms), Severity.WARNING, symptoms.crawling
         )
     if symptoms.waiting or (symptoms.limit is not Limit.NONE and symptoms.verdicts is None):
-        yield _of_waiting(symptoms)
+        if not (symptoms.limit is Limit.CACHE and symptoms.sessions and symptoms.sessions.waiting):
+            yield _of_waiting(symptoms)
     elif symptoms.engine_waiting:
         why = "requests wait inside the engines, where the gateway cannot order them"
         remedy = "lower the knee" if symptoms.targets_set else "set TARGET_TTFT and TARGET_TPOT"
@@ -129,6 +132,25 @@ def _of_verdicts(symptoms: ModelSymptoms) -> Iterator[Finding]:
     for finding in _of_harms(verdicts, lambda _, cause: causes.of_verdict(cause, symptoms)):
         sentence = f"If enforcing, {finding.sentence[0].lower()}{finding.sentence[1:]}"
         yield replace(finding, severity=Severity.BUSY, sentence=sentence)
+
+
+def _of_sessions(symptoms: ModelSymptoms) -> Iterator[Finding]:
+    """A session waits between its retries too, when no request of its is in a queue."""
+    if not (sessions := symptoms.sessions):
+        return
+    if sessions.waiting:
+        who = (
+            "A session waits,"
+            if sessions.waiting == 1
+            else f"{sessions.waiting:,} sessions wait, up to"
+        )
+        what = f"{who} {sessions.longest_wait_s:.0f} s so far,"
+        yield _because(
+            what, causes.of_delay(Limit.CACHE, symptoms), Severity.BUSY, symptoms.waiting
+        )
+    if (share := symptoms.session_hit_share) is not None and share < _LEAST_SESSION_HIT_SHARE:
+        severity = Severity.BUSY if symptoms.order_is_strict else Severity.WARNING
+        yield _state(causes.of_misses(share, symptoms), severity)
 
 
 def _of_waiting(symptoms: ModelSymptoms) -> Finding:

@@ -48,6 +48,11 @@ _OF_A_LIMIT = {
     Limit.KV_POOL: Cause(
         "kv_pool", "the KV pool is full", "enlarge it (FP8 cache) or add a replica"
     ),
+    Limit.CACHE: Cause(
+        "sessions",
+        "the prefix caches cannot hold every session's context",
+        "add a replica or a host-memory tier, or lower SESSION_MAX_WAIT at a cost in output",
+    ),
     Limit.TIME_PER_TOKEN: Cause(
         "gpu",
         "the GPUs are full and one more stream would slow the rest",
@@ -156,6 +161,19 @@ def of_delay(held_by: str, symptoms: ModelSymptoms, otherwise: Cause = _OVERLOAD
     return Cause("replica_drained", why, "resume those that are drained, or add a replica")
 
 
+def of_misses(hit_share: float, symptoms: ModelSymptoms) -> Cause:
+    if would_have_spared_engines(symptoms):
+        remedy = UNENFORCED.remedy
+    elif symptoms.order_is_strict:
+        remedy = "unset QUEUE_ORDER, so that sessions may take turns, or add a replica"
+    elif symptoms.sessions and symptoms.sessions.waiting:
+        remedy = "add a replica, or raise SESSION_MAX_WAIT"
+    else:
+        remedy = "check that prefix caching is on, and that no traffic bypasses the gateway"
+    why = f"returning sessions found only {hit_share:.0%} of their prompts cached"
+    return Cause("session_misses", why, remedy)
+
+
 def of_slowness(symptoms: ModelSymptoms) -> Cause:
     return UNENFORCED if would_have_spared_engines(symptoms) else SLOW_ENGINES
 
@@ -195,4 +213,7 @@ def _of_limit(limit: Limit, symptoms: ModelSymptoms) -> Cause:
     if limit is Limit.KNEE and not symptoms.producing:
         remedy = "add a replica if their answers are long, but none has shown a token of late"
         return _OF_A_LIMIT[limit]._replace(remedy=remedy)
-    return _OF_A_LIMIT.get(limit, _OVERLOAD)
+    if limit is Limit.CACHE and symptoms.sessions and (carried := symptoms.sessions.carried):
+        why = f"the prefix caches hold the contexts of only about {carried:,} sessions"
+        return _OF_A_LIMIT[limit]._replace(why=why)
+    return _OF_A_LIMIT[limit]

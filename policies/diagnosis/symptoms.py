@@ -7,6 +7,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from policies.limit import Limit
+from policies.sessions.keeper import SessionFigures
 
 
 class Fate(Enum):
@@ -61,6 +62,9 @@ class ModelSymptoms:
     retractions_per_minute: float = 0.0
     engine_waiting: int = 0  # The fewest seen, so that a request passing through does not count.
     kv_used_share: float | None = None
+    sessions: SessionFigures | None = None
+    session_hit_share: float | None = None  # Of returning turns' prompts, if there were enough.
+    order_is_strict: bool = False  # So sessions are only watched.
     targets_set: bool = False
     outage_shares: int = 1  # Into how many each limit is divided while Redis is out of reach.
 

@@ -253,3 +253,16 @@ tests:
         exp_alerts:
           - exp_labels: {job: f, principal: a, severity: warning}
             exp_annotations: {summary: "a has 5% of this month's tokens left."}
+
+  - name: a standing line of sessions alarms, counted once, and one that clears does not
+    interval: 1m
+    input_series:
+      - {series: 'kneegate_sessions_waiting{job="f",instance="1",model="a"}', values: 6x20}
+      - {series: 'kneegate_sessions_waiting{job="f",instance="2",model="a"}', values: 6x20}
+      - {series: 'kneegate_sessions_waiting{job="f",instance="1",model="b"}', values: 9x4 0x9 9x6}
+    alert_rule_test:
+      - alertname: KneegateSessionsWaiting
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {job: f, model: a, severity: warning}
+            exp_annotations: {summary: "Sessions of a that wait for room in a cache: 6."}

@@ -76,6 +76,14 @@ groups:
         annotations:
           summary: "Prefix cache hits fell to {{ $value | humanizePercentage }}, under half their usual share."
 
+      # A line that forms and clears is the gate at work. One that stands means too few replicas.
+      - alert: KneegateSessionsWaiting
+        expr: max by (job, model) (avg_over_time(kneegate_sessions_waiting[5m])) >= 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: 'Sessions of {{ $labels.model }} that wait for room in a cache: {{ printf "%.0f" $value }}.'
+
       - alert: KneegatePrincipalAsksTooMuch
         expr: |
           sum by (job, principal) (increase(kneegate_principal_unused_tokens_total[30m]))

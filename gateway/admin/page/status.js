@@ -10,6 +10,7 @@ const LIMITS = {
   none: "nothing",
   knee: "knee",
   kv_pool: "KV pool",
+  cache: "sessions' cache",
   time_per_token: "time per token",
   first_token: "first token",
   pacing: "pacing",
@@ -136,6 +137,23 @@ function showIfEnforcing({ mode, queues }) {
   });
 }
 
+function showSessions({ queues }) {
+  const rows = queues.filter((q) => q.sessions).map(({ model, sessions }) => ({ model, ...sessions }));
+  byId("sessions").closest("section").hidden = !rows.length;
+  table("sessions", rows, (s) => s.model, {
+    Model: (s) => s.model,
+    "Cached contexts": ({ resident_tokens: used, cache_tokens: room }) => [
+      bar(room, { used }),
+      small(`${whole(used)} of ${whole(room)} tokens`),
+    ],
+    Resident: (s) => whole(s.resident),
+    "The fleet carries": (s) => whole(s.carried),
+    Waiting: (s) => alarming("busy", s.waiting),
+    "Longest wait": (s) => (s.waiting ? time(s.longest_wait_s) : UNKNOWN),
+    "Hit rate": ({ hit_rate_last_minute: rate }) => (rate == null ? UNKNOWN : percent(rate, 1)),
+  });
+}
+
 function againstKnee({ in_flight, knee, learned_knee }) {
   const limits = [learned_knee != null && `learned knee ${whole(learned_knee)}`, knee && `knee ${knee}`];
   const limit = knee && learned_knee ? Math.min(knee, learned_knee) : (knee ?? learned_knee);
@@ -216,7 +234,7 @@ function showPrincipals({ mode, principals, principals_not_shown: more }) {
   show(byId("more-principals"), more ? `${whole(more)} quieter ones are in the metrics.` : "");
 }
 
-const PARTS = [showProblems, showSetup, showTiles, showIfEnforcing, showReplicas, showQueues, showPrincipals];
+const PARTS = [showProblems, showSetup, showTiles, showIfEnforcing, showSessions, showReplicas, showQueues, showPrincipals];
 
 async function refresh() {
   setTimeout(refresh, 1000);
