@@ -75,7 +75,7 @@ class Call:
         self.status: int | None = None  # What the answer stands for, even if `opened_early`.
         self.is_stream = False  # Whether whole events are being sent, so a comment fits between.
         self.opened_early = False  # A 200 went out with a comment, before the answer was known.
-        self._quiet_since: float | None = now  # None: bytes have gone out since `keep_open` looked.
+        self._quiet_since: float | None = None  # When `keep_open` first saw the present silence.
         self.reason: Fault | Reason | None = None
         self._transport = connection.transport
         self._unread_bytes = self._kept_bytes = 0

@@ -21,6 +21,8 @@ _DONE = re.compile(rb"data: ?\[DONE\]")
 _EVENT_END = re.compile(rb"\n\r?\n")
 _DATA_LINE = re.compile(rb"^data:(.*)", re.MULTILINE)
 _A_CHOICE = re.compile(rb'"choices": ?\[\s*\{')
+# A finish reason, a stop reason, or the type of a Response's item.
+_CALLS_TOOL = re.compile(rb'": ?"(?:tool_calls|tool_use|function_call|custom_tool_call|TOOL_CALL)"')
 
 Keep = Callable[[int], object]
 """Is told how many bytes a scanner now keeps, whenever that may be more than a few thousand."""
@@ -34,6 +36,7 @@ class EventScanner:
     """Passes on whole server-sent events, and looks no further into one that carries output."""
 
     __slots__ = (
+        "_calls_tool",
         "_counts",
         "_ending",
         "_failure",
@@ -48,6 +51,7 @@ class EventScanner:
     def __init__(self, route: Route, hide_usage: bool, keep: Keep = lambda _: None) -> None:
         self._keep = keep
         self._failure: int | None = None
+        self._calls_tool = False
         self._find_content = route.content.search
         self._ending = route.ending
         self._hide_usage = hide_usage
@@ -102,7 +106,9 @@ class EventScanner:
         usage = usage_in(self.document()) or usage_in(_document(self._last_output))
         if usage and not usage.prompt_tokens and self._counts:
             opening = usage_in(_document(self._counts[0]))  # Anthropic counts the prompt there.
-            return opening and replace(opening, output_tokens=usage.output_tokens)
+            usage = opening and replace(opening, output_tokens=usage.output_tokens)
+        if usage and (self._calls_tool or _CALLS_TOOL.search(self._last_output)):
+            usage.calls_tool = True
         return usage
 
     @property
@@ -118,7 +124,9 @@ class EventScanner:
             failure = ENGINE_ERROR
         self._last = event
         self._failure = self._failure or failure
-        if b'_tokens":' not in event and b'"timings"' not in event:
+        if _CALLS_TOOL.search(event):
+            self._calls_tool = True
+        if event.find(b'_tokens":') < 0 and event.find(b'"timings"') < 0:
             return True
         if failure and not usage_in(_document(event)):
             return True
@@ -188,7 +196,10 @@ class BodyScanner:
     def usage(self) -> Usage | None:
         if self.size > _MAX_KEPT_BYTES:
             return usage_at_end(bytes(self._kept))
-        return usage_in(self.document())
+        usage = usage_in(self.document())
+        if usage and usage.output_tokens and _CALLS_TOOL.search(self._kept):
+            usage.calls_tool = True
+        return usage
 
 
 def _document(event: bytes) -> Any:

@@ -99,10 +99,8 @@ def measure(route: Route, document: Json, body: Body) -> tuple[Demand, Prompt]:
             prompt.set_count(len(value))  # vLLM takes a list of conversations.
     for name in route.batch_fields:
         if value := document.get(name):
-            # vLLM gives each question a name.
-            prompt.add_batch(
-                [*value.values()] if name == "questions" and type(value) is dict else value
-            )
+            are_named = name == "questions" and type(value) is dict
+            prompt.add_batch([*value.values()] if are_named else value)
     if route.is_assembled:
         _read_assembled(prompt, document, route, body)
 
@@ -190,13 +188,10 @@ def _read_limits(output: _Output, fields: Json, route: Route) -> None:
     """
     names = route.limit_fields
     limits = [_whole(fields, name) for name in names if fields.get(name) is not None]
-    binds = (
-        fields.get(names[0]) is not None
-        or any(
-            fields.get(name) is not None and _whole(fields, name) > 0  # SGLang reads 0 as none.
-            for name in names[1 : route.binding_limits]
-        )
-    )
+    binds = fields.get(names[0]) is not None
+    if limits and not binds:  # SGLang reads a later one that is 0 as none.
+        later = names[1 : route.binding_limits]
+        binds = any(fields.get(name) is not None and _whole(fields, name) > 0 for name in later)
     output.max_new_tokens = limit = max(1, *limits) if binds and min(limits) >= 0 else None
     if _SAMPLING_FIELDS.isdisjoint(fields):
         return
