@@ -4,6 +4,7 @@ import asyncio
 import hmac
 import logging
 from collections.abc import Iterator
+from contextlib import suppress
 from importlib.resources import files
 from types import SimpleNamespace
 from typing import Self
@@ -121,9 +122,9 @@ class AdminPort:
 
     async def _metrics(self, request: web.Request) -> web.StreamResponse:
         response = web.StreamResponse(headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
-        await response.prepare(request)
-        if request.method == "GET":
-            for piece in self._exposition():
+        with suppress(ConnectionError):  # The scraper has hung up.
+            await response.prepare(request)
+            for piece in self._exposition() if request.method == "GET" else ():
                 await response.write(piece)
                 await asyncio.sleep(0)  # Streams share this loop, and must not wait for a scrape.
         return response

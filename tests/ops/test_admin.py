@@ -178,3 +178,14 @@ def test_a_quantile_lies_in_the_bucket_of_the_true_one(seed):
     for value in values:
         histogram.observe(value)
     assert int(quantile(histogram.bounds, histogram.counts, 0.5)) == int(values[len(values) // 2])
+
+
+async def test_a_scraper_that_hangs_up_is_no_error(caplog):
+    async with admin_bench() as bench:
+        for turns in range(30):
+            with socket.create_connection(bench.admin.endpoint) as scraper:
+                scraper.sendall(b"GET /metrics HTTP/1.1\r\nHost: x\r\n\r\n")
+                for _ in range(turns):
+                    await asyncio.sleep(0)
+        assert (await bench.ask("/metrics"))[0] == 200
+    assert "Traceback" not in caplog.text
