@@ -4,6 +4,7 @@ import io
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum, auto
 from itertools import chain, islice
@@ -57,7 +58,7 @@ def read_sources(
     paths: Sequence[Path], reading: Reading, notes: Notes
 ) -> list[Row] | Iterator[Entry]:
     """Return the rows of a schedule or trace, or the entries of any number of logs."""
-    sources = _sources(files_in(paths), notes)
+    sources = _sources(_files(paths, notes), notes)
     if (first := next(sources, None)) is None:
         raise UsageError(f"{named(paths)}: there are no requests in it")
     if first.is_log:
@@ -77,6 +78,17 @@ def read_sources(
 
 def named(paths: Sequence[Path]) -> str:
     return f"{paths[0]}" + f" and {len(paths) - 1:,} more" * (len(paths) > 1)
+
+
+def _files(paths: Sequence[Path], notes: Notes) -> list[Path]:
+    """Beside recordings of sessions, a directory may hold anything."""
+    files = files_in(paths)
+    documents = [file for file in files if file.suffix == ".json"]
+    if documents and len(documents) < len(files):
+        with suppress(NoTable):
+            if _source(documents[0], notes).kind is Kind.RECORDING:
+                return documents
+    return files
 
 
 def _sources(files: Sequence[Path], notes: Notes) -> Iterator[Source]:

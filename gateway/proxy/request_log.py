@@ -7,6 +7,7 @@ from collections import deque
 from typing import Any
 
 import orjson
+from multidict import istr
 
 from gateway.proxy.call import Call
 from gateway.proxy.errors import Fault
@@ -16,8 +17,10 @@ from policies.ticket import Ticket
 _FLUSH_S = 0.1
 _MAX_BACKLOG = 50_000
 _LONGEST_TEXT = 128
+_CALLER_ID, _TRACE, _RETRY = map(istr, ("x-request-id", "traceparent", "x-stainless-retry-count"))
 _MOST_TOKENS = 2**31 - 1
-_RETRY_COUNTS: dict[str | None, int] = {str(count): count for count in range(1000)}
+_UNHELD = Limit.NONE  # Looking up an enum's member would cost every request.
+_RETRY_COUNTS = {str(count): count for count in range(1000)}
 
 
 class RequestLog:
@@ -65,64 +68,67 @@ def _describe(call: Call, now: float) -> dict[str, Any]:
         "principal": call.principal and call.principal.name,
         "status": call.status,
         "reason": call.reason,
-        "total_ms": int((now - call.began_at) * 1000 + 0.5),
+        "total_ms": round((now - call.began_at) * 1000),
     }
-    if call.reason is Fault.UNKNOWN_ROUTE or not call.route:
+    if not call.route or (call.reason and call.reason is Fault.UNKNOWN_ROUTE):
         line["asked_route"] = _bounded(f"{call.request.method} {call.request.path}")
-    headers = call.request.headers
     if ticket := call.ticket:
-        line["replica"] = call.replica
-        line["queue_ms"] = int(((ticket.admitted_at or now) - ticket.arrived_at) * 1000 + 0.5)
-        if ticket.first_token_at is not None:
-            line["first_token_ms"] = int((ticket.first_token_at - call.began_at) * 1000 + 0.5)
         _add_demand(line, ticket)
-        _add_outcome(line, ticket)
-    if theirs := headers.get("X-Request-Id"):
-        line["caller_id"] = _bounded(theirs)
-    if parent := headers.get("traceparent"):
-        line["trace_id"] = _bounded(parent[3:35])
-    if retry := _RETRY_COUNTS.get(headers.get("x-stainless-retry-count")):
+        _add_outcome(line, ticket, call, now)
+    headers = call.request.headers
+    if _CALLER_ID in headers:
+        line["caller_id"] = _bounded(headers[_CALLER_ID])
+    if _TRACE in headers:
+        line["trace_id"] = _bounded(headers[_TRACE][3:35])
+    if _RETRY in headers and (retry := _RETRY_COUNTS.get(headers[_RETRY])):
         line["retry"] = retry
     return line
 
 
 def _add_demand(line: dict[str, Any], ticket: Ticket) -> None:
     """Enough to play the request again. Even a hash of its prompt would confirm a guess at it."""
-    request = ticket.request
+    request, size = ticket.request, ticket.size
     demand = request.demand
     line["model"] = ticket.model or None
     line["class"] = request.service_class
-    line["streamed"] = demand.streamed
     line["body_bytes"] = demand.body_bytes
-    line["forecast_tokens"] = ticket.size.kv_tokens
+    line["forecast_tokens"] = size.kv_tokens
+    if not demand.streamed:
+        line["streamed"] = False
     if demand.model != ticket.model and demand.model:
         line["asked_model"] = _bounded(demand.model)
     if ticket.passed_over:
         line["fallback_from"] = ticket.passed_over[0]
-    if demand.max_new_tokens is not None:
-        line["max_tokens"] = min(demand.max_new_tokens, _MOST_TOKENS)
-    if ticket.size.sequences > 1:
-        line["prompts"], line["sequences"] = demand.prompts, ticket.size.sequences
-    if request.session_name:
-        line["session"] = request.session_name
+    if (limit := demand.max_new_tokens) is not None:
+        line["max_tokens"] = limit if limit < _MOST_TOKENS else _MOST_TOKENS
+    if size.sequences > 1:
+        line["prompts"], line["sequences"] = demand.prompts, size.sequences
+    if ticket.session or request.session_name:
+        line["session"] = ticket.session_id or request.session_name
 
 
-def _add_outcome(line: dict[str, Any], ticket: Ticket) -> None:
+def _add_outcome(line: dict[str, Any], ticket: Ticket, call: Call, now: float) -> None:
+    line["replica"] = call.replica
     line["outcome"] = ticket.outcome
-    if ticket.held_by is not Limit.NONE:
+    line["queue_ms"] = round(((ticket.admitted_at or now) - ticket.arrived_at) * 1000)
+    if ticket.first_token_at is not None:
+        line["first_token_ms"] = round((ticket.first_token_at - call.began_at) * 1000)
+    if ticket.held_by is not _UNHELD:
         line["held_by"] = ticket.held_by
     if charged := ticket.charged:
         line["prompt_tokens"] = charged.prompt_tokens
         line["output_tokens"] = charged.output_tokens
         line["cached_tokens"] = charged.cached_tokens
+        if charged.calls_tool:
+            line["stop"] = "tool"
     if not (charged and charged.prompt_tokens):
         line["forecast_prompt_tokens"] = ticket.size.prompt_tokens
     if ticket.expected_cached_tokens:
         line["expected_cached_tokens"] = ticket.expected_cached_tokens
     if verdict := ticket.verdict:
-        if verdict.held_by is not Limit.NONE:
+        if verdict.held_by is not _UNHELD:
             line["would_wait_for"] = verdict.held_by
-            line["would_wait_ms"] = int(verdict.waited_s * 1000 + 0.5)
+            line["would_wait_ms"] = round(verdict.waited_s * 1000)
         if verdict.refusal:
             line["would_refuse"] = verdict.refusal
 

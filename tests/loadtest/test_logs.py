@@ -168,6 +168,12 @@ def test_a_session_keeps_its_pauses_and_its_prefix_though_the_cache_lost_it(read
     assert read_schedule(tmp_path / "s.jsonl") == requests
 
 
+def test_unrelated_prompts_under_one_name_share_nothing(read):
+    random = Random(0)
+    requests = read([served(2 * n, random.randint(100, 3000), session="s") for n in range(30)])
+    assert not any(request.prefix for request in requests)
+
+
 def test_turns_that_overlap_stay_side_by_side(read, tmp_path):
     requests = read([served(at_s, took_s=5, session="s") for at_s in (0, 1)])
     assert [r.after for r in requests] == [None, None] and not shared_tokens(*requests)
@@ -205,3 +211,10 @@ def test_the_busiest_stretch_has_the_most_work_and_a_lead_in(tmp_path):
     )
     [fleet] = read_fleets([path], Reading(from_s=NOON + 15, to_s=NOON + 420))
     assert len(fleet.requests) == 5
+
+
+def test_a_directory_of_recordings_may_hold_other_files(tmp_path):
+    recording = {"block_size": 64, "requests": [{"type": "n", "t": 0, "in": 90, "out": 9}]}
+    (tmp_path / "trace.json").write_text(json.dumps(recording))
+    (tmp_path / "plot.png").write_bytes(b"\x89PNG")
+    assert brief(read_schedule(tmp_path, spacing_s=1)) == [(0, 90, 9)]

@@ -31,3 +31,18 @@ async def test_the_log_replays_as_it_was_asked_and_tells_no_prompt_from_another(
     own = ("id", "time", "total_ms", "queue_ms", "session")
     yes, nay = (json.loads(line) | dict.fromkeys(own) for line in text.splitlines()[:2])
     assert yes == nay and "secret" not in text
+
+
+async def test_a_session_known_only_by_its_prompt_has_an_id_that_the_prompt_cannot_give():
+    turn = chat("word " * 5000)
+    later = turn | {"messages": [*turn["messages"], {"role": "user", "content": "more " * 900}]}
+    ids = []
+    async with MockReplica() as replica:
+        for _ in range(2):
+            async with gateway_process(replica) as gateway:
+                for body in (turn, later):
+                    await gateway.ask(body)
+                await until(lambda log=gateway.stdout: log.read_text().count("\n") == 2)
+                lines = gateway.stdout.read_text().splitlines()
+                ids += {json.loads(line)["session"] for line in lines}
+    assert len(ids) == len(set(ids)) == 2

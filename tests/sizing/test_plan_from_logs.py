@@ -68,7 +68,7 @@ def test_sessions_get_their_hit_rate_and_longest_wait(tmp_path, serial, capsys):
     lines = [served(5 * n + s, 1024, 2, session=f"s{s}") for n in range(4) for s in (0, 2)]
     assert plan.main([str(log_file(tmp_path, lines)), *serial]) == 0
     out = capsys.readouterr().out
-    assert "Sessions: 2, and up to 2 at once." in out
+    assert "Sessions: 2, and up to 2 at once." in out and "overlap already" in out
     assert re.search(r"^1 +100.0% +7[45]% +500 ms +[4-7]$", out, re.M)
 
 

@@ -37,6 +37,8 @@ _OBSERVING = Gateways(Config(mode=Mode.OBSERVE))
 
 _LEAD_IN_S = 300.0
 _CLOSE_IF_LONG = 1.13
+_LONG_SESSIONS = "Its sessions overlap already, so closer arrivals would add little load."
+_MOST_OVERLAP = 0.25
 _NO_RATE = "All requests start at once, so there is no rate to raise toward a cliff."
 
 
@@ -90,12 +92,12 @@ def _plan(workload: Workload, arguments: argparse.Namespace) -> int:
         )
         sized = _pools(planner, arguments)
         if replicas := planner.replicas_needed():
-            _print_size(sized, replicas, has_rate)
+            _print_size(sized, replicas, has_rate, bool(arguments.plot))
         else:
             print(_out_of_reach(planner))
         present = arguments.replicas or (workload.logged.replicas if workload.logged else 0)
         if replicas and has_sessions(judged):
-            print(f"\n{plan_tables.sessions(planner, replicas, present)}", flush=True)
+            print(f"\n{plan_tables.sessions(sized, replicas, present)}", flush=True)
         if present or (replicas and workload.logged):
             unheld = _unheld(arguments, workload)
             print(f"\n{plan_tables.enforcing(planner, unheld, present)}", flush=True)
@@ -105,15 +107,28 @@ def _plan(workload: Workload, arguments: argparse.Namespace) -> int:
     return 0 if replicas else 1
 
 
-def _print_size(sized: Pools, replicas: int, has_rate: bool) -> None:
-    print(_needed(sized.whole, replicas), flush=True)
-    print(*(_margins(sized.whole, replicas) if has_rate else [_NO_RATE]), "", sep="\n", flush=True)
+def _print_size(sized: Pools, replicas: int, has_rate: bool, is_plotted: bool) -> None:
+    planner = sized.whole
+    print(_needed(planner, replicas), flush=True)
+    if not has_rate:
+        margins = [_NO_RATE]
+    elif _sessions_overlap(planner, replicas) and not is_plotted:
+        margins, has_rate = [_LONG_SESSIONS], False
+    else:
+        margins = _margins(planner, replicas)
+    print(*margins, "", sep="\n", flush=True)
     print(terminal.table_text(_pool_table(sized, replicas, has_rate)))
     if sized.sampled:
         print(
             f"The larger pools are estimated from {len(sized.planners[0].requests):,} "
             "requests. --whole plays them all."
         )
+
+
+def _sessions_overlap(planner: Planner, replicas: int) -> bool:
+    starts = sum(request.after is None for request in planner.requests)
+    at_once = planner.trial(replicas).most_sessions
+    return has_sessions(planner.requests) and at_once > _MOST_OVERLAP * starts
 
 
 def _pools(whole: Planner, arguments: argparse.Namespace) -> Pools:

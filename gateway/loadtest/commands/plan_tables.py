@@ -7,22 +7,36 @@ from gateway.loadtest.fronts import Front, Gateways
 from gateway.loadtest.rivals.race import with_targets
 from gateway.loadtest.sessions import has_sessions
 from gateway.loadtest.sizing.capacity import Planner, Trial
+from gateway.loadtest.sizing.pools import Pools
 from gateway.loadtest.sizing.sessions import MOST_SESSIONS, SessionPlanner
 from gateway.loadtest.terminal import table_text
 
 
-def sessions(planner: Planner, needed: int, present: int) -> str:
+def sessions(pools: Pools, needed: int, present: int) -> str:
+    planner = pools.whole
     enough = planner.trial(needed)
     search = SessionPlanner(planner, enough.mean_latency_s)
     table = [["replicas", "on target", "hit rate", "longest wait", "sessions carried at once"]]
-    per_replica = enough.most_sessions / needed
+    per_replica, carried = enough.most_sessions / needed, {}
     for replicas in sorted({present or needed, max(1, needed - 1), needed, needed + 1}):
-        trial, carried = planner.trial(replicas), search.carried(replicas, per_replica * replicas)
-        per_replica = carried / replicas
-        most = "over " * (carried == MOST_SESSIONS) + f"{carried:,}"
-        table.append([str(replicas), f"{trial.good_share:.1%}", *_of_sessions(trial), most])
+        trial = planner.trial(replicas)
+        carried[replicas] = most = search.carried(replicas, per_replica * replicas)
+        per_replica = most / replicas
+        table.append([str(replicas), f"{trial.good_share:.1%}", *_of_sessions(trial), _count(most)])
+    most, larger = carried[needed], []
+    for profile in (each.profile for each in pools.planners[1:]):
+        roomier = replace(search, planner=replace(planner, profile=profile))
+        most = max(most, roomier.carried(needed, most))  # Any fewer would be noise.
+        larger.append(_count(most))
     count = len({request.session for request in planner.requests[planner.lead_in :]} - {None})
-    return f"Sessions: {count:,}, and up to {enough.most_sessions:,} at once.\n{table_text(table)}"
+    return (
+        f"Sessions: {count:,}, and up to {enough.most_sessions:,} at once.\n{table_text(table)}\n"
+        f"With the larger pools, {needed} would carry {' and '.join(larger)}."
+    )
+
+
+def _count(sessions: int) -> str:
+    return "over " * (sessions == MOST_SESSIONS) + f"{sessions:,}"
 
 
 def enforcing(planner: Planner, unheld_front: Front, present: int) -> str:

@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from heapq import heappop, heappush
+from itertools import pairwise
 
 from gateway.loadtest.logs.entry import Entry
 from gateway.loadtest.prefixes import Prompt, prefixes
@@ -14,12 +15,18 @@ _MOST_CONTEXTS = 8
 _ESTIMATE_ERROR = 1.1
 _CLOCK_SLACK_S = 0.002
 
+_Key = tuple[str | None, str, str | None]
+"""A session's name, principal and model."""
+
 
 class _Session:
     """One name may cover several contexts, such as an agent's and those of its sub-agents."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, prompts_tokens: list[int]) -> None:
         self.name = name
+        # Prompts that often shrink have only a name in common, such as a tenant's.
+        falls = sum(later < earlier for earlier, later in pairwise(prompts_tokens))
+        self._grows = falls <= max(1, len(prompts_tokens) / 4)
         self._contexts: list[tuple[Entry, int]] = []  # The latest turn of each, and its number.
         self._open: list[tuple[float, int, Entry]] = []
         self._last_ended: Entry | None = None
@@ -34,7 +41,7 @@ class _Session:
         while self._open and self._open[0][0] <= now_s:
             self._last_ended = heappop(self._open)[2]
         heappush(self._open, (turn.ended_s or turn.arrived_s, number, turn))
-        prompt = self._continued(turn, now_s)
+        prompt = self._continued(turn, now_s) if self._grows else None
         self._contexts = [*self._contexts[1 - _MOST_CONTEXTS :], (turn, number)]
         return self._last_ended, prompt
 
@@ -87,16 +94,21 @@ def _name(entries: list[Entry]) -> None:
                 entry.id += "+"
 
 
-def _session_key(entry: Entry) -> tuple[str | None, str, str | None]:
+def _session_key(entry: Entry) -> _Key:
     return entry.session, entry.principal, entry.model
 
 
-def _sessions(entries: list[Entry]) -> dict[tuple[str | None, str, str | None], _Session]:
-    turns = Counter(_session_key(entry) for entry in entries if entry.session)
-    keys = [key for key, count in turns.items() if count > 1]
+def _sessions(entries: list[Entry]) -> dict[_Key, _Session]:
+    prompts_tokens: dict[_Key, list[int]] = defaultdict(list)
+    for entry in entries:
+        if entry.session:
+            prompts_tokens[_session_key(entry)].append(entry.prompt_tokens)
+    keys = [key for key, turns in prompts_tokens.items() if len(turns) > 1]
     uses = Counter(name for name, _, _ in keys)
     return {
-        key: _Session(f"{key[0]}" if uses[key[0]] == 1 else f"{key[0]} #{number}")
+        key: _Session(
+            f"{key[0]}" if uses[key[0]] == 1 else f"{key[0]} #{number}", prompts_tokens[key]
+        )
         for number, key in enumerate(keys)
     }
 
