@@ -123,9 +123,10 @@ class Call:
 
     def keep(self, kept_bytes: int) -> None:
         """Say how much of the answer is now kept outside the socket's buffer."""
-        held_bytes = max(0, kept_bytes - _SMALL_BYTES)
-        self._hold(held_bytes - self._kept_bytes)
-        self._kept_bytes = held_bytes
+        if kept_bytes > _SMALL_BYTES or self._kept_bytes:
+            held_bytes = max(0, kept_bytes - _SMALL_BYTES)
+            self._hold(held_bytes - self._kept_bytes)
+            self._kept_bytes = held_bytes
 
     async def drained(self) -> None:
         """Wait until the caller has read most of what was sent, or has gone."""

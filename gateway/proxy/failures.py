@@ -22,7 +22,7 @@ _STATUS_BY_KIND = {
 def may_tell_of_failure(text: bytes | bytearray) -> bool:
     """Spare most answers a closer look. `in` would first try each word as a number, at a cost."""
     find = text.find
-    return max(find(b"error"), find(b"abort"), find(b"failed"), find(b"cancelled")) >= 0
+    return not find(b"error") == find(b"abort") == find(b"failed") == find(b"cancelled") == -1
 
 
 def failure_in(document: Any) -> int | None:

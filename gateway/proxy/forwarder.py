@@ -12,7 +12,6 @@ from gateway.proxy.headers import model_named, rate_limits
 from gateway.proxy.outbound import Outbound
 from gateway.proxy.pool import ConnectionPool
 from gateway.proxy.relay import End, Relay
-from gateway.proxy.routes import Dialect
 from gateway.proxy.scanners import BodyScanner, EventScanner
 from gateway.proxy.slotless import Slotless
 from gateway.proxy.stored import StoredResponses
@@ -104,7 +103,7 @@ class Forwarder:
             call.headers += model_named(ticket.model, is_fallback=bool(ticket.passed_over))
         if connection := self._pool.take(replica.name):
             relay, end = await self._relay(call, outbound, replica, connection)
-            unheard = end is End.BROKEN and not relay.status
+            unheard = not relay.status and end is End.BROKEN
             if not (unheard and self._loop.time() - now < _STALE_WITHIN_S):
                 return self._conclude(call, outbound, replica, relay, end)
         try:
@@ -145,14 +144,15 @@ class Forwarder:
     def _conclude(
         self, call: Call, outbound: Outbound, replica: Watch, relay: Relay, end: End
     ) -> bool:
+        if end is End.ANSWERED:
+            self._finish(outbound, replica, relay, _judge(relay, replica))
+            return True
         if end is End.BUSY:
             replica.turned_away()
         if end in (End.BUSY, End.HUNG):
             call.keep(0)
             return False
-        if end is End.ANSWERED:
-            outcome = _judge(relay, replica)
-        elif end is End.NO_STREAM:
+        if end is End.NO_STREAM:
             _judge(relay, replica)
             outcome = Outcome.FAILED
             message = message_in(relay.scanner.document()) or "The replica sent no stream."
@@ -172,7 +172,7 @@ class Forwarder:
     def _finish(self, outbound: Outbound, replica: Watch, relay: Relay, outcome: Outcome) -> None:
         if outcome is Outcome.COMPLETED:
             replica.answered(self._loop.time())
-            if outbound.route.dialect is Dialect.RESPONSES:
+            if outbound.route.is_stored:
                 self._stored.remember(relay.scanner.document(), outbound.ticket, replica.name)
         ticket, scanner = outbound.ticket, relay.scanner
         # Each event of such a stream counts only its own sequence.

@@ -14,7 +14,7 @@ from gateway.proxy.memory import Holding, Memory, no_room
 from gateway.proxy.outbound import Outbound
 from gateway.proxy.prompt import Prompt
 from gateway.proxy.request import HttpRequest
-from gateway.proxy.routes import RESPONSE_ID, Dialect, Route
+from gateway.proxy.routes import RESPONSE_ID, Route
 from gateway.proxy.session_names import session_name
 from gateway.proxy.sizing import is_on, measure
 from gateway.proxy.stored import StoredResponses, key_of, previous_key
@@ -125,8 +125,7 @@ class Intake:
         request = Request(call.id, principal, demand, service_class, None, session)
         ask = usage_ask(document, route)
         outbound = self._outbound(call, route, route.path, request, body, holding, ask)
-        builds_on = previous_key(document) if route.dialect is Dialect.RESPONSES else None
-        return outbound, prompt, builds_on
+        return outbound, prompt, previous_key(document) if route.is_stored else None
 
     def _outbound(
         self,

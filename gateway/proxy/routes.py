@@ -39,6 +39,7 @@ class Route:
     binding_limits: int = 1  # So many of those, from the first, are read by every engine.
     has_sampling_params: bool = False  # Its limits are in there.
     has_background: bool = False
+    is_stored: bool = False  # The replica may keep it, for a later request to name.
     usage_is_optional: bool = False  # A stream reports usage only if asked.
 
     # A quote inside a JSON string is escaped, so generated text cannot pass for one of these.
@@ -77,6 +78,7 @@ RESPONSES = Route(
     conversation_fields=("instructions", "input"),
     limit_fields=("max_output_tokens", *_LIMITS),
     has_background=True,
+    is_stored=True,
     content=re.compile(rb'"delta": ?"[^"]'),
     ending=re.compile(rb'"type": ?"response\.(?:completed|incomplete)"|^data: ?\[DONE\]'),
 )
