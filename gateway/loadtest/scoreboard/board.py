@@ -16,10 +16,11 @@ from gateway.loadtest.scoreboard import fluid
 from gateway.loadtest.scoreboard.figures import Figures, figures_of
 from gateway.loadtest.scoreboard.harm import Harm
 from gateway.loadtest.scoreboard.hindsight import REPORTING_SEEDS, Best, Hindsight
-from gateway.loadtest.scoreboard.rows import ROWS
+from gateway.loadtest.scoreboard.rows import ROWS, Row
 from gateway.loadtest.sizing.search import capacity
 
 LOADS = (0.5, 0.8, 1.0, 1.2, 1.5, 3.0)
+AGENT_LOADS = tuple(sorted((*LOADS, 2.0)))
 GOALS = (0.95, 0.99)
 TARGETS, DEFAULTS, HARM = CONTENDERS = ("targets", "defaults", "harm")
 FLUID = "fluid limit"
@@ -33,6 +34,10 @@ class Selection:
     contenders: Sequence[str] = (TARGETS, DEFAULTS)
     capacities: bool = True
     check_kept: bool = True
+
+    def loads_of(self, row: Row) -> Sequence[float]:
+        """On the whole board, agents have one load more."""
+        return AGENT_LOADS if row.closed_loop and tuple(self.loads) == LOADS else self.loads
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,7 +90,7 @@ def play(contender: str, case: Case, on_gate: Callable[[Gate], object] = lambda 
 def play_row(name: str, hindsight: Hindsight, selection: Selection) -> RowResult:
     cells = [
         _cell(hindsight, load, seed, selection.contenders)
-        for load in selection.loads
+        for load in selection.loads_of(hindsight.row)
         for seed in selection.seeds
     ]
     result = RowResult(name, hindsight.knee(), cells)

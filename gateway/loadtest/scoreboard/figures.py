@@ -103,7 +103,7 @@ def _wait_s(record: Record, run: Run) -> float:
 
 
 def _tokens_by(time_s: float, record: Record) -> float:
-    """Return an answer's tokens up to a time, taking its pace as even."""
+    """Return an answer's tokens up to a time, taking its gaps as even."""
     assert record.first_output_s is not None and record.last_output_s is not None
     tokens = record.output_tokens
     if record.last_output_s <= time_s:

@@ -47,7 +47,7 @@ class _Offer:
     harm: float = 0.0
     first_token_s: float = 0.0
     fullness: float = 0.0
-    keeps_pace: bool = True
+    meets_tpot: bool = True
 
 
 @dataclass(eq=False, slots=True)
@@ -88,9 +88,9 @@ class _Replica:
                 behind_s = now + backlog_s - job.time_of(1) - self._tpot_s * (tokens - 1)
             harm += self._chance(tokens, behind_s, step_s)
             harm -= self._chance(tokens, behind_s + stall_s, next_step_s)
-        pace = (next_step_s - cost.base_s) / (self._tpot_s - cost.base_s)
-        fullness = max(held_tokens / pool_tokens, pace)
-        return _Offer(self, harm, backlog_s + stall_s + 2 * step_s, fullness, pace < 1)
+        step_share = (next_step_s - cost.base_s) / (self._tpot_s - cost.base_s)
+        fullness = max(held_tokens / pool_tokens, step_share)
+        return _Offer(self, harm, backlog_s + stall_s + 2 * step_s, fullness, step_share < 1)
 
     def _chance(self, generated: int, behind_s: float, step_s: float) -> float:
         """That a stream ends on target: after it has caught up, or before it falls behind."""
@@ -185,7 +185,7 @@ class _Admission:
 
     def _choose(self, waiter: _Waiter, offers: list[_Offer], waited_s: float) -> _Replica | None:
         left_s, age = self._ttft_s - waited_s, waited_s / _MAX_AGE_S
-        if timely := [each for each in offers if each.first_token_s <= left_s and each.keeps_pace]:
+        if timely := [each for each in offers if each.first_token_s <= left_s and each.meets_tpot]:
             best = min(timely, key=lambda each: each.harm + 0.01 * each.fullness)
             gain = max(0, 1 - (not waiter.won) * waiter.work_s / self._dearest_s * best.fullness**2)
             last_chance = left_s - best.first_token_s < 1.5 * _TICK_S
@@ -201,4 +201,4 @@ class _Admission:
                 bearable = _LATE_HARM * (1 + 2 * age) - (min(1, self._load) * best.fullness) ** 4
         else:
             return None
-        return best.replica if best.keeps_pace and best.harm < bearable else None
+        return best.replica if best.meets_tpot and best.harm < bearable else None

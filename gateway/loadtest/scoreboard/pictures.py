@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from statistics import median
 
 from gateway.loadtest import charts
-from gateway.loadtest.rivals.families import NO_GATEWAY
+from gateway.loadtest.rivals.families import NO_GATEWAY, STICKY
 from gateway.loadtest.scoreboard import tables
 from gateway.loadtest.scoreboard.board import RowResult
 from gateway.loadtest.scoreboard.figures import Figures
@@ -24,6 +24,12 @@ def plots(results: Sequence[RowResult]) -> dict[str, str]:
             for result in results
         ],
     }
+    if agents := [result for result in results if ROWS[result.name].closed_loop]:
+        grids["scoreboard-agents.svg"] = [
+            _by_load(result, read, label, False)
+            for result in agents
+            for label, (read, _) in tables.AGENT_FIGURES.items()
+        ]
     drawn = {
         name: charts.svg(*grid, columns=min(3, len(grid)), width_in=4.6, height_in=3.2)
         for name, grid in grids.items()
@@ -51,11 +57,13 @@ def _by_load(
 ) -> charts.Chart:
     series: dict[str, list[tuple[float, float]]] = {}
     for load, cells in sorted(result.columns.items()):
-        shown = {tables.LABELS[who]: who for who in cells[0].ours} | {
-            "best rival": tables.best_rival(cells),
-            "best with no cut-off": tables.best_rival(cells, cut_off=False),
-            NO_GATEWAY: NO_GATEWAY,
-        }
+        shown = {tables.LABELS[who]: who for who in cells[0].ours}
+        shown["best rival"] = tables.best_rival(cells)
+        if ROWS[result.name].closed_loop:
+            shown[STICKY] = STICKY
+        else:
+            shown["best with no cut-off"] = tables.best_rival(cells, cut_off=False)
+        shown[NO_GATEWAY] = NO_GATEWAY
         for name, who in shown.items():
             value = median(read(cell.figures[who]) for cell in cells)
             series.setdefault(name, []).append((load, value))

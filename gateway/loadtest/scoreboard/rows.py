@@ -144,7 +144,7 @@ def _shift(data: Path, rate: float, duration_s: float, seed: int) -> list[Reques
     return before + generate(offsets_s[half:], [documents], -seed, id_prefix="d")
 
 
-def _agents(longest_pause_s: float) -> Workload:
+def agents(longest_pause_s: float) -> Workload:
     return lambda data, users, duration_s, seed: sessions.session_loop(
         _agent_sessions(data),
         max(1, round(users)),
@@ -188,9 +188,9 @@ ROWS = {
         "Equal requests", steady(Traffic()), (), _L4, 1, _SLOW, 300, 700, mixed_lengths=False
     ),
     "agents-short": Row(
-        "Agents, short pauses", _agents(10), (AGENTS,), _MOE, 2, _AGENT, 900, closed_loop=True
+        "Agents, short pauses", agents(10), (AGENTS,), _MOE, 2, _AGENT, 900, closed_loop=True
     ),
     "agents-long": Row(
-        "Agents, long pauses", _agents(60), (AGENTS,), _70B, 2, _AGENT, 1200, closed_loop=True
+        "Agents, long pauses", agents(60), (AGENTS,), _70B, 2, _AGENT, 1200, closed_loop=True
     ),
 }

@@ -1,12 +1,13 @@
 """The board as tables. Each figure is the median over the seeds."""
 
 from collections.abc import Callable, Sequence
+from itertools import product
 from math import inf
 from statistics import median
 
 from gateway.loadtest import terminal
 from gateway.loadtest.comparison import seconds
-from gateway.loadtest.rivals.families import CUT_OFF, NAMES, describe
+from gateway.loadtest.rivals.families import CUT_OFF, NAMES, STICKY, describe
 from gateway.loadtest.scoreboard.board import (
     DEFAULTS,
     FLUID,
@@ -33,6 +34,11 @@ _COLUMNS: dict[str, tuple[Callable[[Figures], float], Callable[[float], str]]] =
     "its tokens/s": (lambda each: each.worst_tenth.output_tokens_per_s, "{:,.0f}".format),
     "longest wait": (lambda each: each.longest_wait_s, seconds),
     "retractions": (lambda each: each.retractions, "{:,.0f}".format),
+}
+AGENT_FIGURES: dict[str, tuple[Callable[[Figures], float], int]] = {
+    "turns on target a second": (lambda each: each.good_per_s, 2),
+    "output tokens/s": (lambda each: each.output_tokens_per_s, 0),
+    "longest wait in seconds": (lambda each: each.longest_wait_s, 0),
 }
 
 
@@ -71,28 +77,60 @@ def row_table(result: RowResult, every_rival: bool = False) -> Table:
                 for read, show in columns.values()
             ]
             setting = describe(cells[0].rivals[who].setting) if who in NAMES else ""
-            loses = who == TARGETS and goodput(cells, who) < 0.99 * goodput(cells, fair)
+            loses = who == TARGETS and _is_behind(goodput(cells, who), goodput(cells, fair))
             name = (LABELS.get(who, who), LOSS * loses)
             table.append(["" if index else f"{load:g}×", name, *texts, setting])
     return table
 
 
+def summary(results: Sequence[RowResult], checks: Sequence[Check]) -> dict[str, Table]:
+    """Return the tables that these results have figures for, by their names on the page."""
+    named = {}
+    if arrivals := [result for result in results if not ROWS[result.name].closed_loop]:
+        named["overview"] = overview(arrivals)
+        if arrivals[0].capacities:
+            named["capacity"] = capacity_table(arrivals)
+    if agents := [result for result in results if ROWS[result.name].closed_loop]:
+        named["agents"] = agents_table(agents)
+    if checks:
+        named["verdict"] = verdict_table(checks)
+    return named
+
+
 def overview(results: Sequence[RowResult]) -> Table:
-    contenders = list(results[0].cells[0].ours)
-    seeds = ", ".join(dict.fromkeys(str(cell.seed) for cell in results[0].cells))
-    heading = f"% on target: {' / '.join(contenders)} / best rival (seeds: {seeds})"
-    table: Table = [[heading, *(f"{load:g}×" for load in results[0].columns)]]
+    table: Table = [_heading(results[0], "% on target", "best rival")]
     for result in results:
-        closed_loop = ROWS[result.name].closed_loop
-        line: list[terminal.Cell] = [result.name + ", turns a second" * closed_loop]
-        figure, digits = (goodput, 2) if closed_loop else (_percent_on_target, 0)
+        line: list[terminal.Cell] = [result.name]
         for cells in result.columns.values():
-            shown = [figure(cells, who) for who in contenders]
-            shown.append(max(figure(cells, name) for name in NAMES))
-            text = " / ".join(f"{each:.{digits}f}" for each in shown)
-            line.append((text, LOSS * (shown[0] < 0.99 * shown[-1])))
+            shown = [_percent_on_target(cells, who) for who in cells[0].ours]
+            shown.append(max(_percent_on_target(cells, name) for name in NAMES))
+            text = " / ".join(f"{each:.0f}" for each in shown)
+            line.append((text, LOSS * _is_behind(shown[0], shown[-1])))
         table.append(line)
     return table
+
+
+def agents_table(results: Sequence[RowResult]) -> Table:
+    """The best rival is the one with the most turns on target, in all three of a row's lines."""
+    table: Table = [_heading(results[0], "agents", STICKY, "best rival")]
+    for result, (name, (read, digits)) in product(results, AGENT_FIGURES.items()):
+        line: list[terminal.Cell] = [f"{result.name}, {name}"]
+        for cells in result.columns.values():
+            shown = (*cells[0].ours, STICKY, best_rival(cells))
+            values = (median(read(cell.figures[who]) for cell in cells) for who in shown)
+            line.append(" / ".join(f"{value:.{digits}f}" for value in values))
+        table.append(line)
+    return table
+
+
+def _heading(result: RowResult, figure: str, *rivals: str) -> list[terminal.Cell]:
+    names = " / ".join((*result.cells[0].ours, *rivals))
+    seeds = ", ".join(dict.fromkeys(str(cell.seed) for cell in result.cells))
+    return [f"{figure}: {names} (seeds: {seeds})", *(f"{load:g}×" for load in result.columns)]
+
+
+def _is_behind(ours: float, theirs: float) -> bool:
+    return ours < 0.99 * theirs
 
 
 def _percent_on_target(cells: Sequence[Cell], who: str) -> float:

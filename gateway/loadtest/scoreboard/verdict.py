@@ -7,11 +7,12 @@ too small for that, and are summed over the seeds.
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from math import inf
+from operator import attrgetter
 from statistics import geometric_mean, median
 
-from gateway.loadtest.rivals.families import CAP, CUT_OFF, NAMES, NO_GATEWAY
+from gateway.loadtest.rivals.families import CAP, CUT_OFF, NAMES, NO_GATEWAY, STICKY
 from gateway.loadtest.scoreboard.board import DEFAULTS, TARGETS, Cell, RowResult
-from gateway.loadtest.scoreboard.figures import Group
+from gateway.loadtest.scoreboard.figures import Figures, Group
 from gateway.loadtest.scoreboard.hindsight import KNEE_SHARE
 from gateway.loadtest.scoreboard.rows import ROWS
 
@@ -52,19 +53,27 @@ BATCH_REFUSED = Goal("Batch requests refused, up to the knee", most=0)
 OUTPUT = Goal("With defaults: output ÷ no gateway's", least=0.98)
 RETRACTIONS = Goal("With defaults: retractions ÷ no gateway's, over the row", most=0.1)
 REPLICAS_NEEDED = Goal("replicas_needed ÷ the replicas that carry the load", least=0.8, most=1.2)
+UP_TO_THE_KNEE = Goal("Agents below the knee: turns on target ÷ sticky sessions'", least=1)
+AT_THE_KNEE = Goal("Agents at the knee: turns on target ÷ sticky sessions'", least=1.1)
+OUTPUT_KEPT = Goal("Agents at 1.5× and 2×: output ÷ the fleet's peak", least=0.85)
+TURNS_KEPT = Goal("Agents at 1.5×: turns on target ÷ the fleet's peak", least=0.6)
+LONGEST_WAITS = {
+    1.5: Goal("Agents at 1.5×: the longest wait, in seconds", most=240),
+    2: Goal("Agents at 2×: the longest wait, in seconds", most=300),
+}
 GOALS = (
     *(NEVER_WORSE, BESIDE_CUT_OFF, PAST_THE_KNEE, DEEP_OVERLOAD, CAPACITY, MEAN_CAPACITY),
     *(NO_TENTH_LOSES, FIRST_TOKEN, NOBODY_STARVES, BESIDE_BATCH, BATCH_REFUSED),
     *(OUTPUT, RETRACTIONS, REPLICAS_NEEDED),
+    *(UP_TO_THE_KNEE, AT_THE_KNEE, OUTPUT_KEPT, TURNS_KEPT, *LONGEST_WAITS.values()),
 )
 
 
 def checks(results: Sequence[RowResult], who: str = TARGETS) -> list[Check]:
-    """Judge every row but those of agents. `who` is the contender that was given the targets."""
+    """Judge every row. `who` is the contender that was given the targets."""
     found: list[Check] = []
     for result in results:
-        if not ROWS[result.name].closed_loop:
-            found += _of_row(result, who)
+        found += _of_agents(result) if ROWS[result.name].closed_loop else _of_row(result, who)
     if ratios := [check.value for check in found if check.goal is CAPACITY]:
         mean = geometric_mean(ratios) if all(ratios) else 0
         found.append(Check(MEAN_CAPACITY, f"{len(ratios)} rows", mean))
@@ -144,6 +153,36 @@ def _with_targets(result: RowResult, cells: list[Cell], who: str) -> Iterator[tu
     if result.capacities and (carried := median(result.capacities[KNEE_SHARE][who])):
         needed = median(cell.replicas_needed or 0 for cell in cells)
         yield REPLICAS_NEEDED, needed / (row.replicas * first.rate / carried)
+
+
+def _of_agents(result: RowResult) -> Iterator[Check]:
+    for who in (TARGETS, DEFAULTS):
+        for load, cells in result.columns.items() if who in result.cells[0].ours else ():
+            for goal, value in _with_sessions(result, cells, who):
+                yield Check(goal, f"{result.name} {load:g}×, {who}", value)
+
+
+def _with_sessions(result: RowResult, cells: list[Cell], who: str) -> Iterator[tuple[Goal, float]]:
+    """The fleet's peak is the best of sticky sessions over the loads, if the knee is among them."""
+    load, turns, output = cells[0].load, attrgetter("good_per_s"), attrgetter("output_tokens_per_s")
+
+    def of_sticky(read: Callable[[Figures], float], among: Sequence[Cell]) -> float:
+        return median(
+            _ratio(
+                read(cell.ours[who]),
+                max(read(each.figures[STICKY]) for each in among if each.seed == cell.seed),
+            )
+            for cell in cells
+        )
+
+    if load <= 1:
+        yield AT_THE_KNEE if load == 1 else UP_TO_THE_KNEE, of_sticky(turns, cells)
+    if load in LONGEST_WAITS:
+        yield LONGEST_WAITS[load], median(cell.ours[who].longest_wait_s for cell in cells)
+        if 1 in result.columns:
+            yield OUTPUT_KEPT, of_sticky(output, result.cells)
+    if load == 1.5 and 1 in result.columns:
+        yield TURNS_KEPT, of_sticky(turns, result.cells)
 
 
 def _summed_tenths(cells: Sequence[Cell], who: str) -> list[Group]:
