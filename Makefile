@@ -5,7 +5,7 @@ BIN := .venv/bin
 .PHONY: bench demo scoreboard test test-engines test-deploy pins lint
 
 demo: .venv/installed
-	$(BIN)/kneegate demo
+	$(BIN)/kneegate demo $(SCENARIO)
 
 test: .venv/dev-installed
 	@tests/support/install-programs .venv/programs redis-server promtool chromium

@@ -56,7 +56,7 @@ class Sessions:
     def figures(self, now: float) -> SessionFigures | None:
         if not self._token_density:
             return None
-        residents, serving = self._survey(now), self._placement.serving
+        residents, serving = self.residents, self._placement.serving
         tokens = sum(each.cache.capacity_tokens for each in serving if each.cache.pool_tokens)
         fit = (1 - tuning.HEADROOM) * tokens / (residents.tokens or math.inf)
         count, line = len(residents.sessions), self.line.places
@@ -154,14 +154,16 @@ class Sessions:
         if now < self._round_at or not self.table.by_id:
             return []
         self._round_at, serving = now + 0.9 * ROUND_S, self._placement.serving
-        if now >= self._reckon_at:
+        if is_due := now >= self._reckon_at:
             self._reckon(now)
         self._in_flight = _mean(self._in_flight, fmean([each.in_flight for each in serving] or [0]))
         stake = self._token_density * self.token_s * (self._in_flight + 1)
         self.matter = (stake > 1 and not self.config.is_strict) or bool(self.line.places)
-        if not (self.matter and serving):
-            return []
-        self._survey(now)
+        if self.matter or (is_due and self._token_density):
+            self._survey(now)
+        return self._let_in(serving, now) if self.line.places and serving else []
+
+    def _let_in(self, serving: list[Replica], now: float) -> list[Ticket]:
         tickets, max_wait_s = [], self.config.session_max_wait_s
         for session, ticket, room in self.line.let_in(
             serving, self.token_s, max_wait_s, now, self._running_worth
@@ -186,12 +188,11 @@ class Sessions:
         densities = [pauses.densities[0] for pauses in self._pauses.values()]
         self._running_worth = self.token_s * max(densities, default=0)
 
-    def _survey(self, now: float) -> Residents:
+    def _survey(self, now: float) -> None:
         self.residents.survey(self._pauses, self.token_s, self._placement.serving, now)
         for session in self.line.places:
             if session.is_entitled:
                 self.residents.claim(session)
-        return self.residents
 
     def _place(self, ticket: Ticket, session: Session, now: float) -> None:
         serving = eligible(ticket, self._placement.serving)

@@ -33,7 +33,7 @@ class Line:
     def retry_after_s(self, session: Session, max_age_s: float, now: float) -> float:
         """A client that obeys is waiting here again, well within its age, when its turn comes."""
         wait_s = self._starts_at.get(session, now) - now - max_age_s / 2
-        return min(LONGEST_HINT_S, max(ROUND_S, wait_s))
+        return ROUND_S if session.is_entitled else min(LONGEST_HINT_S, max(ROUND_S, wait_s))
 
     def note_read(self, replica: str, read_s: float, now: float) -> None:
         ends_at, _ = self._reads.get(replica, (now, 0))

@@ -43,7 +43,7 @@ def test_replicas_fill_in_proportion_to_their_knees():
     assert Counter(desk.send().replica for _ in range(32)) == {"a": 8, "b": 24}
 
 
-def test_the_shadow_forgets_what_the_pool_cannot_hold():
+def test_the_prefix_index_forgets_what_the_pool_cannot_hold():
     desk = Desk(kv_tokens=5000)
     for number in range(3):
         desk.finish(desk.send(**conversation(number, 2048)))
@@ -51,7 +51,7 @@ def test_the_shadow_forgets_what_the_pool_cannot_hold():
     assert cached == [2047, 512]  # The oldest has lost its end.
 
 
-def test_the_shadow_is_not_believed_where_the_engine_has_no_cache():
+def test_the_prefix_index_is_not_believed_where_the_engine_has_no_cache():
     desk = Desk()
     cached = []
     for _ in range(6):

@@ -34,9 +34,12 @@ class Desk:
         self.admission.update(name, ReplicaInfo(models, healthy, **info), self.now, ease_in)
         self.decide()
 
-    def send(self, principal=ANONYMOUS, only_replica=None, **size):
+    def send(self, principal=ANONYMOUS, only_replica=None, session_name="", **size):
         number, service_class = str(next(self._ids)), principal.service_class
-        ticket = Ticket(Request(number, principal, demand(**size), service_class, only_replica))
+        asked = demand(**size)
+        ticket = Ticket(
+            Request(number, principal, asked, service_class, only_replica, session_name)
+        )
         self._arrive(ticket)
         return ticket
 
