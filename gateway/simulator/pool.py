@@ -88,7 +88,10 @@ class Pool:
                     run.holders += 1
             cached = runs[-1].end if runs else low
             if cached < high:
-                runs.append(_Run(key, cached, high, holders=1))
+                if runs and runs[-1].holders == 1:  # The next chunk of the same prompt.
+                    runs[-1].end = high
+                else:
+                    runs.append(_Run(key, cached, high, holders=1))
                 new_blocks += high - cached
         self.allocate(new_blocks)
 
