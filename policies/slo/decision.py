@@ -30,7 +30,8 @@ class Standing(NamedTuple):
             return 0.0
         return (min(1.0, self.load) ** 2 if self.is_late else self.price) * fullness**2
 
-    def most_harm(self, fullness: float, is_last_moment: bool) -> float:
+    def most_harm(self, fullness: float, urgency: float) -> float:
+        """`urgency` is the part of its time to a first token that is spoken for, up to 1."""
         if self.yields_to and fullness > 1 - tuning.KEPT_ROOM * math.sqrt(min(1.0, self.yields_to)):
             return FORBIDDEN
         if self.is_batch:
@@ -42,4 +43,4 @@ class Standing(NamedTuple):
             spare = tuning.LATE_HARM - self.displaced(fullness)
             return spare / max(1e-9, 1 - self.waited) ** 2 if fullness <= 1 else FORBIDDEN
         worth = 1 - self.displaced(fullness)
-        return worth if is_last_moment else min(worth, tuning.FREE_HARM)
+        return min(worth, max(tuning.FREE_HARM, worth * urgency**tuning.PATIENCE))

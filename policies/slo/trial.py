@@ -51,7 +51,8 @@ def try_on(
         batch.pool_tokens / max(1.0, usable_tokens),
         replica.in_flight / (replica.slots or math.inf),
     )
-    if (most := standing.most_harm(fullness, is_last_moment)) < 0:
+    urgency = 1 - max(0.0, spare_s - case.moment_s) / shape.ttft_s
+    if (most := standing.most_harm(fullness, urgency)) < 0:
         return Limit.FAIR_SHARE if standing.yields_to else Limit.TIME_PER_TOKEN
     if most == math.inf:
         return 0.0

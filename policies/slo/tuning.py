@@ -9,6 +9,9 @@ The figures are the share on target with and without it, simulated, and come fro
 FREE_HARM = 0.03
 """A request that does less goes at once. With no waiting at all, long prompts lose 6 points."""
 
+PATIENCE = 6.0
+"""The power by which a request's allowance rises to its worth as its time runs out."""
+
 LAST_MOMENT = 0.07
 """The end of the first-token target, in which a request stops waiting. It is tried twice in it."""
 
