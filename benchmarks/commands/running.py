@@ -31,9 +31,10 @@ def summary(run: Path) -> Any:
 
 
 @contextmanager
-def simulator(replicas: int) -> Iterator[list[str]]:
-    """Yield the URLs of simulated L4s."""
-    with _server(["sim", "--listen", "127.0.0.1:0", "--replicas", str(replicas)], {}) as process:
+def simulator(replicas: int, *flags: str) -> Iterator[list[str]]:
+    """Yield the URLs of simulated replicas: L4s, unless the flags say otherwise."""
+    arguments = ["sim", "--listen", "127.0.0.1:0", "--replicas", str(replicas), *flags]
+    with _server(arguments, {}) as process:
         assert process.stdout is not None
         line = next(line for line in process.stdout if "KNEEGATE_REPLICAS=" in line)
         yield line.strip().partition("=")[2].split(",")
