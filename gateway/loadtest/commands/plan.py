@@ -36,6 +36,7 @@ _NO_GATEWAY = NoGateway()
 _OBSERVING = Gateways(Config(mode=Mode.OBSERVE))
 
 _LEAD_IN_S = 300.0
+_TURN_RETRIES = 10  # With no end to them, a backlog would cost its square to play.
 _CLOSE_IF_LONG = 1.13
 _LONG_SESSIONS = "Its sessions overlap already, so closer arrivals would add little load."
 _MOST_OVERLAP = 0.25
@@ -88,7 +89,7 @@ def _plan(workload: Workload, arguments: argparse.Namespace) -> int:
             partial(_tell, show),
             lead_in=workload.lead_in,
             # A session would end at a refusal, and so leave the fleet less to do.
-            retries=Retries(math.inf if has_sessions(judged) else 0),
+            retries=Retries(_TURN_RETRIES * has_sessions(judged)),
         )
         sized = _pools(planner, arguments)
         if replicas := planner.replicas_needed():

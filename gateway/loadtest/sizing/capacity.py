@@ -42,7 +42,7 @@ class Trial:
     hit_rate: float = 0.0
     """The share of the answered prompts' tokens that were found in a cache."""
     longest_wait_s: float = 0.0
-    """For a first token, from the first try. Batch work is left out."""
+    """For a first token or a last refusal, from the first try. Batch work is left out."""
     mean_latency_s: float = 0.0
     most_sessions: int = 0
 
@@ -246,7 +246,7 @@ def last_chance_s(requests: Sequence[Request], targets: Targets) -> float | None
 def _trial(requests: Sequence[Request], records: Sequence[Record], targets: Targets) -> Trial:
     answered = [record for record in records if record.outcome is Outcome.COMPLETED]
     waits_s = (
-        record.ttft_s or 0.0
+        record.ttft_s or record.latency_s or 0.0
         for request, record in zip(requests, records, strict=True)
         if not request.is_batch
     )
