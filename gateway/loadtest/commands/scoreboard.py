@@ -44,11 +44,7 @@ def main(argv: list[str]) -> int:
     results.sort(key=lambda result: list(ROWS).index(result.name))
     contenders = results[0].cells[0].ours
     checks = verdict.checks(results, TARGETS if TARGETS in contenders else HARM)
-    named = {"overview": tables.overview(results)}
-    if results[0].capacities:
-        named["capacity"] = tables.capacity_table(results)
-    if checks:
-        named["verdict"] = tables.verdict_table(checks)
+    named = tables.summary(results, checks)
     print("Simulated. Each figure is the median over the seeds.", end="\n\n")
     print(*map(table_text, named.values()), *tables.misses(checks), sep="\n\n", end="\n\n")
     files = {arguments.out / "results.json": RESULTS.dump_json(results).decode()}
@@ -81,13 +77,17 @@ def _played(arguments: argparse.Namespace) -> Iterator[RowResult]:
 
 
 def _announce_tuning(names: Sequence[str], selection: Selection, data: Path, kept: Path) -> None:
-    cells = list(product(selection.loads, selection.seeds))
     with options.writing(kept):
         rows = [board.hindsight_of(name, data, kept) for name in names]
-    if untuned := sum(not row.is_tuned(*cell) for row in rows for cell in cells):
+    tuned = [
+        each.is_tuned(*cell)
+        for each in rows
+        for cell in product(selection.loads_of(each.row), selection.seeds)
+    ]
+    if untuned := tuned.count(False):
         cpu_s = untuned * _TUNING_CELL_S + sum(not row.has_knee for row in rows) * _TUNING_KNEE_S
         print(
-            f"The rivals must first be tuned in {untuned} of the {len(rows) * len(cells)} cells, "
+            f"The rivals must first be tuned in {untuned} of the {len(tuned)} cells, "
             f"which takes very roughly {math.ceil(cpu_s / 60)} min of CPU time.\n"
             f"Each result is kept in {kept}. You may stop with Ctrl-C: "
             "the same command goes on from there.",
