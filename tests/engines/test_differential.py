@@ -120,13 +120,15 @@ async def test_the_gateway_changes_nothing(fleet, gateway, case, stream):
     path, fields = CASES[case]
     body = {"model": fleet.model, "temperature": 0, "stream": stream, **fields}
     body = {key: value for key, value in body.items() if value is not None}
+    # llama.cpp closes a connection after a stream without saying so.
+    options = {"json": body, "headers": {"connection": "close"}}
     if path == MESSAGES:
         # Its usage leaves cached tokens out, so both calls must find the prompt cached.
-        async with gateway.session.post(fleet.urls[0] + path, json=body) as response:
+        async with gateway.session.post(fleet.urls[0] + path, **options) as response:
             await response.read()
     results = []
     for url in (fleet.urls[0], gateway.url):
-        async with gateway.session.post(url + path, json=body) as response:
+        async with gateway.session.post(url + path, **options) as response:
             streamed = response.content_type == "text/event-stream"
             head = {"status": response.status, "type": response.content_type}
             results.append(head | content((await response.read()).replace(ECHO, b""), streamed))
