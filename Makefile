@@ -12,6 +12,7 @@ test: .venv/dev-installed
 	$(BIN)/pytest --numprocesses logical --maxprocesses 8 --dist loadfile
 
 test-engines: .venv/dev-installed $(if $(ENGINE_URL)$(filter-out llama,$(ENGINE)),,.engines/llama .engines/model.gguf)
+	@tests/support/install-programs .venv/programs chromium
 	$(BIN)/pytest --timeout 1800 tests/engines
 
 test-deploy: .venv/dev-installed
