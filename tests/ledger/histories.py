@@ -14,7 +14,8 @@ from dataclasses import replace
 
 from gateway import virtual_time
 from gateway.gate import Gate
-from policies.budgets import token_spends
+from gateway.ledger.memory import MemoryLedger
+from policies.budgets import budgets_of
 from policies.config import Config, Order
 from policies.engine import EngineStats, ReplicaInfo
 from policies.lifecycle import Outcome
@@ -203,7 +204,7 @@ class History:
         assert not (left := _leases_among(fields)), left
         for key in self.client.scan_iter(f"{self.redis.key}*"):
             assert self.client.ttl(key) > 0, key
-        (daily,) = token_spends(self.principals[-1])
+        (daily,) = budgets_of(self.principals[-1], MemoryLedger(), 0).values()
         for gate, session, _ in self.calls:
             ledger = session.ledger
             assert not (ledger.degraded or ledger.shares or ledger.ranks), "not back to normal"
