@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Iterable
-from dataclasses import fields
 
 from gateway.fleet_file import FleetFile, layout_of
 from gateway.ledger.agreement import Terms
@@ -13,9 +12,11 @@ from policies.principal import Principal
 
 _DURATIONS = "target_ttft", "target_tpot", "target_itl"
 _LONGEST_SHOWN = 200
-_NUMBERS = [
-    each.name for each in fields(Principal) if each.type in (float, int | None, float | None)
-]
+# Every release digests these alike. A later limit counts only where it is set.
+_NUMBERS = (
+    *("weight", "requests_per_minute", "tokens_per_minute", "tokens_per_day"),
+    *("max_concurrent", "max_kv_tokens", "max_queued", "target_ttft_s", "target_tpot_s"),
+)
 
 
 def terms_of(
@@ -57,7 +58,8 @@ def _given(own: ModelConfig) -> str:
 
 def _limits_of(principal: Principal) -> str:
     """Keys are no part of it, so nothing can be learned of them from the digest."""
-    return repr([principal.name, *(getattr(principal, name) for name in _NUMBERS)])
+    limits = repr([principal.name, *(getattr(principal, name) for name in _NUMBERS)])
+    return f"{limits}{principal.tokens_per_month or ''}"
 
 
 def _listed(lines: Iterable[str], noun: str) -> str:
