@@ -11,7 +11,7 @@ from policies.refusal import Reason, Refused
 from policies.replica import Replica
 from policies.ticket import Ticket
 
-_MOST_GUESSES = 4096
+_MOST_UNLISTED = 4096
 
 
 class Choice(NamedTuple):
@@ -30,7 +30,7 @@ class Catalog:
         self._own_names: dict[str | None, Choice] = {}  # Of the models that are serving.
         self._base_model: Model | None = None  # Set while there is just one.
         self._is_all_listed = False  # Every replica has said what it serves.
-        self._guessed: set[int] = set()  # Hashes of the names that were left to the engine.
+        self._unlisted: set[int] = set()  # Hashes of the names that no replica turned out to have.
 
     def meant_by(self, name: str | None) -> str | None:
         """Return the model that an alias stands for, or else the name itself.
@@ -43,13 +43,11 @@ class Catalog:
             return name if model.replicas else self.names.exact.get(name, name)
         return self.names.exact.get(name) or self.names.matching(name) or name
 
-    def model_for(self, name: str | None, principal: Principal) -> Model:
-        return self.choose(name, principal).model
-
     def choose_for(self, ticket: Ticket) -> Choice:
         request = ticket.request
         choice = self._own_names.get(request.demand.model)
-        if choice and request.principal.models is None and not ticket.passed_over:
+        is_plain = not (ticket.passed_over or request.only_replica)
+        if choice and is_plain and request.principal.models is None:
             return choice
         return self.choose(request.demand.model, request.principal, ticket, ticket.passed_over)
 
@@ -66,11 +64,13 @@ class Catalog:
             if self.models:
                 raise Refused(Reason.MODEL_REQUIRED, "Several models are served here: name one.")
             return Choice(self.unknown_model)
-        if allowed is not None and name not in allowed and asked not in allowed:
+        if not self.names.grants(allowed, name, asked or name):
             raise _unknown()
+        if asked and not self._is_sure_grant(allowed, name, asked):
+            return Choice(self.unknown_model)
         model = self.models.get(name)
-        if (passed_over or not (model and model.serving)) and (
-            stand_in := self._stand_in(name, principal, ticket, passed_over)
+        if not _can_take(model, ticket, passed_over) and (
+            stand_in := self._stand_in(name, allowed, ticket, passed_over)
         ):
             return stand_in
         if model:
@@ -91,36 +91,41 @@ class Catalog:
         return ()
 
     def _stand_in(
-        self, name: str, principal: Principal, ticket: Ticket | None, passed_over: tuple[str, ...]
+        self,
+        name: str,
+        allowed: frozenset[str] | None,
+        ticket: Ticket | None,
+        passed_over: tuple[str, ...],
     ) -> Choice | None:
-        if ticket and ticket.request.only_replica:
-            return None
         chain = tuple(self.names.chain(name))
         for at, each in enumerate(chain[1:], start=1):
-            model = self.models.get(each)
             if (
-                model
-                and model.serving
-                and each not in passed_over
-                and (principal.models is None or each in principal.models)
+                (model := self.models.get(each))
+                and _can_take(model, ticket, passed_over)
+                and self.names.grants(allowed, each)
                 and (ticket is None or model.can_hold(ticket))
             ):
                 return Choice(model, True, chain[:at])
         return None
 
-    def _guess(self, name: str, allowed: frozenset[str] | None) -> Model | None:
-        """Leave an unlisted name to the engine of the one base model: some take any name.
+    def _is_sure_grant(self, allowed: frozenset[str] | None, model: str, asked: str) -> bool:
+        """A wildcard must not turn the right to a loading model into one to another model."""
+        return self.names.grants(allowed, model) or self._is_no_model(asked)
 
-        While a replica has yet to list its models, a name not seen before may be one of those.
-        """
+    def _guess(self, name: str, allowed: frozenset[str] | None) -> Model | None:
+        """Leave an unlisted name to the engine of the one base model: some take any name."""
         model = self._base_model
         if not model or name in self.names.declared or (allowed and model.name not in allowed):
             return None
+        return model if self._is_no_model(name) else None
+
+    def _is_no_model(self, unlisted: str) -> bool:
+        """While a replica has yet to list its models, a name not seen before may be among them."""
         if self._is_all_listed:
-            if len(self._guessed) >= _MOST_GUESSES:
-                self._guessed.clear()
-            self._guessed.add(hash(name))
-        return model if hash(name) in self._guessed else None
+            if len(self._unlisted) >= _MOST_UNLISTED:
+                self._unlisted.clear()
+            self._unlisted.add(hash(unlisted))
+        return hash(unlisted) in self._unlisted
 
     def _take_stock(self, replicas: Collection[Replica]) -> None:
         self._own_names = {name: Choice(each) for name, each in self.models.items() if each.serving}
@@ -129,6 +134,14 @@ class Catalog:
         bases = {each.info.models[0] for each in replicas if each.info.models}
         bases = bases or set(self.models)
         self._base_model = self.models[bases.pop()] if len(bases) == 1 else None
+
+
+def _can_take(model: Model | None, ticket: Ticket | None, passed_over: tuple[str, ...]) -> bool:
+    """A follow-up to a stored response needs its replica, which may be a fallback's."""
+    if not model or model.name in passed_over:
+        return False
+    home = ticket.request.only_replica if ticket else None
+    return any(home in (None, replica.name) for replica in model.serving)
 
 
 def _unknown() -> Refused:

@@ -11,6 +11,7 @@ LONGEST_NAME = 256
 class Names:
     def __init__(self, models: Mapping[str, ModelConfig]) -> None:
         aliases = {alias: name for name, own in models.items() for alias in own.aliases}
+        self._aliases = {name: own.aliases for name, own in models.items()}
         self.exact = {alias: name for alias, name in aliases.items() if "*" not in alias}
         patterns = [(alias.split("*"), name) for alias, name in aliases.items() if "*" in alias]
         self._patterns = sorted(patterns, key=lambda pair: -sum(map(len, pair[0])))
@@ -22,6 +23,19 @@ class Names:
         if len(name) > LONGEST_NAME or name in self.declared:
             return None
         return next((model for parts, model in self._patterns if _matches(parts, name)), None)
+
+    def grants(self, allowed: frozenset[str] | None, model: str, asked: str | None = None) -> bool:
+        """Say whether a principal's `models` has a model, or the name by which it is asked for.
+
+        With no name asked, any of the model's aliases will do.
+        """
+        if allowed is None or model in allowed or asked in allowed:
+            return True
+        aliases = allowed.intersection(self._aliases.get(model, ()))
+        return any(
+            asked is None or ("*" in alias and _matches(alias.split("*"), asked))
+            for alias in aliases
+        )
 
     def chain(self, name: str) -> Iterator[str]:
         """Yield a model, its fallback, that one's fallback and so on, each once."""

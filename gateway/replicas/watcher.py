@@ -119,8 +119,9 @@ class Watcher:
         return cards
 
     def _card(self, name: str, principal: Principal, listed: dict[str, Card]) -> Card | None:
-        meant = self._gate.fleet.meant_by(name) or name
-        is_allowed = principal.models is None or not principal.models.isdisjoint((name, meant))
+        fleet = self._gate.fleet
+        meant = fleet.meant_by(name) or name
+        is_allowed = fleet.names.grants(principal.models, meant, name)
         return listed[meant] | {"id": name} if is_allowed and meant in listed else None
 
     def _start(

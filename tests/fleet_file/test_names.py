@@ -90,6 +90,35 @@ def test_a_principals_models_hold_whatever_the_name():
     assert fate(desk.send(only("big", "small"), model="big")) == ("small", True)
 
 
+def test_a_principals_list_may_have_a_wildcard_alias_or_the_alias_of_a_fallback():
+    desk = two_models(
+        big=ModelConfig(aliases=("smart", "*"), fallback="small"),
+        small=ModelConfig(aliases=("fast", "haiku-*")),
+    )
+    assert fate(desk.send(only("haiku-*"), model="haiku-4")) == ("small", True)
+    for allowed, asked in [("haiku-*", "opus"), ("haiku-*", "fast"), ("*", "small")]:
+        assert fate(desk.send(only(allowed), model=asked)) == Reason.UNKNOWN_MODEL
+    desk.update("a", models=("big",), healthy=False)
+    assert fate(desk.send(only("smart", "fast"), model="smart")) == ("small", True)
+
+
+def test_the_right_to_a_loading_model_is_no_right_to_a_wildcards_model():
+    desk = two_models(big=ModelConfig(aliases=("*",)))
+    desk.send(only("gpt-4"), model="gpt-4")
+    desk.update("c", models=(), healthy=False)
+    assert fate(desk.send(only("gpt-4"), model="gpt-4")) == ("big", True)
+    ticket = desk.send(only("tiny"), model="tiny")
+    desk.update("c", models=("tiny",))
+    assert ticket.replica == "c"
+
+
+def test_a_follow_up_goes_to_the_fallback_that_keeps_its_response():
+    desk = two_models(big=ModelConfig(fallback="small"))
+    ticket = desk.send(model="big", only_replica="b")
+    assert (ticket.replica, ticket.is_renamed, ticket.passed_over) == ("b", True, ("big",))
+    assert desk.send(model="big", only_replica="a").replica == "a"
+
+
 def test_with_one_base_model_the_engine_decides_and_no_model_is_minted():
     desk = Desk(models=("m", "adapter"))
     assert fate(desk.send(model="gpt-4")) == ("m", False)
