@@ -1,0 +1,1 @@
+"""Coding agents behind the session gate: in virtual time, and live beside other routers."""

@@ -1,0 +1,98 @@
+"""What can stand in front of the replicas in virtual time. Each plays a case for its figures."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from unittest.mock import patch
+
+from benchmarks.agents.exact import Exact
+from benchmarks.simulator.agents import Scorers
+from gateway.ledger import Ledger
+from gateway.ledger.virtual import VirtualRedis
+from gateway.loadtest import fronts
+from gateway.loadtest.fronts import Front, Gateways
+from gateway.loadtest.rivals.families import STICKY, families
+from gateway.loadtest.rivals.race import Case, with_targets
+from gateway.loadtest.scoreboard.figures import Figures, figures_of
+from policies.config import Config
+from policies.principal import Principal
+from policies.sessions import tuning
+from policies.ticket import Usage
+from tests.support.redis import RedisServer
+
+Contender = Callable[[Case], Figures]
+
+
+def _play(case: Case, front: Front) -> Figures:
+    return figures_of(case, case.play(front))
+
+
+def no_gate(case: Case) -> Figures:
+    return _play(case, Scorers(case.seed))
+
+
+def sticky(case: Case) -> Figures:
+    _, run = case.best_setting(families(case.requests, case.terms.targets)[STICKY])
+    return figures_of(case, run)
+
+
+def defaults(case: Case) -> Figures:
+    return _play(case, Gateways())
+
+
+def targets(case: Case) -> Figures:
+    return _play(case, with_targets(case.terms.targets))
+
+
+def unnamed(case: Case) -> Figures:
+    return _play(case, Gateways(names_sessions=False))
+
+
+def exact(case: Case) -> Figures:
+    return _play(case, Exact(Gateways(), case.requests))
+
+
+def three_gateways(case: Case) -> Figures:
+    def ledgers() -> list[Ledger]:
+        shared = VirtualRedis(server.client)
+        return [shared.session().ledger for _ in range(3)]
+
+    with RedisServer() as server:
+        return _play(case, Gateways(ledgers=ledgers))
+
+
+def no_cached_tokens(case: Case) -> Figures:
+    def usage(prompt_tokens: int, output_tokens: int, cached: int, calls_tool: bool) -> Usage:
+        return Usage(prompt_tokens, output_tokens, None, calls_tool)
+
+    with patch.object(fronts, "Usage", usage):
+        return defaults(case)
+
+
+def no_stop_reason(case: Case) -> Figures:
+    return defaults(replace(case, requests=[replace(each, stop="user") for each in case.requests]))
+
+
+def with_constant(name: str, value: float) -> Contender:
+    def play(case: Case) -> Figures:
+        with patch.object(tuning, name, value):
+            return defaults(case)
+
+    return play
+
+
+def with_max_wait(max_wait_s: float) -> Contender:
+    return lambda case: _play(case, Gateways(Config(session_max_wait_s=max_wait_s)))
+
+
+def seen_by(name: str, **weights: float) -> Contender:
+    """Count only one principal's turns."""
+
+    def play(case: Case) -> Figures:
+        principals = {each: Principal(each, weight=weight) for each, weight in weights.items()}
+        run = case.play(Gateways(principals=principals))
+        return figures_of(
+            replace(case, requests=[each for each in case.requests if each.principal == name]),
+            replace(run, records=[each for each in run.records if each.principal == name]),
+        )
+
+    return play
