@@ -1,4 +1,4 @@
-"""The account of what open requests hold. docs/limits.md adds it up to the gateway's bound."""
+"""The account of what open requests hold. docs/api.md adds it up to the gateway's bound."""
 
 import asyncio
 from collections.abc import Callable

@@ -7,8 +7,7 @@ from itertools import combinations
 import pytest
 import yaml
 
-from gateway.proxy.errors import Fault
-from policies.refusal import Reason
+from policies.limit import Limit
 from tests.support.admin import admin_bench
 from tests.support.docs import page
 from tests.support.programs import REPOSITORY, output_of
@@ -37,7 +36,7 @@ def test_every_alert_has_a_unit_test_and_a_runbook_entry():
     alerts = {rule["alert"] for rule in RULES if "alert" in rule}
     tests = (REPOSITORY / "tests/deploy/alerts_test.yml").read_text()
     assert alerts == set(re.findall(r"alertname: (\w+)", tests))
-    assert alerts == set(re.findall(r"^## (Kneegate\w+)", page("runbook.md"), re.MULTILINE))
+    assert alerts == set(re.findall(r"^### (Kneegate\w+)", page("operating.md"), re.MULTILINE))
 
 
 def test_every_metric_named_under_deploy_is_declared_from_the_start(first_scrape):
@@ -46,9 +45,11 @@ def test_every_metric_named_under_deploy_is_declared_from_the_start(first_scrape
     assert len(named) > 30 and not named - first_scrape.declared
 
 
-def test_the_docs_list_every_metric_and_every_reason(first_scrape):
+def test_the_docs_list_every_metric_and_every_limit(first_scrape):
     assert metrics_in(page("metrics.md")) == metrics_in(" ".join(first_scrape.declared))
-    assert not [each for each in (*Reason, *Fault) if f"`{each}`" not in page("metrics.md")]
+    assert not [
+        each for each in Limit if each != Limit.NONE and f"`{each}`" not in page("metrics.md")
+    ]
 
 
 async def test_promtool_finds_no_fault_in_the_metrics(first_scrape):

@@ -77,7 +77,7 @@ async def test_a_month_is_spent_on_one_gateway_and_reset_on_another(serving, tmp
                 then = time.gmtime(time.time() + float(refused.headers[header].rstrip("s")) + 1)
                 assert (then.tm_mday, then.tm_hour, then.tm_min) == (1, 0, 0)
 
-            script = block("principals.md", "/reset").replace("http://127.0.0.1:9464", b.admin_url)
+            script = block("callers.md", "/reset").replace("http://127.0.0.1:9464", b.admin_url)
             process = await shell(script, tmp_path, KNEEGATE_ADMIN_KEY="admin")
             output = (await process.communicate())[0].decode()
             before, after = json.loads(f"[{output.replace('}{', '},{')}]")

@@ -27,7 +27,7 @@ def report(tmp_path, monkeypatch):
         "TIMESTAMP,ContextTokens,GeneratedTokens\n2023-11-16 9:00,9,9\n2023-11-16 9:01,9,9\n"
     )
     for containing in ("schedule users", "--no-gateway"):
-        for line in block("queue-test.md", containing).splitlines():
+        for line in block("load-testing.md", containing).splitlines():
             run(line)
     return tmp_path / "report.html"
 
@@ -45,5 +45,5 @@ async def test_the_manual_leads_to_a_page_that_names_a_winner_and_fits_a_phone(r
 
 
 def test_the_example_schedule_is_valid(tmp_path):
-    (tmp_path / "s.jsonl").write_text(block("file-formats.md", "think_s"))
+    (tmp_path / "s.jsonl").write_text(block("load-testing.md", "think_s"))
     assert [request.after for request in read_schedule(tmp_path / "s.jsonl")] == [None, None, "c.1"]

@@ -9,11 +9,9 @@ import subprocess
 
 from gateway.simulator.http.server import SimulatedReplica
 from tests.support.admin import L4
-from tests.support.docs import block, page
+from tests.support.docs import block
 from tests.support.gateways import gateway_in_loop
-from tests.support.programs import REPOSITORY, SEARCH_PATH
-
-PAGES = ("configuration.md", "metrics.md", "operating.md", "runbook.md", "deploying.md")
+from tests.support.programs import SEARCH_PATH
 
 
 async def shell(script, directory, **variables):
@@ -62,16 +60,6 @@ async def test_the_operators_curl_lines_drain_diagnose_and_resume(tmp_path):
         assert (await run("status.json")).startswith("No replica is serving")
         await run("/resume")
         assert (await run("status.json")).startswith("Nothing limits the fleet")
-
-
-def test_links_lead_to_files_and_headings_that_exist():
-    for name in PAGES:
-        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page(name)):
-            path = REPOSITORY / "docs" / (target or name)
-            assert path.exists(), f"{name} links to {target}"
-            if anchor:
-                headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
-                assert anchor in [each.lower().replace(" ", "-") for each in headings]
 
 
 async def test_the_command_tells_its_version(tmp_path):

@@ -1,4 +1,4 @@
-# Each alert has an entry of its name in docs/runbook.md. A fleet is one job.
+# Each alert has an entry of its name in docs/operating.md. A fleet is one job.
 # Gateways all report the same replicas, so figures of a replica take the max, not the sum.
 groups:
   - name: kneegate
