@@ -98,7 +98,7 @@ class Scheduler:
             self.refuse(ticket, Reason.OVERLOADED, "The replicas are overloaded.", now)
         else:
             ticket.review_at = min(ticket.deadline, self._dispatcher.slo.review_at(ticket, now))
-            if ticket.home and ticket.session:
+            if ticket.home and ticket.session and ticket.session.home_until > now:
                 ticket.review_at = min(ticket.review_at, ticket.session.home_until)
 
     def recall_unplaced(self) -> None:

@@ -42,6 +42,7 @@ class Rule:
 
 RULES = [
     Rule("FREE_HARM", math.inf, "long-prompts", 3),
+    Rule("PATIENCE", math.inf, "chat-l4", 1.2),
     Rule("FUTURE_PREFILL", 0, "equal, on H100s", 24),
     Rule("MARGIN_STEPS", 0, "equal, on H100s", 24),
     Rule("LATE_HARM", math.inf, "chat-l4", 1.5),

@@ -143,11 +143,11 @@ def two_classes(data: Path, seed: int) -> Iterator[Figure]:
         for name, (targets, _) in classes.items()
     }
 
-    def fewest_replicas(*names: str) -> int:
+    def fewest_replicas(scale: float, *names: str) -> int:
         requests = []
         for name in names:
             own_seed, mix = seed + 100 * (name == "loose"), [replace(CHAT, principal=name)]
-            offsets_s = poisson(classes[name][1], DURATION_S, own_seed)
+            offsets_s = poisson(scale * classes[name][1], DURATION_S, own_seed)
             requests += undeclared(generate(offsets_s, mix, own_seed, id_prefix=name))
 
         def suffice(replicas: int) -> bool:
@@ -158,11 +158,15 @@ def two_classes(data: Path, seed: int) -> Iterator[Figure]:
                 for name in names
             )
 
-        return next(filter(suffice, count(len(names))))
+        return next(filter(suffice, count(1)))
 
-    apart, together = fewest_replicas("tight") + fewest_replicas("loose"), fewest_replicas(*classes)
-    yield Figure("replicas in two pools", apart)
-    yield Figure("replicas saved by one shared pool", apart - together, 1)
+    scales = (0.25, 0.5, 0.75, 1)
+    apart = [fewest_replicas(each, "tight") + fewest_replicas(each, "loose") for each in scales]
+    together = [fewest_replicas(each, *classes) for each in scales]
+    yield Figure("replicas in two pools", apart[-1])
+    yield Figure("replicas saved by one shared pool", apart[-1] - together[-1], 1)
+    yield Figure("at four loads: replicas in two pools", sum(apart))
+    yield Figure("at four loads: replicas saved", sum(apart) - sum(together), 1)
 
 
 ROWS: dict[str, Row] = {

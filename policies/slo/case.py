@@ -41,7 +41,13 @@ class Case:
             prefill_s = costs.prefill_s(size.prompt_tokens - cached_tokens, cached_tokens)
             late_at -= meter.first_token_s(prefill_s, idle_s)
         shape = Shape(
-            size.prompt_tokens, cached_tokens, size.sequences, size.lengths, ttft_s, tpot_s
+            size.prompt_tokens,
+            cached_tokens,
+            size.sequences,
+            size.lengths,
+            ttft_s,
+            tpot_s,
+            targets.tpot_s or math.inf,
         )
         # The other orders choose nobody by cost, so there everyone is owed an answer.
         is_turn = model.sessions.keeps(ticket)
@@ -79,8 +85,8 @@ class Case:
 
     def standing(self, now: float) -> Standing:
         ticket, load = self.ticket, self.load
-        if ticket.request.is_batch:  # It leaves room for the others' bursts too.
-            return Standing(load.share, yields_to=2 * load.share, is_batch=True)
+        if ticket.request.is_batch:
+            return Standing(load.share, is_batch=True).yielding(load.share)
         price = yields_to = 0.0
         if load.share >= tuning.PRICED_FROM:
             price = load.prices.price(ticket.request.principal, load.work_s(self.shape))

@@ -24,6 +24,10 @@ class Standing(NamedTuple):
     is_turn: bool = False  # Of a session, whose next turn waits for it.
     is_batch: bool = False
 
+    def yielding(self, load: float) -> "Standing":
+        """Return it as leaving room for others' load, and for their bursts too."""
+        return self._replace(yields_to=max(self.yields_to, 2 * load))
+
     def displaced(self, fullness: float) -> float:
         """Return the requests to come that it would keep out. Room is free until it is scarce."""
         if self.is_owed:
@@ -42,5 +46,6 @@ class Standing(NamedTuple):
             # Its allowance grows without bound as its maximum age nears.
             spare = tuning.LATE_HARM - self.displaced(fullness)
             return spare / max(1e-9, 1 - self.waited) ** 2 if fullness <= 1 else FORBIDDEN
-        worth = 1 - self.displaced(fullness)
+        # One that is owed would do its harm later anyway, and then be a miss itself.
+        worth = 2 if self.is_owed else 1 - self.displaced(fullness)
         return min(worth, max(tuning.FREE_HARM, worth * urgency**tuning.PATIENCE))

@@ -117,6 +117,9 @@ class ExpectedHarm(Slo):
             if isinstance(cost, Limit):
                 replica.obstacle = cost
             else:
+                # On a replica that is kept to another target, the tighter of the two may miss.
+                kept = case.load.kept.get(replica)
+                cost += kept is not None and kept.tpot_s != case.shape.class_tpot_s
                 insort(costed, (cost + dislike, offer), key=itemgetter(0))
         for _, offer in costed:
             yield offer

@@ -9,6 +9,7 @@ from policies.model import Model
 from policies.replica import Replica
 from policies.slo import tuning
 from policies.slo.batch import Batch
+from policies.slo.classes import Kept, keep
 from policies.slo.costs import Work
 from policies.slo.floor import Floor
 from policies.slo.price import Prices
@@ -29,6 +30,7 @@ class Load:
         self.share = 0.0  # Of the capacity. Batch requests do not count.
         self.is_shedding = False  # An overload has lasted until a request waited in vain.
         self.fastest: Batch | None = None  # Work is in seconds of this one's replica.
+        self.kept: dict[Replica, Kept] = {}
         self._limits = math.inf, math.inf  # Its pool and its slots.
         self._model, self._counters = model, counters
         self._weighed_at = -math.inf
@@ -64,6 +66,9 @@ class Load:
         hold_alone(self._counters, counter, round(_MILLI * own), now)
         total = self._counters.held(counter) / _MILLI
         self.share = total / capacity
+        self.kept = keep(
+            serving, {s: n * total / (asked or 1) for s, n in self.prices.by_tpot.items()}
+        )
         self.is_shedding &= self.share > 1
         self._model.replicas_needed = total / tuning.SAFE_LOAD
         # Each gateway takes the part of the capacity that its part of the demand is.

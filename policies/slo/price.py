@@ -23,6 +23,7 @@ class Prices:
         self._arrivals: deque[tuple[float, Principal, Shape]] = deque()
         self._since: float | None = None  # The arrivals are all those from then on.
         self._rates: dict[Principal, Asked] = {}
+        self.by_tpot: dict[float, float] = {}  # The replicas that each target would keep busy.
         self.past_share: dict[str, float] = {}  # Each with its dearest work that fits.
         self._dearest_per_weight_s = math.inf
         self.modest_share = 0.0  # What the others ask for, of the capacity.
@@ -49,12 +50,13 @@ class Prices:
         memory_s, arrivals = tuning.DEMAND_MEMORY_S, self._arrivals
         while arrivals and arrivals[0][0] < now - 4 * memory_s:
             self._since = arrivals.popleft()[0]
-        self._rates, self._unmeasured = defaultdict(list), 0
+        self._rates, self.by_tpot, self._unmeasured = defaultdict(list), defaultdict(float), 0
         if arrivals and self._since is not None:
             self._span_s = memory_s * -math.expm1((self._since - now - 1e-3) / memory_s)
             for at, principal, shape in arrivals:
                 rate = math.exp((at - now) / memory_s) / self._span_s
-                self._rates[principal].append((work_s(shape), rate))
+                self._rates[principal].append((each_s := work_s(shape), rate))
+                self.by_tpot[shape.class_tpot_s] += each_s * rate
         return sum(map(_replicas, self._rates.values()))
 
     def set(self, capacity: float) -> None:

@@ -14,6 +14,7 @@ class Shape(NamedTuple):
     lengths: AnswerLengths
     ttft_s: float
     tpot_s: float  # Infinite without a target.
+    class_tpot_s: float = math.inf  # As it was asked for, even if no replica could meet it.
 
     def load_s(self, costs: Work, cached_tokens: int) -> float:
         """Return what it adds to each token's time, with its prompt spread over its life."""

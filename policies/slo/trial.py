@@ -46,12 +46,18 @@ def try_on(
         if spare_s < 0 or (not is_last_moment and now - ticket.arrived_at < again_s):
             return Limit.FIRST_TOKEN
 
+    urgency = 1 - max(0.0, spare_s - case.moment_s) / shape.ttft_s
+    tpot_s, kept = shape.tpot_s, case.load.kept.get(replica)
+    if kept and kept.tpot_s != shape.class_tpot_s and not ticket.is_aged(now):
+        if not (is_last_moment or standing.is_batch or standing.is_turn):
+            return Limit.TIME_PER_TOKEN
+        if kept.tpot_s < tpot_s:
+            tpot_s, standing = kept.tpot_s, standing.yielding(kept.load)
     fullness = max(
-        batch.fullness(shape.tpot_s),
+        batch.fullness(tpot_s),
         batch.pool_tokens / max(1.0, usable_tokens),
         replica.in_flight / (replica.slots or math.inf),
     )
-    urgency = 1 - max(0.0, spare_s - case.moment_s) / shape.ttft_s
     if (most := standing.most_harm(fullness, urgency)) < 0:
         return Limit.FAIR_SHARE if standing.yields_to else Limit.TIME_PER_TOKEN
     if most == math.inf:

@@ -24,7 +24,7 @@ BATCH_HARM = 0.005
 KEPT_ROOM = 0.7
 """Times the root of the others' load: the part of a replica that those who yield leave free."""
 
-FLOOR = 0.4
+FLOOR = 0.42
 """Of the mean share answered, for prompts of each size. A tenth may straddle two sizes."""
 
 PLACEMENT = 0.01

@@ -13,6 +13,7 @@ from policies.lifecycle import Outcome
 from policies.limit import Limit
 from policies.principal import Principal, ServiceClass
 from policies.refusal import Reason
+from policies.slo.classes import keep
 from policies.slo.costs import Work
 from policies.slo.decision import Standing
 from policies.slo.floor import Floor
@@ -119,9 +120,9 @@ def test_a_harmless_prompt_goes_at_once_and_a_harmful_one_when_the_stream_has_en
     assert harmful.replica
 
 
-def test_only_at_its_last_moment_may_a_request_do_as_much_harm_as_it_is_worth():
-    timely = Standing(load=0.6)
-    assert [timely.most_harm(0.5, is_last) for is_last in (False, True)] == [0.03, 1]
+def test_only_as_its_time_runs_out_may_a_request_do_as_much_harm_as_it_is_worth():
+    allowed = [Standing(load=0.6).most_harm(0.5, urgency) for urgency in (0, 0.5, 0.9, 1)]
+    assert allowed == pytest.approx([0.03, 0.03, 0.53, 1], abs=0.01)
 
 
 def test_a_prompt_goes_where_it_does_least_harm():
@@ -146,20 +147,20 @@ def test_on_a_full_replica_prompts_yet_to_come_take_most_of_the_slack():
 
 def test_room_is_free_until_it_is_scarce_and_the_owed_pay_nothing():
     dear = Standing(load=2, price=4)
-    assert [dear.most_harm(each, True) for each in (0, 0.25, 1)] == [1, 0.75, -3]
-    assert dear._replace(is_owed=True).most_harm(1, True) == 1
+    assert [dear.most_harm(each, 1) for each in (0, 0.25, 1)] == [1, 0.75, -3]
+    assert dear._replace(is_owed=True).most_harm(1, 1) == 2
 
 
 def test_a_late_request_takes_only_spare_room_and_may_harm_more_as_it_ages():
     late = Standing(load=1, is_late=True)
-    assert late.most_harm(0.5, True) < 0 < late.most_harm(0.3, True) < 0.1
-    assert late._replace(waited=0.9).most_harm(0.3, True) > 1
+    assert late.most_harm(0.5, 1) < 0 < late.most_harm(0.3, 1) < 0.1
+    assert late._replace(waited=0.9).most_harm(0.3, 1) > 1
 
 
 def test_those_who_yield_leave_room_for_the_others_load():
     batch = Standing(load=0.25, yields_to=0.25, is_batch=True)
-    assert batch.most_harm(0.7, True) < 0 < batch.most_harm(0.6, True)
-    assert Standing(is_batch=True).most_harm(0.99, True) > 0
+    assert batch.most_harm(0.7, 1) < 0 < batch.most_harm(0.6, 1)
+    assert Standing(is_batch=True).most_harm(0.99, 1) > 0
 
 
 @pytest.mark.parametrize(("whose", "goes"), [(A, False), (BATCH, True)])
@@ -205,7 +206,7 @@ def test_a_size_that_is_never_chosen_is_owed_two_fifths_of_the_mean():
             is_owed = floor.is_owed(tokens)
             floor.count(tokens, is_owed, answered=is_owed or tokens == 100)
             answers[tokens] += is_owed or tokens == 100
-    assert answers[8000] / (sum(answers.values()) / 2) == pytest.approx(0.4, abs=0.02)
+    assert answers[8000] / (sum(answers.values()) / 2) == pytest.approx(0.42, abs=0.02)
 
 
 def test_refusals_come_early_only_once_a_wait_has_been_in_vain():
@@ -267,3 +268,22 @@ def test_a_stream_is_protected_to_its_own_target():
     desk = KnownDesk()
     desk.begin(20, replace(A, target_tpot_s=0.5))
     assert desk.send(prompt=2000).replica
+
+
+def test_each_target_has_a_replica_and_the_rest_go_by_load():
+    desk = KnownDesk(replicas="abcd")
+    kept = keep(list(desk.replicas.values()), {0.2: 3.0, 0.1: 0.2})
+    assert list(kept.values()) == [(0.1, 0.2), (0.2, 1), (0.2, 1), (0.2, 1)]
+    assert keep([desk.replicas["a"]], {0.2: 3.0, 0.1: 0.2}) == {}
+
+
+def test_loose_requests_stay_off_the_replica_that_is_kept_for_tight_ones():
+    desk, loose = KnownDesk(replicas="ab"), replace(B, target_tpot_s=0.5)
+    desk.load.kept = keep(list(desk.replicas.values()), {0.1: 0.5, 0.5: 0.5})
+    assert [desk.begin(2000, loose).replica for _ in range(3)] == ["b"] * 3
+    assert desk.begin(2000).replica == "a"
+
+
+def test_a_turn_of_a_session_is_never_held_for_its_harm():
+    assert Standing(load=2, price=4, is_turn=True).most_harm(1, 0) == math.inf
+    assert Standing(yields_to=1, is_turn=True).most_harm(1, 0) < 0
