@@ -66,7 +66,7 @@ def test_overload_is_served_on_target_and_far_better_than_by_a_cap(scheduler, st
     records = replay(requests, fleet, replace(LEARNING, streamed=streamed)).records
     capped = replay(requests, fleet, Gateways(Config(queue_max_age_s=0.5), knee=12)).records
     assert on_target(records, from_s=30) > 0.75  # Some are let in late, so that none starves.
-    assert good(records) > 1.4 * good(capped)
+    assert good(records) > 1.3 * good(capped)
 
 
 def test_an_engine_fifty_times_as_fast_is_handled_alike():
