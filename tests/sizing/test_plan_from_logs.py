@@ -72,6 +72,19 @@ def test_sessions_get_their_hit_rate_and_longest_wait(tmp_path, serial, capsys):
     assert re.search(r"^1 +100.0% +7[45]% +500 ms +[4-7]$", out, re.M)
 
 
+def test_single_requests_are_named_where_they_count_as_sessions(tmp_path, serial, capsys):
+    lines = [served(0, 10, 2, session="s"), served(5, 20, 2, session="s"), served(3, 10, 2)]
+    plan.main([str(log_file(tmp_path, lines)), *serial])
+    assert "Sessions: 1, besides 1 of one request, and up to 2 at once." in capsys.readouterr().out
+
+
+def test_enforcing_is_played_with_the_knee_that_is_given(tmp_path, capsys):
+    lines = [served(number / 10, 10, 50, max_tokens=50) for number in range(5)]
+    plan.main([str(log_file(tmp_path, lines)), "--knee", "1", "--ttft", "1s", "--tpot", "1s"])
+    shares = re.findall(r"^(?:no|enf)\D+([\d.]+)%", capsys.readouterr().out, re.M)
+    assert shares == ["100.0", "20.0", "20.0"]
+
+
 def turns(sessions, count, pause_s):
     random = Random(0)
     return [

@@ -101,7 +101,8 @@ def _plan(workload: Workload, arguments: argparse.Namespace) -> int:
             print(f"\n{plan_tables.sessions(sized, replicas, present)}", flush=True)
         if present or (replicas and workload.logged):
             unheld = _unheld(arguments, workload)
-            print(f"\n{plan_tables.enforcing(planner, unheld, present)}", flush=True)
+            gains = plan_tables.enforcing(planner, unheld, present, arguments.knee)
+            print(f"\n{gains}", flush=True)
     if replicas and arguments.plot:
         with options.writing(arguments.plot):
             arguments.plot.write_text(_plot(sized, replicas), encoding="utf-8")

@@ -1,5 +1,6 @@
 """What `plan` says of sessions, and of what enforcing would gain."""
 
+from collections import Counter
 from dataclasses import replace
 
 from gateway.loadtest.comparison import seconds
@@ -28,9 +29,11 @@ def sessions(pools: Pools, needed: int, present: int) -> str:
         roomier = replace(search, planner=replace(planner, profile=profile))
         most = max(most, roomier.carried(needed, most))  # Any fewer would be noise.
         larger.append(_count(most))
-    count = len({request.session for request in planner.requests[planner.lead_in :]} - {None})
+    turns = Counter(request.session for request in planner.requests[planner.lead_in :])
+    single = turns.pop(None, 0)
+    count = f"{len(turns):,}" + f", besides {single:,} of one request" * bool(single)
     return (
-        f"Sessions: {count:,}, and up to {enough.most_sessions:,} at once.\n{table_text(table)}\n"
+        f"Sessions: {count}, and up to {enough.most_sessions:,} at once.\n{table_text(table)}\n"
         f"With the larger pools, {needed} would carry {' and '.join(larger)}."
     )
 
@@ -39,17 +42,18 @@ def _count(sessions: int) -> str:
     return "over " * (sessions == MOST_SESSIONS) + f"{sessions:,}"
 
 
-def enforcing(planner: Planner, unheld_front: Front, present: int) -> str:
+def enforcing(planner: Planner, unheld_front: Front, present: int, knee: int | None) -> str:
     """Compare on the present replicas, or else on one too few, where there is something to gain."""
 
     def behind(front: Front) -> Planner:
         return planner if front == planner.front else replace(planner, front=front, guide=planner)
 
-    unheld, targeted = behind(unheld_front), behind(with_targets(planner.targets))
+    unheld = behind(unheld_front)
+    targeted = behind(replace(with_targets(planner.targets), knee=knee))
     replicas = present or max(1, (unheld.replicas_needed() or 1) - 1)
     trials = {
         "no admission control": unheld.trial(replicas),
-        "enforcing": behind(Gateways()).trial(replicas),
+        "enforcing": behind(Gateways(knee=knee)).trial(replicas),
         "enforcing with these targets": targeted.trial(replicas),
     }
     table = [[f"with {replicas} replica" + "s" * (replicas > 1), "on target"]]
