@@ -14,14 +14,19 @@ _OPENERS: dict[str, Callable[..., IO[str]]] = {".gz": gzip.open, ".bz2": bz2.ope
 
 
 def files_in(paths: Sequence[Path]) -> list[Path]:
-    """Put a directory's files in its place. One that is named twice is read once."""
+    """Put the files under a directory in its place. One that is named twice is read once."""
     files: list[Path] = []
     for path in paths:
         if path.is_dir():
-            files += sorted(file for file in path.glob("[!.]*") if file.is_file())
+            files += files_in(sorted(filter(_is_plain, path.glob("[!.]*"))))
         else:
             files.append(path)
     return list(dict.fromkeys(files))
+
+
+def _is_plain(path: Path) -> bool:
+    """A link to a directory could lead in a circle."""
+    return path.is_file() or (path.is_dir() and not path.is_symlink())
 
 
 def lines_of(path: Path) -> Iterator[str]:

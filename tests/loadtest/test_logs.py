@@ -86,6 +86,9 @@ def test_rotated_and_overlapping_logs_of_several_gateways_are_one(tmp_path, caps
         lambda line: f"[pod/kneegate-0/gateway] 2027-01-15T12:00:00Z {line}",
         lambda line: json.dumps({"log": line + "\n", "stream": "stdout", "time": "2027"}),
         lambda line: json.dumps({"MESSAGE": line, "_PID": "7"}),
+        lambda line: json.dumps({"labels": {"app": "kneegate"}, "line": line}),
+        lambda line: json.dumps({"timestamp": 1, "message": line}),
+        lambda line: f'2027-01-15T12:00:00Z {{app="kneegate"}} {line}',
         lambda line: f"\0\0{line}\r",
     ],
 )
@@ -94,6 +97,26 @@ def test_what_keeps_the_log_makes_no_difference(tmp_path, wrap):
         "\n".join(map(wrap, FIRST_RELEASE.read_text().split("\n")))
     )
     assert read_schedule(path) == read_schedule(FIRST_RELEASE)
+
+
+def test_an_array_with_a_request_on_each_line_is_read_whole(tmp_path):
+    lines = text_of([served(at_s) for at_s in range(3)]).splitlines()
+    (path := tmp_path / "log.json").write_text("[\n" + ",\n".join(lines) + "\n]\n")
+    assert len(read_schedule(path)) == 3
+
+
+def test_a_line_that_a_crash_cut_short_does_not_take_the_next_with_it(tmp_path):
+    first, cut, last = text_of([served(at_s) for at_s in range(3)]).splitlines()
+    (path := tmp_path / "log").write_text(f"{first}\n{cut[:50]}{last}\n")
+    assert [each.offset_s for each in read_schedule(path)] == [0, 2]
+
+
+def test_a_directory_with_a_folder_for_each_gateway_is_read_whole(tmp_path):
+    for at_s, name in enumerate(("", "gateway-0", "gateway-1/old", ".hidden")):
+        (tmp_path / name).mkdir(parents=True, exist_ok=True)
+        log_file(tmp_path / name, [served(at_s)])
+    (tmp_path / "again").symlink_to(tmp_path)
+    assert [each.offset_s for each in read_schedule(tmp_path)] == [0, 1, 2]
 
 
 def test_a_broken_archive_or_a_trace_among_logs_is_named(tmp_path):

@@ -14,7 +14,9 @@ from gateway.loadtest.schedule import DEFAULT_CLASS, DEFAULT_PRINCIPAL
 from gateway.proxy.routes import ROUTES
 
 _MARK = "total_ms"
-_WRAPPERS = ("log", "MESSAGE")  # Of Docker's json-file driver, and `journalctl -o json`.
+_OPENING = '{"time"'
+# Of Docker's json-file driver, `journalctl -o json`, Loki's `logcli`, and most log stores.
+_WRAPPERS = ("log", "MESSAGE", "line", "message")
 _MOST = 2**53
 _LAST_TIME_S = 4 * 10**9
 _GPU_ROUTES = {path for path, route in ROUTES.items() if route.takes_slot}
@@ -34,19 +36,19 @@ def is_its_line(line: str) -> bool:
 def rows(path: Path, lines: Iterable[str], notes: Notes) -> Iterator[Row]:
     """Pass over the messages of standard error, which are often kept in the same file."""
     for number, line in enumerate(lines, start=1):
-        if _MARK in (fields := _fields(line)):
-            yield Row(path, number, {k: v for k, v in fields.items() if v is not None})
-        elif _MARK in line or '{"time"' in line:
+        if _MARK not in (fields := _fields(line)) and (_MARK in line or _OPENING in line):
             notes["left out as damaged or cut short"] += 1
+            if line.count(_OPENING) == 2:  # The next run wrote on where a crash had cut it.
+                fields = _fields(line[line.rindex(_OPENING) :])
+        if _MARK in fields:
+            yield Row(path, number, {k: v for k, v in fields.items() if v is not None})
 
 
 def _fields(line: str) -> dict[str, Any]:
-    """Return a line's object, past any label such as the name of a pod."""
+    """Return a line's object, without any label before it or comma after it."""
     try:
-        fields = orjson.loads(line[max(0, line.find("{")) :])
+        fields: dict[str, Any] = orjson.loads(line[line.find('{"') : line.rfind("}") + 1])
     except orjson.JSONDecodeError:
-        return {}
-    if not isinstance(fields, dict):
         return {}
     for wrapper in _WRAPPERS:
         if isinstance(fields.get(wrapper), str):
