@@ -46,6 +46,5 @@ class Standing(NamedTuple):
             # Its allowance grows without bound as its maximum age nears.
             spare = tuning.LATE_HARM - self.displaced(fullness)
             return spare / max(1e-9, 1 - self.waited) ** 2 if fullness <= 1 else FORBIDDEN
-        # One that is owed would do its harm later anyway, and then be a miss itself.
-        worth = 2 if self.is_owed else 1 - self.displaced(fullness)
+        worth = 1 - self.displaced(fullness)
         return min(worth, max(tuning.FREE_HARM, worth * urgency**tuning.PATIENCE))

@@ -1,8 +1,8 @@
 """Nobody starves: prompts of every size are answered at some part of the mean rate."""
 
+import math
 from collections import defaultdict
 
-from policies.kv.lengths import size_class
 from policies.slo import tuning
 
 _REMEMBERED = 100
@@ -20,13 +20,18 @@ class Floor:
 
     def is_owed(self, prompt_tokens: int) -> bool:
         self.answered_share *= 1 - 1 / _REMEMBERED
-        size = size_class(prompt_tokens)
+        size = _size(prompt_tokens)
         earned = self._earned[size] + tuning.FLOOR * min(1.0, self.answered_share)
         self._earned[size] = earned - (earned >= 0.5)
         return earned >= 0.5
 
     def count(self, prompt_tokens: int, was_owed: bool, answered: bool) -> None:
         self.answered_share += answered / _REMEMBERED
-        size = size_class(prompt_tokens)
+        size = _size(prompt_tokens)
         earned = self._earned[size] + was_owed - answered
         self._earned[size] = max(-_MOST_BANKED, min(_MOST_BANKED, earned))
+
+
+def _size(prompt_tokens: int) -> int:
+    """By quarter octave. In a wider class, the shorter prompts would take all of its answers."""
+    return int(4 * math.log2(prompt_tokens + 1))

@@ -24,8 +24,8 @@ BATCH_HARM = 0.005
 KEPT_ROOM = 0.7
 """Times the root of the others' load: the part of a replica that those who yield leave free."""
 
-FLOOR = 0.42
-"""Of the mean share answered, for prompts of each size. A tenth may straddle two sizes."""
+FLOOR = 0.41
+"""Of the mean share answered, for prompts of each size. A third, and a margin for chance."""
 
 PLACEMENT = 0.01
 """The harm that placement's own choice, by cache and crowding, outweighs."""

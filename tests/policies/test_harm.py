@@ -148,7 +148,7 @@ def test_on_a_full_replica_prompts_yet_to_come_take_most_of_the_slack():
 def test_room_is_free_until_it_is_scarce_and_the_owed_pay_nothing():
     dear = Standing(load=2, price=4)
     assert [dear.most_harm(each, 1) for each in (0, 0.25, 1)] == [1, 0.75, -3]
-    assert dear._replace(is_owed=True).most_harm(1, 1) == 2
+    assert dear._replace(is_owed=True).most_harm(1, 1) == 1
 
 
 def test_a_late_request_takes_only_spare_room_and_may_harm_more_as_it_ages():
@@ -206,7 +206,14 @@ def test_a_size_that_is_never_chosen_is_owed_two_fifths_of_the_mean():
             is_owed = floor.is_owed(tokens)
             floor.count(tokens, is_owed, answered=is_owed or tokens == 100)
             answers[tokens] += is_owed or tokens == 100
-    assert answers[8000] / (sum(answers.values()) / 2) == pytest.approx(0.42, abs=0.02)
+    assert answers[8000] / (sum(answers.values()) / 2) == pytest.approx(0.41, abs=0.02)
+
+
+def test_slightly_shorter_prompts_do_not_take_a_sizes_answers():
+    floor = Floor()
+    for _ in range(20):
+        floor.count(1030, floor.is_owed(1030), answered=True)
+    assert any(floor.is_owed(1400) for _ in range(2))
 
 
 def test_refusals_come_early_only_once_a_wait_has_been_in_vain():
