@@ -6,7 +6,7 @@ from typing import NamedTuple
 from policies.kv.cache_size import CacheSize
 from policies.kv.context import Context
 from policies.kv.hits import Hits, Misses
-from policies.kv.prefix import known_blocks
+from policies.kv.prefix import BLOCK_ENDS, known_blocks
 from policies.kv.prefix_index import PrefixIndex
 from policies.ticket import Ticket
 
@@ -41,13 +41,19 @@ class Cache:
     def capacity_tokens(self) -> float:
         return self.size.pools * (self.pool_tokens or _ASSUMED_POOL_TOKENS)
 
+    def may_have_kept(self, context: Context) -> bool:
+        """Whether a context is thought evicted, though no miss has shown the cache so small."""
+        if context.evicted_after is None or not self.hits.believed:
+            return False
+        return self._depth(context) < self.size.missed_at
+
     def cached_tokens(self, ticket: Ticket) -> int:
         return self._known_tokens(ticket) if self.hits.believed else 0
 
     def send(self, ticket: Ticket) -> None:
-        size, known = ticket.size, ticket.expected_cached_tokens or self._known_tokens(ticket)
-        self.hits.expected_hits += known
-        self.hits.expected_of_sent += size.prompt_tokens - ticket.expected_cached_tokens
+        size, hits, expected = ticket.size, self.hits, ticket.expected_cached_tokens
+        hits.expected_hits += expected if hits.believed else self._known_tokens(ticket)
+        hits.expected_of_sent += size.prompt_tokens - expected
         if earlier := ticket.context_on(self._replica):
             self._note_return(ticket, earlier)
         prefix, per_byte = ticket.request.demand.prefix, ticket.tokens_per_byte
@@ -105,24 +111,26 @@ class Cache:
         self._returns.clear()
 
     def _known_tokens(self, ticket: Ticket) -> int:
-        prefix = ticket.request.demand.prefix
-        if not (known := known_blocks(prefix, self.index.blocks)):
+        prefix, blocks = ticket.request.demand.prefix, self.index.blocks
+        if not (prefix and prefix[0] in blocks):
             return 0
-        last = self.index.blocks[prefix[known - 1]]
-        tokens = last.tokens_in(known)
-        if known == len(last.prefix) and last is ticket.context_on(self._replica):
-            tokens = min(last.prompt_tokens, last.end_tokens)
-        tokens *= ticket.tokens_per_byte / last.tokens_per_byte
-        return min(int(tokens), ticket.size.prompt_tokens - 1)
+        known = known_blocks(prefix, blocks)
+        size_bytes: float = BLOCK_ENDS[known - 1]
+        if ticket.session and (last := blocks[prefix[known - 1]]) is ticket.session.context:
+            size_bytes = last.cached_bytes if known == len(last.prefix) else size_bytes
+        tokens, most = int(size_bytes * ticket.tokens_per_byte), ticket.size.prompt_tokens - 1
+        return tokens if tokens < most else most
+
+    def _depth(self, context: Context) -> float:
+        """Return it in pools, or 0 if it is not known."""
+        return (self.index.depth(context) or 0) / (self.pool_tokens or _ASSUMED_POOL_TOKENS)
 
     def _note_return(self, ticket: Ticket, earlier: Context) -> None:
-        if self.pool_tokens and (depth := self.index.depth(earlier)):
+        if depth := self._depth(earlier):
             common = sum(map(eq, earlier.prefix, ticket.request.demand.prefix))
             lost = max(0, ticket.tokens_in(common) - ticket.expected_cached_tokens)
             telling = _TELLING_SHARE * ticket.size.prompt_tokens
-            self._returns[ticket] = _Return(
-                depth / self.pool_tokens, lost, telling, self.hits.misses
-            )
+            self._returns[ticket] = _Return(depth, lost, telling, self.hits.misses)
 
     def _judge(self, turn: _Return, least_unexpected: float, most_unexpected: float) -> None:
         """Take bounds on the tokens that the engine read, past those that were expected."""

@@ -13,18 +13,18 @@ _SHRINK = 0.95
 class CacheSize:
     def __init__(self) -> None:
         self.pools = 1.0
-        self._missed_at = math.inf  # The shallowest miss.
+        self.missed_at = math.inf  # The shallowest miss.
 
     def hit(self, depth: float) -> None:
         """Take a hit on a context that was thought to be evicted."""
-        if depth > max(self._missed_at, _TIER_FROM):
-            self._missed_at = math.inf
-        guess = (depth + min(self._missed_at, 3 * depth)) / 2 if depth > _TIER_FROM else depth
+        if depth > max(self.missed_at, _TIER_FROM):
+            self.missed_at = math.inf
+        guess = (depth + min(self.missed_at, 3 * depth)) / 2 if depth > _TIER_FROM else depth
         self.pools = max(self.pools, guess)
 
     def miss(self, depth: float) -> None:
         """One miss inside the pool may have other causes, so it only counts a little."""
         if depth > self.pools / 2:
-            self._missed_at = min(self._missed_at, depth)
+            self.missed_at = min(self.missed_at, depth)
             if depth < self.pools:
                 self.pools = max(min(1.0, self.pools) * _SHRINK, depth * _SHRINK)

@@ -20,11 +20,17 @@ class Context:
     worth: float = 0.0  # For each token: the seconds of reading that a second in the cache saves.
     evicted_after: float | None = None  # The tokens that the cache had evicted before any of it.
 
+    @property
+    def cached_bytes(self) -> float:
+        """Of its prompt, which ends past its last whole block."""
+        return min(self.prompt_tokens, self.end_tokens) / self.tokens_per_byte
+
     def tokens_in(self, blocks: int) -> float:
         return BLOCK_ENDS[blocks - 1] * self.tokens_per_byte if blocks else 0.0
 
     def set_span(self, first_block: int, end_tokens: float) -> float:
         """Return the tokens that it gains."""
-        before, self.first_block, self.end_tokens = self.tokens, first_block, end_tokens
-        self.tokens = max(0.0, end_tokens - self.tokens_in(first_block))
+        self.first_block, self.end_tokens = first_block, end_tokens
+        tokens = end_tokens - self.tokens_in(first_block) if first_block else end_tokens
+        before, self.tokens = self.tokens, tokens if tokens > 0 else 0.0
         return self.tokens - before

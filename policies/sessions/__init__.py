@@ -1,7 +1,8 @@
 """Sessions: conversations that come back for the context that their last turn left in a cache.
 
-    table (which session?) -> pauses (when is it back?) -> residents (what is its context worth?)
-    -> room (what would a prompt push out?) -> line (who waits, and until when?)
+    table (which session?) -> pauses (when is it back?) -> worth (what does its context save?)
+    -> residents (who holds room?) -> room (what would a prompt push out?) -> line (who waits?)
 
-`keeper.py` takes the events, and `notes.py` tells other gateways. docs/agents.md has the method.
+`roster.py` moves a session through its phases: for `keeper.py`, which follows this gateway's
+requests, and for `notes.py`, which hears of the others'. docs/agents.md has the method.
 """

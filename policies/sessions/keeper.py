@@ -1,28 +1,24 @@
 """Keeps one model's sessions on their replicas, and lets cold ones in as there is room."""
 
 import math
-from collections import defaultdict
 from collections.abc import Callable
 from hashlib import blake2b
-from statistics import fmean
+from itertools import islice
 from typing import NamedTuple
 
 from policies.config import Config
 from policies.placement import Placement, eligible
-from policies.recent import Recent
 from policies.replica import Replica
 from policies.sessions import tuning
-from policies.sessions.line import ROUND_S, Line
-from policies.sessions.pauses import Pauses
-from policies.sessions.residents import Residents
+from policies.sessions.line import KEPT_S, ROUND_S
 from policies.sessions.room import best_room
-from policies.sessions.session import Kind, Phase, Session
-from policies.sessions.table import Table, scope_of
+from policies.sessions.roster import Roster
+from policies.sessions.session import Holder, Marks, Phase, Session
+from policies.sessions.table import scope_of
 from policies.ticket import Ticket
 
-_BATCH_WEIGHT = 1e-6  # Batch work gives way to any other.
 _RECKON_EVERY_S = 4.0
-_MEMORY = 0.95  # Of a running mean.
+_MOST_AT_ONCE = 16  # To let in. The rest go at the next reading, lest streams be held up.
 
 
 class SessionFigures(NamedTuple):
@@ -35,63 +31,26 @@ class SessionFigures(NamedTuple):
 class Sessions:
     def __init__(self, config: Config, placement: Placement) -> None:
         self.config = config
-        self.table = Table()
-        self.line = Line()
-        self.residents = Residents()
-        self.reads_s = Recent([0.0], most=32)  # For a token of a prompt that was not cached.
+        self.roster = roster = Roster()
+        self.line, self.worth = roster.line, roster.worth
         self.on_change: Callable[[Session, float], None] = lambda session, now: None
         self.matter = False
         """Whether a usual context is worth its room. Until then, sessions are only watched."""
         self._placement = placement
-        self._pauses = defaultdict[Kind, Pauses](Pauses)
-        self._in_flight = self._token_density = 0.0  # Means: on a replica, and of returning turns.
-        self._running_worth = 0.0
         self._round_at = self._reckon_at = -math.inf
-
-    @property
-    def token_s(self) -> float:
-        """A low quantile, since a first token is often late for other reasons."""
-        return self.reads_s.quantile(0.1)
+        self._may_let_in = False
 
     def figures(self, now: float) -> SessionFigures | None:
-        if not self._token_density:
+        if not self.worth.has_seen_returns:
             return None
-        residents, serving = self.residents, self._placement.serving
+        residents, serving = self.roster.residents, self._placement.serving
         tokens = sum(each.cache.capacity_tokens for each in serving if each.cache.pool_tokens)
-        fit = (1 - tuning.HEADROOM) * tokens / (residents.tokens or math.inf)
-        count, line = len(residents.sessions), self.line.places
-        longest_wait_s = now - min([session.since for session in line], default=now)
-        return SessionFigures(count, len(line), longest_wait_s, int(fit * count) or None)
-
-    # A request's events.
-
-    def arrive(self, ticket: Ticket, now: float) -> None:
-        request, demand = ticket.request, ticket.request.demand
-        if ticket.size.prompt_tokens < tuning.LEAST_TOKENS or not demand.prefix:
-            return
-        session = self.table.find(request, scope := scope_of(request))
-        if session is None:
-            # It is logged, so it must tell nothing of the prompt.
-            id = blake2b(f"{request.id} {now}".encode(), digest_size=8).hexdigest()
-            session = Session(id, scope, self._placement.known_blocks(ticket), since=now)
-        elif session.phase in (Phase.PAUSED, Phase.RUNNING):
-            self.resume(session, now)
-        if request.session_name:
-            self.rename(session)
-        if session.number is None or self.config.is_strict:
-            session.number = ticket.number
-        ticket.session, ticket.number, ticket.is_return = session, session.number, session.turns > 0
-        session.holder = request.principal.name, request.is_batch
-        session.weight = request.principal.weight * (_BATCH_WEIGHT if request.is_batch else 1)
-        session.prompt_bytes, session.prompt_tokens = demand.prefix_bytes, ticket.size.prompt_tokens
-        session.is_open, session.is_here, session.home = True, True, None
-        self.table.note(session, demand.prefix)
-        self.table.touch(session, now)
-        if session.phase is not Phase.COLD and self.keeps(ticket):
-            self._place(ticket, session, now)
-        if session.phase is Phase.COLD:
-            self.line.places[session] = ticket
-            self.on_change(session, now)
+        fit, count = (
+            (1 - tuning.HEADROOM) * tokens / (residents.tokens or math.inf),
+            residents.count,
+        )
+        longest_wait_s = now - min([session.since for session in self.line.places], default=now)
+        return SessionFigures(count, len(self.line), longest_wait_s, int(fit * count) or None)
 
     def keeps(self, ticket: Ticket) -> bool:
         """Whether it is a turn of a session that matters, or is likelier than not to begin one."""
@@ -99,100 +58,68 @@ class Sessions:
             return False
         if ticket.is_return or ticket.request.session_name or ticket.session.phase is Phase.COLD:
             return True
-        firsts = [pauses for (is_first, _), pauses in self._pauses.items() if is_first]
-        return sum([(each.chances[0] - 1 / 2) * each.count for each in firsts]) > 0
+        return self.worth.first_turns_return
+
+    def arrive(self, ticket: Ticket, now: float) -> None:
+        if ticket.size.prompt_tokens < tuning.LEAST_TOKENS or not ticket.request.demand.prefix:
+            return
+        session = ticket.session = self._recognise(ticket, now)
+        if session.number is None or self.config.is_strict:
+            session.number = ticket.number
+        ticket.number, ticket.is_return = session.number, session.turns > 0
+        if session.phase is not Phase.COLD and self.keeps(ticket):
+            self._place(ticket, session, now)
+        if session.phase is Phase.COLD:
+            place = self.line.join(session)
+            place.ticket, place.is_elsewhere = ticket, False
+            self.on_change(session, now)
 
     def start(self, ticket: Ticket, replica: Replica, now: float) -> None:
         if session := ticket.session:
-            self.line.places.pop(session, None)
-            session.set_worth(0)
-            session.phase, session.replica = Phase.RUNNING, replica.name
-            session.context = replica.cache.contexts[ticket]
-            self.residents.cached[session] = None
+            self.roster.run(session, replica, replica.cache.contexts[ticket])
             if self.matter or ticket.is_return:
                 self.on_change(session, now)
 
     def finish(self, ticket: Ticket, now: float) -> None:
         if not (session := ticket.session):
             return
-        session.is_open = session.is_here = False
-        self.table.touch(session, now)
+        session.is_here = False
+        self.roster.table.touch(session, now)
         if ticket.was_answered and (used := ticket.charged):
             session.turns, session.called_tool = session.turns + 1, used.calls_tool
-            self.pause(session, now)
-            self._learn_reading(ticket, used.prompt_tokens, used.cached_tokens, now)
-        elif session in self.line.places:
-            self.line.places[session] = None
+            self.roster.pause(session, now)
+            self.worth.note_answer(ticket, used, now)
+        elif place := self.line.places.get(session):
+            place.ticket = None
         else:
-            session.phase = Phase.DUE
+            self.roster.make_due(session)
         self.on_change(session, now)
 
-    # A session's events, here or on another gateway.
-
-    def pause(self, session: Session, now: float) -> None:
-        session.phase, session.since, session.reread_s = Phase.PAUSED, now, 0.0
-        (pauses := self._pauses[session.kind]).begin(session, now)
-        session.set_worth(pauses.densities[0] * self.token_s * session.is_whole)
-        if session.turns > 1:
-            density = session.prompt_tokens * pauses.densities[0]
-            self._token_density = _mean(self._token_density or density, density)
-
-    def resume(self, session: Session, now: float) -> None:
-        if session.phase is Phase.PAUSED:
-            self._pauses[session.kind].end(session, now, has_returned=True)
-        session.phase, session.since, session.number, session.is_over = Phase.DUE, now, None, False
-
-    def rename(self, session: Session) -> None:
-        if (earlier := self.table.name(session)) and earlier.phase is Phase.PAUSED:
-            earlier.is_over = True
-            earlier.set_worth(0)
-
-    # The time's.
-
     def review(self, now: float) -> list[Ticket]:
-        """Call this about once a second or more. It returns the requests that have got room."""
-        if now < self._round_at or not self.table.by_id:
-            return []
-        self._round_at, serving = now + 0.9 * ROUND_S, self._placement.serving
-        if is_due := now >= self._reckon_at:
-            self._reckon(now)
-        self._in_flight = _mean(self._in_flight, fmean([each.in_flight for each in serving] or [0]))
-        stake = self._token_density * self.token_s * (self._in_flight + 1)
-        self.matter = (stake > 1 and not self.config.is_strict) or bool(self.line.places)
-        if self.matter or (is_due and self._token_density):
-            self._survey(now)
-        return self._let_in(serving, now) if self.line.places and serving else []
-
-    def _let_in(self, serving: list[Replica], now: float) -> list[Ticket]:
-        tickets, max_wait_s = [], self.config.session_max_wait_s
-        for session, ticket, room in self.line.let_in(
-            serving, self.token_s, max_wait_s, now, self._running_worth
-        ):
-            del self.line.places[session]
-            session.phase, session.is_entitled, session.gives_way = Phase.DUE, False, False
-            session.home, session.home_until = room.replica.name, math.inf
-            session.reread_s = room.new_tokens * self.token_s
-            tickets.append(ticket)
+        """Call this at each reading of a replica. It returns the requests that have got room."""
+        if now >= self._round_at:
+            self._begin_round(now)
+        self.roster.residents.survey_some(now)
+        tickets = self._let_in(now) if self._may_let_in and self._placement.serving else []
+        self._may_let_in = len(tickets) == _MOST_AT_ONCE
         return tickets
 
-    def _reckon(self, now: float) -> None:
-        self._reckon_at = now + _RECKON_EVERY_S
-        for session in self.table.forget(now):
-            self.residents.cached.pop(session, None)
-            session.set_worth(0)
-            if session.phase is Phase.PAUSED:
-                self._pauses[session.kind].end(session, now, has_returned=False)
-                session.phase = Phase.DUE
-        for pauses in self._pauses.values():
-            pauses.reckon(now)
-        densities = [pauses.densities[0] for pauses in self._pauses.values()]
-        self._running_worth = self.token_s * max(densities, default=0)
-
-    def _survey(self, now: float) -> None:
-        self.residents.survey(self._pauses, self.token_s, self._placement.serving, now)
-        for session in self.line.places:
-            if session.is_entitled:
-                self.residents.claim(session)
+    def _recognise(self, ticket: Ticket, now: float) -> Session:
+        request, table = ticket.request, self.roster.table
+        session = table.find(request, scope := scope_of(request))
+        if session is None:
+            # It is logged, so it must tell nothing of the prompt.
+            id = blake2b(f"{request.id} {now}".encode(), digest_size=8).hexdigest()
+            session = Session(id, Marks(scope, self._placement.known_blocks(ticket)), since=now)
+        elif session.phase in (Phase.PAUSED, Phase.RUNNING) or session.seen_at < now - KEPT_S:
+            self.roster.begin_turn(session, now)
+        if request.session_name:
+            self.roster.name(session)
+        session.holder = Holder(request.principal.name, request.principal.weight, request.is_batch)
+        session.prompt_tokens, session.is_here, session.home = ticket.size.prompt_tokens, True, None
+        table.note(session, request.demand)
+        table.touch(session, now)
+        return session
 
     def _place(self, ticket: Ticket, session: Session, now: float) -> None:
         serving = eligible(ticket, self._placement.serving)
@@ -202,34 +129,45 @@ class Sessions:
             home = self._find_room(ticket, session, serving, now)
         if home:
             # It moves once it has waited as long as a re-read would cost everyone that it stalls.
-            patience_s = session.prompt_tokens * self.token_s * (self._in_flight + 1)
-            session.home = home.name
-            session.home_until = math.inf if self.line.places else now + patience_s
+            patience_s = math.inf if self.line else self.worth.stall_s(session.prompt_tokens)
+            session.home, session.home_until = home.name, now + patience_s
 
     def _find_room(
         self, ticket: Ticket, session: Session, serving: list[Replica], now: float
     ) -> Replica | None:
         """Return a replica with room, or else make the session cold."""
-        ahead_tokens = self.line.tokens / (len(serving) or 1)
-        room = best_room(ticket, session, serving, self._running_worth, ahead_tokens)
+        roster, ahead_tokens = self.roster, self.line.tokens / (len(serving) or 1)
+        room = best_room(ticket, session, serving, self.worth.while_running, ahead_tokens)
         if room and room.is_free:
-            room.replica.cache.resident_tokens += room.new_tokens
+            roster.residents.reserve(room.replica, room.new_tokens)
             session.gives_way = False
             return room.replica
         if room:
-            session.phase = Phase.COLD
-            session.set_worth(0)
-            if other := self.residents.who_gives_way_to(session):
-                session.is_entitled = other.gives_way = True
-                other.set_worth(0)
+            place = roster.make_cold(session)
+            if other := roster.residents.who_gives_way_to(session, self.line.entitled()):
+                place.is_entitled = True
+                roster.give_way(other)
                 self.on_change(other, now)
         return None
 
-    def _learn_reading(self, ticket: Ticket, tokens: int, cached: int | None, now: float) -> None:
-        read_tokens = tokens - (ticket.expected_cached_tokens if cached is None else cached)
-        if 2 * read_tokens > tokens and ticket.admitted_at is not None:
-            self.reads_s.add(((ticket.first_token_at or now) - ticket.admitted_at) / read_tokens)
+    def _begin_round(self, now: float) -> None:
+        self._round_at, serving = now + 0.9 * ROUND_S, self._placement.serving
+        if is_due := now >= self._reckon_at:
+            self._reckon_at = now + _RECKON_EVERY_S
+            self.roster.forget(now)
+            self.worth.reckon(now)
+        self.worth.note_in_flight(sum([each.in_flight for each in serving]) / (len(serving) or 1))
+        is_worth_it = self.worth.is_high and self.roster.table.by_id and not self.config.is_strict
+        self.matter = bool(is_worth_it or self.line)
+        self._may_let_in = bool(self.line)
+        if self.matter or is_due:
+            self.roster.residents.begin_survey()
 
-
-def _mean(mean: float, sample: float) -> float:
-    return _MEMORY * mean + (1 - _MEMORY) * sample
+    def _let_in(self, now: float) -> list[Ticket]:
+        tickets, in_order = [], self.line.let_in(self._placement.serving, self.config, now)
+        for session, ticket, room in islice(in_order, _MOST_AT_ONCE):
+            self.roster.make_due(session)
+            session.home, session.home_until = room.replica.name, math.inf
+            session.reread_s, session.gives_way = room.new_tokens * self.worth.token_s, False
+            tickets.append(ticket)
+        return tickets

@@ -7,90 +7,121 @@ line on returning.
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
+from policies.config import Config
 from policies.placement import eligible
 from policies.replica import Replica
 from policies.retry import LONGEST_HINT_S
 from policies.sessions import tuning
 from policies.sessions.room import Room, best_room
-from policies.sessions.session import Phase, Session
+from policies.sessions.session import Session
+from policies.sessions.worth import Worth
 from policies.ticket import Ticket
 
 ROUND_S = 1.0  # How often the line is looked at.
-_KEPT_S = 2 * LONGEST_HINT_S  # For a client to try again.
+KEPT_S = 2 * LONGEST_HINT_S  # For a client to try again.
+
+
+@dataclass(slots=True)
+class Place:
+    tokens: int = 0
+    ticket: Ticket | None = None  # Its request, if this gateway has one.
+    is_elsewhere: bool = False  # Another gateway has one.
+    is_entitled: bool = False  # It goes first, since its holder has too little.
+    due_at: float = math.inf  # Its last moment. Batch work has none.
+    starts_at: float = -math.inf  # As planned.
 
 
 class Line:
-    def __init__(self) -> None:
-        self.places: dict[Session, Ticket | None] = {}  # With the request, if this gateway has it.
-        self._starts_at: dict[Session, float] = {}  # As planned.
+    def __init__(self, worth: Worth) -> None:
+        self.places: dict[Session, Place] = {}
+        self.tokens = 0
+        self._worth = worth
         self._reads: dict[str, tuple[float, float]] = {}  # Each replica's last: its end and length.
 
-    @property
-    def tokens(self) -> float:
-        return sum([session.prompt_tokens for session in self.places])
+    def __len__(self) -> int:
+        return len(self.places)
+
+    def entitled(self) -> Iterator[Session]:
+        return (session for session, place in self.places.items() if place.is_entitled)
+
+    def join(self, session: Session) -> Place:
+        """Return its place, which it may have had already."""
+        place = self.places.setdefault(session, Place())
+        self.tokens += session.prompt_tokens - place.tokens
+        place.tokens = session.prompt_tokens
+        return place
+
+    def leave(self, session: Session) -> None:
+        if place := self.places.pop(session, None):
+            self.tokens -= place.tokens
+
+    def given_up(self, now: float) -> list[Session]:
+        return [
+            session
+            for session, place in self.places.items()
+            if session.seen_at < now - KEPT_S and not place.ticket
+        ]
 
     def retry_after_s(self, session: Session, max_age_s: float, now: float) -> float:
         """A client that obeys is waiting here again, well within its age, when its turn comes."""
-        wait_s = self._starts_at.get(session, now) - now - max_age_s / 2
-        return ROUND_S if session.is_entitled else min(LONGEST_HINT_S, max(ROUND_S, wait_s))
+        place = self.places.get(session)
+        wait_s = place.starts_at - now - max_age_s / 2 if place and not place.is_entitled else 0
+        return min(LONGEST_HINT_S, max(ROUND_S, wait_s))
 
     def note_read(self, replica: str, read_s: float, now: float) -> None:
         ends_at, _ = self._reads.get(replica, (now, 0))
         self._reads[replica] = max(ends_at, now) + read_s, read_s
 
     def let_in(
-        self,
-        serving: Sequence[Replica],
-        token_s: float,
-        max_wait_s: float,
-        now: float,
-        running_worth: float,
+        self, serving: Sequence[Replica], config: Config, now: float
     ) -> Iterator[tuple[Session, Ticket, Room]]:
-        for session in [each for each in self.places if each.seen_at < now - _KEPT_S]:
-            if not self.places[session]:
-                del self.places[session]
-                session.phase, session.is_open = Phase.DUE, False
-        order = sorted(self.places, key=lambda s: (s.holder[1], not s.is_entitled, s.since))
-        latest = self._plan(order, token_s, max_wait_s, len(serving), now)
-        free = [replica for replica in serving if self._rest_s(replica, 0, now) < ROUND_S]
-        for session in order:
-            if session.is_open and not session.is_here:
-                free = free[1:]  # Its own gateway is about to take one.
-            elif (ticket := self.places[session]) and ticket.waiting:
-                replicas = eligible(ticket, free)
-                room = best_room(ticket, session, replicas, running_worth)
+        worth, rests = self._worth, 1 / tuning.MOST_REREADING - 1
+        free = self._rested(serving, 0, now)
+        rested = self._rested(free, rests, now)
+        unheard_since = now - config.queue_max_age_s - ROUND_S  # A live gateway has told by now.
+        for session, place in self._plan(config.session_max_wait_s, len(serving), now):
+            if (ticket := place.ticket) and ticket.waiting:
+                room = best_room(ticket, session, eligible(ticket, free), worth.while_running)
                 if not (room and room.is_free):
-                    rests = 1 / tuning.MOST_REREADING - 1
-                    rested = [each for each in replicas if self._rest_s(each, rests, now) < ROUND_S]
-                    rested *= latest[session] <= now
-                    room = best_room(ticket, session, rested, running_worth)
+                    replicas = eligible(ticket, rested) if place.due_at <= now else []
+                    room = best_room(ticket, session, replicas, worth.while_running)
                 if room:
-                    self.note_read(room.replica.name, room.new_tokens * token_s, now)
-                    if self._rest_s(room.replica, 0, now) >= ROUND_S:
-                        free.remove(room.replica)
+                    self.note_read(room.replica.name, room.new_tokens * worth.token_s, now)
+                    for some, times in (free, 0), (rested, rests):
+                        if room.replica in some and not self._rested([room.replica], times, now):
+                            some.remove(room.replica)
                     yield session, ticket, room
                 elif not ticket.is_confined:
                     return
+            elif place.is_elsewhere and free and session.seen_at > unheard_since:
+                taken = free.pop(0)  # Its own gateway is about to take one.
+                rested = [each for each in rested if each is not taken]
 
-    def _rest_s(self, replica: Replica, rests: float, now: float) -> float:
-        """Return the time until its last read is over, and so many times as long has passed."""
-        ends_at, read_s = self._reads.get(replica.name, (now, 0))
-        return ends_at + rests * read_s - now
+    def _rested(self, replicas: Sequence[Replica], rests: float, now: float) -> list[Replica]:
+        """Return those whose last read is over within the round, and so many times as long."""
+        reads = [(each, *self._reads.get(each.name, (now, 0))) for each in replicas]
+        return [each for each, end, read_s in reads if end + rests * read_s < now + ROUND_S]
 
-    def _plan(
-        self, order: list[Session], token_s: float, max_wait_s: float, replicas: int, now: float
-    ) -> dict[Session, float]:
-        """Return the last moment at which each can start. Batch work has none."""
+    def _plan(self, max_wait_s: float, replicas: int, now: float) -> list[tuple[Session, Place]]:
+        """Set each place's times, and return them in order."""
+        order = sorted(self.places.items(), key=_standing)
+        token_s = self._worth.token_s
         pace_s = token_s / (tuning.MOST_REREADING * replicas)  # Of the line, for each token.
-        latest, at = {}, math.inf
-        for session in reversed(order):
-            if not session.holder[1]:
-                own_at = session.since + max_wait_s - session.prompt_tokens * token_s - ROUND_S
-                at = min(own_at, at - session.prompt_tokens * pace_s)
-            latest[session] = at
-        self._starts_at, at = {}, now
-        for session in order:
-            at = self._starts_at[session] = max(at, latest[session])
-            at += session.prompt_tokens * pace_s
-        return latest
+        at = math.inf
+        for session, place in reversed(order):
+            if not session.holder.is_batch:
+                own_at = session.since + max_wait_s - place.tokens * token_s - ROUND_S
+                at = min(own_at, at - place.tokens * pace_s)
+            place.due_at = at
+        at = now
+        for _, place in order:
+            place.starts_at = max(at, place.due_at)
+            at = place.starts_at + place.tokens * pace_s
+        return order
+
+
+def _standing(entry: tuple[Session, Place]) -> tuple[bool, bool, float]:
+    session, place = entry
+    return session.holder.is_batch, not place.is_entitled, session.since

@@ -1,145 +1,101 @@
 """Tells other gateways of sessions, so that a turn may come through any of them."""
 
-import json
-from array import array
-from base64 import b64decode, b64encode
-from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple
 
 from policies.claims import Counters
 from policies.fleet import Fleet
-from policies.kv.context import Context
 from policies.model import Model
-from policies.sessions.keeper import Sessions
-from policies.sessions.session import Phase, Session
+from policies.sessions.note import KEY, Note, ToldContext, decode
+from policies.sessions.roster import Roster
+from policies.sessions.session import Holder, Marks, Phase, Session
 from policies.sessions.table import REMEMBERED_S
 
-_KEY = "session-1:"  # A note of another form would have another key.
 _MOST_EARLY = 16_384
-_TOLD_AS_IS = (
-    "shared_blocks",
-    "weight",
-    "prompt_bytes",
-    "prompt_tokens",
-    "turns",
-    "called_tool",
-    "is_open",
-    "replica",
-    "reread_s",
-    "is_entitled",
-    "gives_way",
-)
-
-
-class _Note(NamedTuple):
-    """Its times are the fleet's."""
-
-    model: str
-    at: float
-    token_s: float
-    scope: int
-    is_named: bool
-    holder: tuple[str, bool]
-    landmarks: Sequence[int]
-    phase: int
-    since: float
-    context: tuple[str, float, int, float] | None
-    rest: Sequence[object]
 
 
 class Notes:
     def __init__(self, counters: Counters, fleet: Fleet) -> None:
         self._counters, self._fleet = counters, fleet
-        self._early: dict[str, str] = {}  # Of models that no replica has yet been seen to serve.
+        self._early: dict[str, Note] = {}  # Of models and replicas that are not yet known here.
         counters.bulletin.listen(self._hear)
 
     def follow_fleet(self) -> None:
         if self._counters.bulletin.is_shared:
             for model in self._fleet.models.values():
                 model.sessions.on_change = partial(self._tell, model)
-            early, self._early = self._early, {}
-            for key, value in early.items():
-                self._hear(key, value)
+            for id, note in list(self._early.items()):
+                self._take(id, note)
 
     def _tell(self, model: Model, session: Session, now: float) -> None:
-        epoch_s, context, cached = self._counters.epoch_s, session.context, None
-        if context and session.phase in (Phase.RUNNING, Phase.PAUSED):
-            prefix = b64encode(array("I", context.prefix)).decode()
-            cached = prefix, context.tokens_per_byte, context.prompt_tokens, context.end_tokens
-        note = _Note(
-            model.name,
-            epoch_s + now,
-            model.sessions.token_s,
-            session.scope,
-            model.sessions.table.is_named(session),
-            session.holder,
-            session.landmarks,
-            session.phase,
-            epoch_s + session.since,
-            cached,
-            [getattr(session, field) for field in _TOLD_AS_IS],
+        roster, epoch_s, context = model.sessions.roster, self._counters.epoch_s, None
+        if session.replica and session.context and session.phase in (Phase.RUNNING, Phase.PAUSED):
+            context = ToldContext.of(session.replica, session.context)
+        place = roster.line.places.get(session)
+        note = Note(
+            model=model.name,
+            at=epoch_s + now,
+            token_s=roster.worth.token_s,
+            marks=session.marks,
+            is_named=roster.table.is_named(session),
+            holder=session.holder,
+            phase=session.phase,
+            since=epoch_s + session.since,
+            turns=session.turns,
+            called_tool=session.called_tool,
+            prompt_tokens=session.prompt_tokens,
+            reread_s=session.reread_s,
+            gives_way=session.gives_way,
+            is_waiting=bool(place and place.ticket),
+            is_entitled=bool(place and place.is_entitled),
+            context=context,
         )
-        self._counters.bulletin.post(_KEY + session.id, json.dumps(note), REMEMBERED_S, now)
+        self._counters.bulletin.post(KEY + session.id, note.encode(), REMEMBERED_S, now)
 
     def _hear(self, key: str, value: str) -> None:
-        if not key.startswith(_KEY):
-            return
-        note = _Note(*json.loads(value))
-        model, told = (
-            self._fleet.models.get(note.model),
-            dict(zip(_TOLD_AS_IS, note.rest, strict=True)),
-        )
-        if not model or (note.context and told["replica"] not in self._fleet.replicas):
-            self._early.pop(key, None)
-            if len(self._early) < _MOST_EARLY:
-                self._early[key] = value
-            return
-        self._early.pop(key, None)
-        id = key.removeprefix(_KEY)
-        session = model.sessions.table.by_id.get(id) or Session(id, note.scope)
-        if session.is_here:
-            session.gives_way |= bool(told["gives_way"]) and session.phase is not Phase.COLD
-        elif (note.phase, told["turns"]) == (session.phase, session.turns) and note.context:
-            session.gives_way = bool(told["gives_way"])  # Nothing else is new.
-        else:
-            self._take(model.sessions, session, note, told)
-        if session.gives_way:
-            session.set_worth(0)
+        if key.startswith(KEY) and (note := decode(value)):
+            self._take(key.removeprefix(KEY), note)
 
-    def _take(
-        self, sessions: Sessions, session: Session, note: _Note, told: dict[str, object]
-    ) -> None:
+    def _take(self, id: str, note: Note) -> None:
+        self._early.pop(id, None)
+        model = self._fleet.models.get(note.model)
+        if not model or (note.context and note.context.replica not in self._fleet.replicas):
+            self._early[id] = note
+            if len(self._early) > _MOST_EARLY:
+                del self._early[next(iter(self._early))]
+            return
+        roster = model.sessions.roster
+        session = roster.table.by_id.get(id) or Session(id, Marks(*note.marks))
+        is_known = note.context and (note.phase, note.turns) == (session.phase, session.turns)
+        if not (session.is_here or is_known):
+            self._follow(roster, session, note)
+        if note.gives_way and session.phase is not Phase.COLD:
+            roster.give_way(session)
+
+    def _follow(self, roster: Roster, session: Session, note: Note) -> None:
+        """Make the moves that another gateway has made, of which some may have gone untold."""
         now, since = note.at - self._counters.epoch_s, note.since - self._counters.epoch_s
-        earlier = session.context if session.replica == told["replica"] else None
         if session.context and (replica := self._fleet.replicas.get(session.replica or "")):
             replica.cache.hear_end(session.context)
-        sessions.resume(session, since)
-        sessions.line.places.pop(session, None)
-        for field, value in told.items():
-            setattr(session, field, value)
-        session.holder = note.holder[0], note.holder[1]
-        sessions.table.mark(session, tuple(note.landmarks))
-        sessions.table.touch(session, now)
+        roster.begin_turn(session, since)
+        session.holder, session.prompt_tokens = Holder(*note.holder), note.prompt_tokens
+        session.turns, session.called_tool = note.turns, note.called_tool
+        session.reread_s, session.gives_way = note.reread_s, note.gives_way
+        roster.table.mark(session, Marks(*note.marks))
+        roster.table.touch(session, now)
         if note.is_named:
-            sessions.rename(session)
-        if note.token_s and not sessions.reads_s.seen:
-            sessions.reads_s.add(note.token_s)
-        if note.context and session.replica:
-            prefix, per_byte, prompt_tokens, end_tokens = note.context
-            session.set_worth(0)
-            blocks = array("I", b64decode(prefix))
-            session.context = Context(blocks, per_byte, prompt_tokens, end_tokens)
-            cache = self._fleet.replicas[session.replica].cache
-            cache.hear_start(session.context, earlier, now)
-            if note.phase == Phase.PAUSED:
-                cache.hear_end(session.context)
-            sessions.residents.cached[session] = None
-            if session.reread_s:
-                sessions.line.note_read(session.replica, session.reread_s, now)
-        if note.phase == Phase.PAUSED:
-            sessions.pause(session, since)
-        session.phase = Phase(note.phase)
-        if session.phase is Phase.COLD:
-            sessions.line.places[session] = None
-            session.set_worth(0)
+            roster.name(session)
+        if note.token_s and not roster.worth.token_s:
+            roster.worth.note_read(note.token_s)
+        if note.phase is Phase.COLD:
+            place = roster.make_cold(session)
+            place.is_elsewhere, place.is_entitled = note.is_waiting, note.is_entitled
+        elif note.context:
+            replica, context = self._fleet.replicas[note.context.replica], note.context.read()
+            earlier = session.context if session.replica == replica.name else None
+            replica.cache.hear_start(context, earlier, now)
+            roster.run(session, replica, context)
+            if note.reread_s:
+                roster.line.note_read(replica.name, note.reread_s, now)
+            if note.phase is Phase.PAUSED:
+                replica.cache.hear_end(context)
+                roster.pause(session, since)

@@ -5,7 +5,8 @@ returns a second that its pause promises. That reading would stall every request
 the product is sessions' time lost for each second without the room, where a waiting one loses 1.
 """
 
-from collections.abc import Iterable
+from collections.abc import Sequence
+from heapq import nlargest
 from typing import NamedTuple
 
 from policies.replica import Replica
@@ -13,11 +14,14 @@ from policies.sessions import tuning
 from policies.sessions.session import Session
 from policies.ticket import Ticket
 
+_COMPARED = 8
+
 
 class Room(NamedTuple):
     replica: Replica
     new_tokens: int
     displaced: float
+    may_be_warm: bool  # The session's context is thought evicted, but the engine has not said so.
 
     @property
     def is_free(self) -> bool:
@@ -26,7 +30,7 @@ class Room(NamedTuple):
     @property
     def dislike(self) -> tuple[float, float]:
         """Of rooms that are free, the one whose residents and stalled streams are fewest wins."""
-        stalled_tokens = self.new_tokens * (self.replica.in_flight + 1)
+        stalled_tokens = 0 if self.may_be_warm else self.new_tokens * (self.replica.in_flight + 1)
         tokens = self.replica.cache.resident_tokens + stalled_tokens
         return max(self.displaced, tuning.MOST_DISPLACED), tokens
 
@@ -34,18 +38,27 @@ class Room(NamedTuple):
 def best_room(
     ticket: Ticket,
     session: Session,
-    replicas: Iterable[Replica],
+    replicas: Sequence[Replica],
     running_worth: float,
     ahead_tokens: float = 0,
 ) -> Room | None:
-    """`ahead_tokens` of each cache go to others first."""
+    """`ahead_tokens` of each cache go to others first. Of many, the emptiest are compared."""
+    if len(replicas) > _COMPARED:
+        own = [each for each in replicas if each.name == session.replica]
+        replicas = own + nlargest(_COMPARED, replicas, key=_spare_tokens)
     rooms = []
     for replica in replicas:
         new_tokens = ticket.size.prompt_tokens - replica.cache.cached_tokens(ticket)
         tokens = ticket.size.prompt_tokens if session.gives_way else new_tokens
         worth = _evicted_worth(replica, session, ahead_tokens, tokens, running_worth)
-        rooms.append(Room(replica, new_tokens, worth * (replica.in_flight + 1)))
+        earlier = ticket.context_on(replica.name)
+        may_be_warm = bool(earlier and replica.cache.may_have_kept(earlier))
+        rooms.append(Room(replica, new_tokens, worth * (replica.in_flight + 1), may_be_warm))
     return min(rooms, key=lambda room: room.dislike, default=None)
+
+
+def _spare_tokens(replica: Replica) -> float:
+    return replica.cache.capacity_tokens - replica.cache.resident_tokens
 
 
 def _evicted_worth(

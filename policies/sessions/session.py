@@ -2,14 +2,37 @@
 
 from dataclasses import dataclass
 from enum import IntEnum, auto
+from typing import NamedTuple
 
 from policies.kv.context import Context
 
 Kind = tuple[bool, bool]
 """Of a pause: whether it follows the first turn that was seen, and whether a tool was called."""
 
-Holder = tuple[str, bool]
-"""Who has a share of the caches: a principal, and whether it is its batch work."""
+_BATCH_WEIGHT = 1e-6  # Batch work gives way to any other.
+
+
+class Holder(NamedTuple):
+    """Who has a share of the caches. A principal's batch work has one of its own."""
+
+    principal: str = ""
+    weight: float = 1.0
+    is_batch: bool = False
+
+    def share_of(self, tokens: float) -> float:
+        return tokens / (self.weight * _BATCH_WEIGHT if self.is_batch else self.weight)
+
+
+_NOBODY = Holder()
+
+
+class Marks(NamedTuple):
+    """What a session's next turn is recognised by."""
+
+    scope: int  # Its principal and the name that its client gave it, as one number.
+    shared_blocks: int = 0  # The first so many of its prompt are not its own, as a system prompt.
+    prompt_bytes: int = 0
+    landmarks: tuple[int, ...] = ()  # Blocks of its own, the last first.
 
 
 class Phase(IntEnum):
@@ -22,32 +45,26 @@ class Phase(IntEnum):
 @dataclass(slots=True, eq=False)
 class Session:
     id: str
-    scope: int  # Its principal and the name that its client gave it, as one number.
-    shared_blocks: int = 0  # The first so many of its prompt are not its own, as a system prompt.
-    landmarks: tuple[int, ...] = ()  # Blocks of its own, by which its next turn is recognised.
-    holder: Holder = ("", False)
-    weight: float = 1.0
-    prompt_bytes: int = 0
-    prompt_tokens: int = 0
-    turns: int = 0  # Those that were answered.
-    called_tool: bool = False
-
+    marks: Marks
+    holder: Holder = _NOBODY
     phase: Phase = Phase.DUE
     since: float = 0.0  # When its pause began, or its turn was first sent.
     seen_at: float = 0.0
-    is_open: bool = False  # Whether some gateway has a request of it.
-    is_here: bool = False  # Whether this one has.
-    number: int | None = None  # Its turn's place in this gateway's order of arrival.
 
+    # What its turns have left.
+    turns: int = 0  # Those that were answered.
+    called_tool: bool = False
     replica: str | None = None  # Where its context is, or was.
     context: Context | None = None
-    home: str | None = None  # The replica that its turn waits for, until the next.
-    home_until: float = 0.0
-    reread_s: float = 0.0  # What its turn has to read, if that was let in from the line.
-
-    is_entitled: bool = False  # It goes first in line, since its holder has too little.
     gives_way: bool = False  # Its next turn is cold, since its holder has too much.
-    is_over: bool = False  # Its client has gone on with another prompt, as after compaction.
+
+    # Its latest turn.
+    prompt_tokens: int = 0
+    is_here: bool = False  # Whether this gateway has a request of it.
+    number: int | None = None  # In this gateway's order of arrival.
+    home: str | None = None  # The replica that it waits for, until the next.
+    home_until: float = 0.0
+    reread_s: float = 0.0  # What it has to read, if it was let in from the line.
 
     @property
     def kind(self) -> Kind:
@@ -58,7 +75,3 @@ class Session:
         """Whether it has its place in a cache, and none of its prompt has been evicted."""
         context = self.context
         return bool(context and context.end_tokens >= context.prompt_tokens and not self.gives_way)
-
-    def set_worth(self, worth: float) -> None:
-        if self.context:
-            self.context.worth = worth

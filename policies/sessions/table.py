@@ -2,12 +2,12 @@
 
 from bisect import bisect_left
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from zlib import crc32
 
 from policies.kv.prefix import BLOCK_ENDS
-from policies.request import Request
-from policies.sessions.session import Phase, Session
+from policies.request import Demand, Request
+from policies.sessions.session import Marks, Phase, Session
 
 _MOST_SESSIONS = 16_384
 REMEMBERED_S = 1800.0
@@ -30,42 +30,47 @@ class Table:
         scoped = map(scope.__xor__, reversed(demand.prefix))
         if (landmark := next(filter(landmarks.__contains__, scoped), None)) is None:
             return None
-        session = landmarks[landmark]
-        grown_bytes = demand.prefix_bytes - session.prompt_bytes
+        marks = (session := landmarks[landmark]).marks
+        grown_bytes = demand.prefix_bytes - marks.prompt_bytes
         if session.phase is Phase.PAUSED:
             goes_on = grown_bytes > 0
         else:
-            goes_on = grown_bytes >= 0 and landmark == session.landmarks[0]
+            goes_on = grown_bytes >= 0 and landmark == marks.landmarks[0]
         if not session.is_here and (goes_on or request.session_name):
             return session
         # Another conversation has the text too, so it tells of neither.
-        session.shared_blocks = demand.prefix.index(landmark ^ scope) + 1
-        self.mark(session, session.landmarks[: session.landmarks.index(landmark)])
+        shared_blocks = demand.prefix.index(landmark ^ scope) + 1
+        later = marks.landmarks[: marks.landmarks.index(landmark)]
+        self.mark(session, Marks(scope, shared_blocks, marks.prompt_bytes, later))
         return None
 
     def name(self, session: Session) -> Session | None:
         """Make a session the one that its client's name stands for. Return any that it was."""
-        earlier, self._by_name[session.scope] = self._by_name.get(session.scope), session
+        scope = session.marks.scope
+        earlier, self._by_name[scope] = self._by_name.get(scope), session
         return None if earlier is session else earlier
 
     def is_named(self, session: Session) -> bool:
-        return self._by_name.get(session.scope) is session
+        return self._by_name.get(session.marks.scope) is session
 
-    def note(self, session: Session, prefix: Sequence[int]) -> None:
+    def note(self, session: Session, demand: Demand) -> None:
         """Its landmarks are its last block and, in case its history is edited, one halfway."""
-        first, last = session.shared_blocks, len(prefix) - 1
+        scope, first, last = (
+            session.marks.scope,
+            session.marks.shared_blocks,
+            len(demand.prefix) - 1,
+        )
         indexes = []
         if first <= last:
             halfway = bisect_left(BLOCK_ENDS, (BLOCK_ENDS[first] + BLOCK_ENDS[last]) / 2)
             indexes = sorted({last, halfway}, reverse=True)
-        self.mark(session, tuple(prefix[index] ^ session.scope for index in indexes))
+        landmarks = tuple([demand.prefix[index] ^ scope for index in indexes])
+        self.mark(session, Marks(scope, first, demand.prefix_bytes, landmarks))
 
-    def mark(self, session: Session, landmarks: tuple[int, ...]) -> None:
-        for landmark in session.landmarks:
-            if self._by_landmark.get(landmark) is session:
-                del self._by_landmark[landmark]
-        session.landmarks = landmarks
-        self._by_landmark.update(dict.fromkeys(landmarks, session))
+    def mark(self, session: Session, marks: Marks) -> None:
+        self._unmark(session)
+        session.marks = marks
+        self._by_landmark.update(dict.fromkeys(marks.landmarks, session))
 
     def touch(self, session: Session, now: float) -> None:
         self.by_id[session.id], session.seen_at = session, now
@@ -78,7 +83,12 @@ class Table:
             if len(self.by_id) <= _MOST_SESSIONS and oldest.seen_at > now - REMEMBERED_S:
                 return
             del self.by_id[oldest.id]
-            self.mark(oldest, ())
+            self._unmark(oldest)
             if self.is_named(oldest):
-                del self._by_name[oldest.scope]
+                del self._by_name[oldest.marks.scope]
             yield oldest
+
+    def _unmark(self, session: Session) -> None:
+        for landmark in session.marks.landmarks:
+            if self._by_landmark.get(landmark) is session:
+                del self._by_landmark[landmark]

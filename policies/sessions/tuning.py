@@ -11,3 +11,6 @@ HEADROOM = 0.05
 
 MOST_REREADING = 1 / 4
 """The share of a replica's time that keeping to the longest wait may take. Past it, waits grow."""
+
+READS_PER_STEP = 250
+"""The prompt tokens that an engine reads in the time of one decoding step, roughly."""

@@ -24,15 +24,23 @@ from tests.support.agents import (
     play,
 )
 
+WITH_TIER = [replace(REPLICA, host_tokens=4 * REPLICA.pool_tokens)]
+
 
 @cache
 def peak():
     return answered(play(agents(18), STRICT))
 
 
+@cache
+def past_the_cliff(config, named):
+    gates = []
+    return play(agents(28), config, names_sessions=named, on_gate=gates.append), gates[0]
+
+
 @pytest.mark.parametrize(("config", "named"), [(GATE, False), (WITH_TARGETS, True)])
 def test_past_the_cliff_output_holds_and_every_wait_is_bounded(config, named):
-    records = play(agents(28), config, names_sessions=named)
+    records, _ = past_the_cliff(config, named)
     assert answered(records) > 0.75 * peak()
     assert longest_wait_s(records) < 1.1 * config.session_max_wait_s
 
@@ -96,16 +104,21 @@ def test_batch_sessions_have_only_the_room_that_is_left():
     assert answered(records, "job") > 0
 
 
+@cache
+def answered_with_a_tier_and_no_gate():
+    return answered(play(agents(24, pause_s=12), STRICT, WITH_TIER))
+
+
 @pytest.mark.parametrize("usage_tells", [True, False])
 def test_a_tier_in_host_memory_is_found_and_used(usage_tells, monkeypatch):
     if not usage_tells:
         monkeypatch.setattr(fronts, "Usage", lambda prompt, output, *_: Usage(prompt, output))
-    fleet, gates = [replace(REPLICA, host_tokens=4 * REPLICA.pool_tokens)], []
-    records = play(agents(24, pause_s=12), fleet=fleet, on_gate=gates.append)
+    gates = []
+    records = play(agents(24, pause_s=12), fleet=WITH_TIER, on_gate=gates.append)
     (replica,) = gates[0].fleet.replicas.values()
     assert replica.cache.size.pools > 2
     assert longest_wait_s([each for each in records if each.planned_s > 250]) < 15
-    assert answered(records) > 0.95 * answered(play(agents(24, pause_s=12), STRICT, fleet))
+    assert answered(records) > 0.95 * answered_with_a_tier_and_no_gate()
 
 
 def test_single_turn_traffic_is_as_without_the_gate():
@@ -116,9 +129,8 @@ def test_single_turn_traffic_is_as_without_the_gate():
 
 
 def test_the_figures_tell_how_many_fit_and_wait():
-    gates = []
-    play(agents(28), on_gate=gates.append)
-    figures = gates[0].fleet.models["replayed"].sessions.figures(400)
+    _, gate = past_the_cliff(GATE, False)
+    figures = gate.fleet.models["replayed"].sessions.figures(400)
     assert 17 <= figures.carried <= 21
     assert 20 <= figures.resident + figures.waiting <= 28
     assert figures.waiting > 5 and 20 < figures.longest_wait_s < 85

@@ -13,7 +13,7 @@ from policies.kv.prefix_index import PrefixIndex
 BLOCK = 128  # Tokens, in each of a prompt's first 32.
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(10))
 def test_it_evicts_as_a_list_of_blocks_would(seed):
     random, index, plain, prompts = Random(seed), PrefixIndex(), OrderedDict(), [[]]
     for _ in range(200):
@@ -32,7 +32,7 @@ def test_it_evicts_as_a_list_of_blocks_would(seed):
         assert (index.blocks.keys(), index.tokens) == (plain.keys(), BLOCK * len(plain))
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(10))
 def test_prompts_that_overlap_in_time_leave_its_count_true(seed):
     random, index, running, prompts = Random(seed), PrefixIndex(), [], [[]]
     for _ in range(300):

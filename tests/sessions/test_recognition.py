@@ -19,6 +19,7 @@ SYSTEM = text("system", 15_000)
 class Caller:
     def __init__(self, **desk):
         self.desk = Desk(kv_tokens=1_000_000, **desk)
+        self.cached = self.desk.admission.fleet.models["m"].sessions.roster.residents.cached
 
     def send(self, *parts, principal=ANONYMOUS, name=""):
         prompt = b"".join(parts)
@@ -65,13 +66,13 @@ def test_a_sub_agent_has_a_session_of_its_own_and_its_parent_keeps_one(caller):
     child = caller.turn(SYSTEM, text("b", 3000), name="tree")
     again = caller.turn(SYSTEM, text("a", 9000), text("report", 500), name="tree")
     assert child.session is not parent.session is again.session
-    assert not again.session.is_over
+    assert again.session in caller.cached
 
 
 def test_a_name_shows_that_a_compacted_context_is_over(caller):
     before = caller.turn(SYSTEM, text("a", 90_000), name="s")
     caller.turn(SYSTEM, text("summary", 3000), name="s")
-    assert before.session.is_over
+    assert before.session not in caller.cached
 
 
 @pytest.mark.parametrize("other", [{"principal": Principal("other")}, {"name": "other"}])
@@ -125,3 +126,9 @@ def test_pauses_that_have_not_ended_count_against_a_return():
     assert pauses.densities[0] == pytest.approx(0.8 / 10, rel=0.1)
     assert pauses.densities[band(9)] > 3 * pauses.densities[0]
     assert pauses.densities[band(20)] == pauses.chances[band(20)] == 0
+
+
+def test_conversations_that_go_on_under_one_name_all_keep_their_room(caller):
+    for tokens in (9000, 9100, 9200, 9300):
+        turns = [caller.turn(SYSTEM, text(each, tokens), name="everyone") for each in "ab"]
+    assert all(each.session in caller.cached for each in turns)

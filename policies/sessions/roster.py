@@ -1,0 +1,59 @@
+"""One model's sessions, and their moves from phase to phase, here or on another gateway."""
+
+from policies.kv.context import Context
+from policies.replica import Replica
+from policies.sessions.line import Line, Place
+from policies.sessions.residents import Residents
+from policies.sessions.session import Phase, Session
+from policies.sessions.table import Table
+from policies.sessions.worth import Worth
+
+
+class Roster:
+    def __init__(self) -> None:
+        self.table = Table()
+        self.worth = Worth()
+        self.line = Line(self.worth)
+        self.residents = Residents(self.worth)
+
+    def begin_turn(self, session: Session, now: float) -> None:
+        if session.phase is Phase.PAUSED:
+            self.worth.end_pause(session, now, has_returned=True)
+        self.make_due(session)
+        session.since, session.number = now, None
+
+    def make_due(self, session: Session) -> None:
+        self.line.leave(session)
+        session.phase = Phase.DUE
+
+    def make_cold(self, session: Session) -> Place:
+        self.residents.drop(session)
+        session.phase = Phase.COLD
+        return self.line.join(session)
+
+    def run(self, session: Session, replica: Replica, context: Context) -> None:
+        self.line.leave(session)
+        self.residents.add(session, replica, context)
+        session.phase = Phase.RUNNING
+
+    def pause(self, session: Session, now: float) -> None:
+        session.phase, session.since, session.reread_s = Phase.PAUSED, now, 0.0
+        self.residents.set_worth(session, self.worth.begin_pause(session, now))
+
+    def give_way(self, session: Session) -> None:
+        session.gives_way = True
+        self.residents.drop(session)
+
+    def name(self, session: Session) -> None:
+        """A new prompt under an old name, as after compaction, shows that the old one is over."""
+        earlier = self.table.name(session)
+        if earlier and earlier.phase is Phase.PAUSED and session.turns <= 1:
+            self.residents.drop(earlier)
+
+    def forget(self, now: float) -> None:
+        for session in self.line.given_up(now):
+            self.make_due(session)
+        for session in self.table.forget(now):
+            self.residents.drop(session)
+            if session.phase is Phase.PAUSED:
+                self.worth.end_pause(session, now, has_returned=False)

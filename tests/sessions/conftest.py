@@ -1,0 +1,3 @@
+from tests.ledger.conftest import shared_redis
+
+__all__ = ["shared_redis"]
