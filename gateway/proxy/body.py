@@ -1,14 +1,9 @@
-"""A request's body: parsed once, and sent on with as few edits as can be.
-
-Images and sound make a body large but say nothing that admission needs. As they arrive, their
-base64 is folded out of the JSON text, so that parsing never holds up the other streams.
-"""
+"""A request's body: parsed once, and sent on with as few edits as can be."""
 
 import json
+import random
 import re
-import secrets
-import string
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -17,71 +12,70 @@ import orjson
 from gateway.proxy.errors import Fault, Rejected
 
 Json = dict[str, Any]
+Bytes = bytes | bytearray
 
 # A JSON value takes far more memory than its text. Each follows a comma or an opening bracket.
 MAX_PUNCTUATION = 2_000_000
 MAX_STRINGS = 250_000
 
-_BASE64 = (string.ascii_letters + string.digits + "+/-_").encode()
-_LARGE_BYTES = 256 * 1024
-_PIECE_BYTES = 8192
-_GLANCE_BYTES = 256
-_SLICE_BYTES = 128 * 1024
-_KEPT_BYTES = 8  # A piece may begin inside an escape such as \u00e9.
-_MARK = b"fold" + secrets.token_hex(8).encode()
-_STUB = _MARK + b"%08x"  # With the number of the fold.
-_STUB_BYTES = len(_STUB % 0)
+UNLIMITED_STEPS = 2**60
+
+_ALWAYS_PARSED_BYTES = 64 * 1024
+_PRIME_STRIDES = (101, 103, 107, 109, 113, 127, 131, 137)
+_PARSED_VALUES_PER_STEP = 12
+_REWRITTEN_BYTES_PER_STEP = 10
+_SMALL_PIECE_BYTES = 16 * 1024
+_NOT_PUNCTUATION = bytes(set(range(256)) - set(b',[{"'))
 _MODEL = re.compile(rb'"model": ?"[^"\\]*"')
 
 
+class OutOfSteps(Exception):
+    """Going on would hold up the event loop."""
+
+
 class Body:
-    __slots__ = ("_folds", "_on_forget", "_punctuation", "_quotes", "_text", "is_forgotten", "size")
+    """It is kept in the pieces that it came in, since growing one buffer would copy it often."""
 
-    content_type = b"application/json"
+    __slots__ = ("is_edited", "is_forgotten", "pieces", "size", "steps_left")
 
-    def __init__(self, on_forget: Callable[[], None] | None = None) -> None:
-        self.size = 0  # Unfolded.
-        self.is_forgotten = False
-        self._text = bytearray()
-        self._folds: list[bytes] = []
-        self._punctuation = self._quotes = 0
-        self._on_forget = on_forget
+    def __init__(self) -> None:
+        self.pieces: list[Bytes] = []
+        self.size = 0
+        self.is_edited = self.is_forgotten = False
+        self.steps_left = UNLIMITED_STEPS
 
     @property
-    def is_folded(self) -> bool:
-        return bool(self._folds)
+    def content_type(self) -> bytes:
+        return b"application/json"
 
     @property
-    def is_large(self) -> bool:
-        return self.size > _LARGE_BYTES
+    def text(self) -> Bytes:
+        if len(self.pieces) != 1:
+            self.pieces = [b"".join(self.pieces)]
+        return self.pieces[0]
 
-    def add(self, data: bytes) -> None:
+    def add(self, data: Bytes) -> None:
         self.size += len(data)
-        if self.size <= _LARGE_BYTES:
-            self._text += data
-            return
-        if len(data) >= _PIECE_BYTES and _is_base64(data[:_GLANCE_BYTES]) and _is_base64(data):
-            self._fold(data)
-            return
-        for start in range(0, len(data), _PIECE_BYTES):
-            piece = data[start : start + _PIECE_BYTES]
-            rest = piece.translate(None, _BASE64)
-            if rest:
-                self._punctuation += sum(map(rest.count, b",[{"))
-                self._quotes += rest.count(b'"') - piece.count(b'\\"')
-            elif len(piece) == _PIECE_BYTES:
-                self._fold(piece)
-                continue
-            self._text += piece
-        if self._quotes > 2 * MAX_STRINGS:
-            raise Rejected(Fault.TOO_LARGE, f"The body has over {MAX_STRINGS} strings.")
-        if self._punctuation > MAX_PUNCTUATION:
-            message = f"The body has over {MAX_PUNCTUATION} commas and opening brackets."
-            raise Rejected(Fault.TOO_LARGE, message)
+        if self.pieces and len(self.pieces[-1]) < _SMALL_PIECE_BYTES:
+            data = self.pieces.pop() + data
+        self.pieces.append(data)
+
+    def spend(self, steps: int) -> None:
+        """Call this before work whose length a caller sets. A step is a microsecond at worst."""
+        self.steps_left -= steps
+        if self.steps_left < 0:
+            raise OutOfSteps
+
+    def spend_on_rewriting(self) -> None:
+        self.spend(self.size // _REWRITTEN_BYTES_PER_STEP)
 
     def parse(self) -> Json:
+        if self.size > len(b'"",') * MAX_STRINGS:
+            self._check_values()
+        if self.size > _ALWAYS_PARSED_BYTES:
+            self.spend(self._estimate_punctuation() // _PARSED_VALUES_PER_STEP)
         try:
-            document = orjson.loads(self._text)
+            document = orjson.loads(self.text)
         except orjson.JSONDecodeError:
             # The Python engines take more than strict JSON: a BOM, NaN, half a surrogate pair.
             document = self.rewrite()
@@ -91,73 +85,52 @@ class Body:
 
     def rewrite(self, edit: Callable[[Json], None] | None = None) -> Any:
         """Write the document anew. Unlike orjson, `json` keeps integers of any size."""
+        self.spend_on_rewriting()
         try:
-            document = json.loads(self._text)
+            document = json.loads(self.text)
             if edit:
                 edit(document)
             text = json.dumps(document, ensure_ascii=False, separators=(",", ":"))
         except ValueError as error:
             raise Rejected(Fault.MALFORMED, f"The body is not JSON: {error}.") from None
-        self._replace(0, text.encode(errors="backslashreplace"))
+        self.set_pieces([text.encode(errors="backslashreplace")])
         return document
 
     def append(self, member: bytes) -> None:
         """Add a member to an object that has others, leaving every other byte as it was."""
-        self._replace(self._text.rindex(b"}"), b",%b}" % member)
+        pieces = self.pieces.copy()
+        while (end := (last := pieces.pop()).rfind(b"}")) < 0:
+            pass
+        self.set_pieces([*pieces, last[:end], b",%b}" % member])
 
     def set_model(self, name: str) -> None:
         """Leave every other byte as it was, where the first `model` is the one that counts."""
         member = b'"model":%b' % orjson.dumps(name)
-        text = _MODEL.sub(lambda _: member, self._text, count=1)
+        text = _MODEL.sub(lambda _: member, self.text, count=1)
         with suppress(orjson.JSONDecodeError):
             if orjson.loads(text).get("model") == name:
-                self._replace(0, text)
+                self.set_pieces([text])
                 return
         del text
         self.rewrite(lambda document: document.update(model=name))
 
     def forget(self) -> None:
-        self._text, self._folds, self.size = bytearray(), [], 0
-        self.is_forgotten = True
-        if self._on_forget:
-            self._on_forget()
+        self.pieces, self.size, self.is_forgotten = [], 0, True
 
-    def pieces(self) -> Iterable[bytes]:
-        """Return the bytes to send, unfolded, and copied only as each is asked for."""
-        if self.size <= _SLICE_BYTES and not self._folds:
-            return (bytes(self._text),)
-        return _unfolded(self._text, self._folds)
+    def set_pieces(self, pieces: list[Bytes]) -> None:
+        self.pieces, self.size, self.is_edited = pieces, sum(map(len, pieces)), True
 
-    def unfolded(self, text: bytes) -> Iterator[bytes]:
-        """As `pieces`, for text that was taken from the document."""
-        return _unfolded(text, self._folds)
+    def _estimate_punctuation(self) -> int:
+        """Counting would take as long as parsing. A body cannot know which bytes are sampled."""
+        stride = random.choice(_PRIME_STRIDES)
+        sample = self.text[random.randrange(stride) :: stride]
+        return stride * sum(map(sample.count, b",[{"))
 
-    def hidden_bytes(self, text: bytes | bytearray) -> int:
-        """Return how much longer text from the document was before folding."""
-        if not self._folds or _MARK not in text:
-            return 0
-        return sum(map(len, _unfolded(text, self._folds))) - len(text)
-
-    def _replace(self, start: int, text: bytes) -> None:
-        self._text[start:] = text
-        self.size = len(self._text) + self.hidden_bytes(self._text)
-
-    def _fold(self, piece: bytes) -> None:
-        self._text += piece[:_KEPT_BYTES] + _STUB % len(self._folds)
-        self._folds.append(piece[_KEPT_BYTES:])
-
-
-def _is_base64(data: bytes) -> bool:
-    return not data.translate(None, _BASE64)
-
-
-def _unfolded(text: bytes | bytearray, folds: list[bytes]) -> Iterator[bytes]:
-    start = 0
-    while start < len(text):
-        end = start + _SLICE_BYTES
-        stub = text.find(_MARK, start, end + len(_MARK)) if folds else -1
-        yield bytes(memoryview(text)[start : end if stub < 0 else stub])
-        if stub >= 0:
-            end = stub + _STUB_BYTES
-            yield folds[int(text[stub + len(_MARK) : end], 16)]
-        start = end
+    def _check_values(self) -> None:
+        marks = self.text.translate(None, _NOT_PUNCTUATION)
+        quotes = marks.count(b'"')
+        if quotes > 2 * MAX_STRINGS and quotes - self.text.count(b'\\"') > 2 * MAX_STRINGS:
+            raise Rejected(Fault.TOO_LARGE, f"The body has over {MAX_STRINGS} strings.")
+        if len(marks) - quotes > MAX_PUNCTUATION:
+            message = f"The body has over {MAX_PUNCTUATION} commas and opening brackets."
+            raise Rejected(Fault.TOO_LARGE, message)

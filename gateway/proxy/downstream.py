@@ -7,6 +7,7 @@ import asyncio
 from collections.abc import Callable, Coroutine
 from typing import cast
 
+from gateway.proxy.body import Bytes
 from gateway.proxy.connections import Connections
 from gateway.proxy.request import MAX_HEAD_BYTES, Chunks, HttpRequest, may_begin_a_head
 
@@ -76,19 +77,22 @@ class Downstream(asyncio.BufferedProtocol):
         """Say that a principal's share now pays for this connection, until its request ends."""
         self._connections.vouch(self)
 
-    def take(self, most_bytes: int) -> bytes:
+    def take(self, most_bytes: int) -> Bytes:
         """Return what has arrived of the body."""
+        data: Bytes
+        inbox = self._inbox
         if self._chunks:
-            data, size = self._chunks.feed(bytes(memoryview(self._inbox)[:most_bytes]))
+            data, size = self._chunks.feed(bytes(memoryview(inbox)[:most_bytes]))
+            del inbox[:size]
         else:
-            data = bytes(memoryview(self._inbox)[: min(most_bytes, self._unread_bytes)])
-            size = len(data)
+            size = min(most_bytes, self._unread_bytes, len(inbox))
             self._unread_bytes -= size
-        del self._inbox[:size]
+            data, self._inbox = inbox, inbox[size:]  # Mostly there is no rest, and so no copy.
+            del data[size:]
         self._read_up_to(READ_AHEAD_BYTES)
         return data
 
-    async def read(self, most_bytes: int) -> bytes:
+    async def read(self, most_bytes: int) -> Bytes:
         """As `take`, once something has arrived. That may be framing alone."""
         if not self._inbox:
             is_last = 0 < self._unread_bytes <= most_bytes

@@ -1,6 +1,6 @@
 """The edits to a body: asking for usage, and keeping callers from the scheduler and each other."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from gateway.proxy.body import Body, Json
 from gateway.proxy.routes import Route
@@ -39,7 +39,11 @@ _MAY_STEER = STEERING_FIELDS | {"sampling_params", "vllm_xargs"}
 
 
 def drop_steering(body: Body, document: Json) -> None:
-    if not _MAY_STEER.isdisjoint(document) and _steering(document):
+    if _MAY_STEER.isdisjoint(document):
+        return
+    if isinstance(sampling := document.get("sampling_params"), list):
+        body.spend(len(sampling))
+    if _steering(document):
         body.rewrite(_drop_steering)
 
 
@@ -78,8 +82,7 @@ def scope_media_names(body: Body, route: Route, owner: str) -> None:
     body.rewrite(lambda document: scope([*map(document.get, route.prompt_fields)]))
 
 
-@dataclass(frozen=True, slots=True)
-class UsageAsk:
+class UsageAsk(NamedTuple):
     """The edit that makes a stream report its usage."""
 
     has_options: bool  # Whether the body has a `stream_options` of the caller's.

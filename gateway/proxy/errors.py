@@ -63,6 +63,9 @@ class Rejected(Exception):
         self.reason = reason
         self.retry_after_s = retry_after_s
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return Rejected, (self.reason, str(self), self.retry_after_s)
+
 
 def error_body(code: str, status: int, message: str, dialect: Dialect, request_id: str) -> bytes:
     document: dict[str, object] = {"error": _error(code, status, message)}

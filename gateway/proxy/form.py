@@ -11,6 +11,7 @@ from gateway.proxy.errors import Fault, Rejected
 MAX_PARTS = 128
 MAX_PART_HEAD_BYTES = 8192
 
+_HEAD_BYTES_PER_STEP = 10
 _CLIP_S = 30  # Engines cut sound into clips of this length, and run them side by side.
 _COMPRESSED_BYTES_PER_S = 16_000  # 128 kbit/s.
 _FASTEST_BYTES_PER_S = 384_000  # Stereo at 48 kHz, in 32 bits.
@@ -37,19 +38,19 @@ class _Part(NamedTuple):
 
 
 class Form(Body):
-    __slots__ = ("_boundary", "clips", "content_type")
+    __slots__ = ("_boundary", "_content_type", "clips")
 
-    def __init__(self, content_type: str, on_forget: Callable[[], None] | None = None) -> None:
-        super().__init__(on_forget)
+    def __init__(self, content_type: str) -> None:
+        super().__init__()
         if not (found := _BOUNDARY.fullmatch(content_type)):
             raise _malformed("its Content-Type must be multipart/form-data, with a boundary")
-        self.content_type = content_type.encode()
+        self._content_type = content_type.encode()
         self.clips = 0
         self._boundary = b"--" + found[2].encode()
 
-    def add(self, data: bytes) -> None:
-        self._text += data
-        self.size += len(data)
+    @property
+    def content_type(self) -> bytes:
+        return self._content_type
 
     def parse(self) -> Json:
         fields: Json = {}
@@ -60,7 +61,7 @@ class Form(Body):
             elif part.name in fields and not part.name.endswith("[]"):
                 raise _malformed(f"it has `{part.name}` twice")
             else:
-                fields[part.name] = self._text[part.content].decode(errors="replace")
+                fields[part.name] = self.text[part.content].decode(errors="replace")
         return fields
 
     def rewrite(self, edit: Callable[[Json], None] | None = None) -> Json:
@@ -70,23 +71,26 @@ class Form(Body):
         if edit:
             edit(fields)
         parts = [part for part in self._parts() if not part.is_file]
-        for part in reversed(parts):
+        for part in parts[::-1]:
             if part.name not in fields:
-                del self._text[part.start : part.content.stop + 2]
+                self._replace(part.start, part.content.stop + 2, b"")
             elif fields[part.name] != before[part.name]:
-                self._text[part.content] = fields[part.name].encode()
+                self._replace(part.content.start, part.content.stop, fields[part.name].encode())
         for name in fields.keys() - before.keys():
             head = f'\r\nContent-Disposition: form-data; name="{name}"\r\n\r\n{fields[name]}\r\n'
-            start = self._text.index(self._boundary)
-            self._text[start:start] = self._boundary + head.encode()
-        self.size = len(self._text)
+            start = self.text.index(self._boundary)
+            self._replace(start, start, self._boundary + head.encode())
         return fields
 
     def set_model(self, name: str) -> None:
         self.rewrite(lambda fields: fields.update(model=name))
 
+    def _replace(self, start: int, end: int, text: bytes) -> None:
+        whole = memoryview(self.text)
+        self.set_pieces([b"".join((whole[:start], text, whole[end:]))])
+
     def _parts(self) -> Iterator[_Part]:
-        text, boundary = self._text, self._boundary
+        text, boundary = self.text, self._boundary
         start = 2 if text.startswith(b"\r\n") else 0
         for _ in range(MAX_PARTS + 1):
             head = start + len(boundary) + 2
@@ -97,13 +101,14 @@ class Form(Body):
             has_opened = text.startswith(boundary + b"\r\n", start)
             if not (has_opened and 0 < blank <= end - 4 and text.startswith(b"\r\n", end)):
                 raise _malformed("it is cut short, or its boundaries are misplaced")
+            self.spend((blank - head) // _HEAD_BYTES_PER_STEP)
             yield _Part(*_name_in(bytes(text[head:blank])), start, slice(blank + 4, end))
             start = end + 2
         raise _malformed(f"it has over {MAX_PARTS} parts")
 
     def _seconds(self, content: slice) -> float:
         """A WAV file states its rate. Anything else is taken to be compressed."""
-        opening = self._text[content.start : content.start + 32]
+        opening = self.text[content.start : content.start + 32]
         is_wav = opening.startswith(b"WAVEfmt ", 8)
         bytes_per_s = min(int.from_bytes(opening[28:], "little"), _FASTEST_BYTES_PER_S) * is_wav
         return float(content.stop - content.start) / (bytes_per_s or _COMPRESSED_BYTES_PER_S)

@@ -99,12 +99,14 @@ class Forwarder:
             rate_limits(ticket.request.principal, self._gate.ledger, now),
         )
         if ticket.is_renamed:
-            outbound.rename(ticket.model)
+            await outbound.rename(ticket.model)
             call.headers += model_named(ticket.model, is_fallback=bool(ticket.passed_over))
+        await outbound.suit(replica)
         if connection := self._pool.take(replica.name):
+            sent_at = self._loop.time()
             relay, end = await self._relay(call, outbound, replica, connection)
             unheard = not relay.status and end is End.BROKEN
-            if not (unheard and self._loop.time() - now < _STALE_WITHIN_S):
+            if not (unheard and self._loop.time() - sent_at < _STALE_WITHIN_S):
                 return self._conclude(call, outbound, replica, relay, end)
         try:
             connection = await self._pool.connect(replica.endpoint)

@@ -23,6 +23,7 @@ from gateway.proxy.request import HttpRequest
 from gateway.proxy.request_log import RequestLog
 from gateway.proxy.routes import ROUTES, Route
 from gateway.proxy.stored import StoredResponses
+from gateway.proxy.worker import Worker
 from gateway.replicas.watcher import Watcher
 from gateway.settings import Settings
 from gateway.tracing import tracer_from
@@ -49,10 +50,11 @@ class Front:
     ) -> None:
         stored = StoredResponses(gate)
         self.forwarder = Forwarder(settings, gate, watcher, recorder, stored)
+        self.worker = Worker()
         self.settings = settings
         self.ready = True
         self._cors = Cors(settings.cors_origins) if settings.cors_origins else None
-        self._intake = Intake(settings, principals, stored, gate.fleet)
+        self._intake = Intake(settings, principals, stored, gate.fleet, self.worker)
         self._gate = gate
         self._watcher = watcher
         self._recorder = recorder

@@ -1,13 +1,14 @@
 """A request as it goes to a replica."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 
-from gateway.proxy.body import Body
+from gateway.proxy.body import Body, Bytes
 from gateway.proxy.editing import UsageAsk, set_rank
 from gateway.proxy.memory import Holding, no_room
 from gateway.proxy.routes import Route
+from gateway.proxy.worker import Worker
 from gateway.replicas.probing import Endpoint
 from gateway.replicas.watch import Watch
 from policies.ticket import Ticket
@@ -26,33 +27,34 @@ class Outbound:
     headers: bytes
     body: Body
     holding: Holding
+    worker: Worker
     authenticated: bool
     usage_ask: UsageAsk | None  # Until it is made.
     hide_usage: bool = False
     model: str | None = None  # Once the body has been given another name than the caller's.
     rank_header: str = ""  # The one that the body's own field now agrees with.
 
-    def rename(self, model: str) -> None:
-        if model != self.model and not self.body.is_forgotten:
-            self.body.set_model(model)
+    async def rename(self, model: str) -> None:
+        if model != self.model:
+            await self._edit(type(self.body).set_model, model)
             self.model = model
-            self._hold_anew()
 
-    def encode(self, replica: Watch) -> Iterable[bytes]:
-        """Raises `Rejected` if the body made way for others after an earlier try."""
-        body = self.body
-        if body.is_forgotten:
-            raise no_room()
-        self.holding.need_body()
+    async def suit(self, replica: Watch) -> None:
+        """Make the edits that this replica needs."""
         if (ask := self.usage_ask) and not replica.engine.reports_usage_unasked:
-            ask.make(body)
-            self.usage_ask, self.hide_usage = None, True
             if ask.has_options:
-                self._hold_anew()
+                await self._edit(ask.make)
+            else:  # That takes no time, whatever the body's size.
+                self._need_body()
+                ask.make(self.body)
+            self.usage_ask, self.hide_usage = None, True
         if self.route.has_sampling_params and replica.endpoint.rank_header != self.rank_header:
             self.rank_header = replica.endpoint.rank_header
-            set_rank(body, self.rank_header)
-            self._hold_anew()
+            await self._edit(set_rank, self.rank_header)
+
+    def encode(self, replica: Watch) -> Iterable[Bytes]:
+        self._need_body()
+        body = self.body
         path = self.path
         if self.route.path_by_engine:
             path = self.route.path_by_engine.get(replica.engine.owner, path)
@@ -66,18 +68,29 @@ class Outbound:
             self.ticket.request.id.encode(),
             body.size,
         )
-        return (head, *body.pieces()) if body.size <= _ALWAYS_KEPT_BYTES else self._send_once(head)
+        return (head, *body.pieces) if body.size <= _ALWAYS_KEPT_BYTES else self._send_once(head)
 
-    def _hold_anew(self) -> None:
-        """A body that is written anew may have grown."""
-        if not self.holding.try_hold_body(self.body.size):
+    def forget_body(self) -> None:
+        self.body.forget()
+        self.holding.release_body()
+
+    def _need_body(self) -> None:
+        """Raises `Rejected` if the body made way for others after an earlier try."""
+        if self.body.is_forgotten:
+            raise no_room()
+        self.holding.need_body()
+
+    async def _edit(self, edit: Callable[..., None], *arguments: object) -> None:
+        self._need_body()
+        await self.worker.run(edit, self.body, *arguments)
+        if not self.holding.try_hold_body(self.body.size):  # It may have grown.
             raise no_room()
 
-    def _send_once(self, head: bytes) -> Iterator[bytes]:
+    def _send_once(self, head: bytes) -> Iterator[Bytes]:
         yield head
-        yield from self.body.pieces()
+        yield from self.body.pieces
         if not self.body.is_forgotten:
-            self.holding.spare_body(self.body.forget)
+            self.holding.spare_body(self.forget_body)
 
 
 @lru_cache(maxsize=2048)

@@ -48,6 +48,7 @@ async def listening(front: Front, wanted: ListenAddress) -> AsyncIterator[Listen
         for connection in connections.all():
             connection.transport.abort()
         await _requests_ended(connections)
+        front.worker.close()
 
 
 async def _sweep(connections: Connections[Downstream]) -> None:

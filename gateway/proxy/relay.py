@@ -186,7 +186,7 @@ class Relay:
         return not self._outbound.body.is_forgotten and can_move(self._ticket, self._gate.fleet)
 
     def _begin(self, length: int | None) -> None:
-        self._outbound.body.forget()  # There will be no other attempt.
+        self._outbound.forget_body()  # There will be no other attempt.
         self._call.begin(self.status, self._headers, length)
 
     def _release(self, held: bytearray) -> bytes:

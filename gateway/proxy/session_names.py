@@ -24,23 +24,23 @@ _SESSION_IN_USER_ID = re.compile(r'(?:"session_id": ?"|_session_)([\w-]+)')
 _LONGEST_NAME = 1024
 
 
-def session_name(headers: CIMultiDict[str], document: Json) -> str:
+def session_name(headers: CIMultiDict[str], in_body: str) -> str:
     """Return "" for a request that names no conversation."""
     name = next(filter(None, map(headers.get, _HEADERS)), None)
     if name and headers.get(_SUB_AGENT):
         name += headers.get(_CLAUDE_CODE, "")  # An agent's id is unique only in its session.
-    if not name and not _NAMING_FIELDS.isdisjoint(document):
-        name = _name_in_body(document)
-    if not name:
+    if not (name := name or in_body):
         return ""
     return blake2b(name[:_LONGEST_NAME].encode(errors="replace"), digest_size=8).hexdigest()
 
 
-def _name_in_body(document: Json) -> str | None:
+def name_in_body(document: Json) -> str:
+    if _NAMING_FIELDS.isdisjoint(document):
+        return ""
     for field in _FIELDS:
         if (name := document.get(field)) and isinstance(name, str | int):
-            return str(name)
+            return str(name)[:_LONGEST_NAME]
     metadata = document.get("metadata")
     user_id = metadata.get("user_id") if isinstance(metadata, dict) else None
     found = isinstance(user_id, str) and _SESSION_IN_USER_ID.search(user_id[:_LONGEST_NAME])
-    return found[1] if found else None
+    return found[1] if found else ""

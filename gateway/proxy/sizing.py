@@ -15,6 +15,8 @@ from policies.request import Demand
 MAX_CHOICES = 1024
 MAX_MODEL_CHARACTERS = 1024
 
+_MOST_WHOLE = 2**53  # JSON has no bound on an integer, and a float has.
+_STEPS_FOR_LIMITS = 8
 _GENERATE_DEFAULT_TOKENS = 128
 _LONG_ANSWER_TOKENS = 256  # With so high a minimum, earlier answers say nothing of its length.
 _CHOICE_FIELDS = ("n", "best_of", "n_cmpl", "beam_width")
@@ -77,7 +79,7 @@ def measure(route: Route, document: Json, body: Body) -> tuple[Demand, Prompt]:
     stream = document.get("stream")
     output = _Output(is_on(stream) if route.is_form else stream is True)
     if route.has_sampling_params:
-        _read_batch_limits(output, document.get("sampling_params"), route)
+        _read_batch_limits(output, document.get("sampling_params"), route, body)
     elif route.limit_fields:
         _read_limits(output, document, route)
     else:
@@ -104,8 +106,6 @@ def measure(route: Route, document: Json, body: Body) -> tuple[Demand, Prompt]:
     if route.is_assembled:
         _read_assembled(prompt, document, route, body)
 
-    if body.is_folded:
-        prompt.folded_bytes += sum(map(body.hidden_bytes, prompt.texts))
     start = prompt.start()
     prefix: list[int] = []
     if (blocks := fingerprint(start)) and not (is_rare and _shares_nothing(document)):
@@ -121,7 +121,7 @@ def measure(route: Route, document: Json, body: Body) -> tuple[Demand, Prompt]:
         output.max_new_tokens,
         output.streamed,
         prompt.token_ids,
-        sum(map(len, prompt.texts)) + prompt.folded_bytes,
+        sum(map(len, prompt.texts)) + prompt.repeated_bytes,
         prompt.messages,
         prompt.media_items,
         hidden_context,
@@ -210,10 +210,11 @@ def _read_limits(output: _Output, fields: Json, route: Route) -> None:
         output.streamed = False
 
 
-def _read_batch_limits(output: _Output, parameters: Any, route: Route) -> None:
+def _read_batch_limits(output: _Output, parameters: Any, route: Route, body: Body) -> None:
     """SGLang takes one set of parameters, or a set for each prompt."""
     limits = []
     for fields in (parameters if isinstance(parameters, list) else [parameters]) or [None]:
+        body.spend(_STEPS_FOR_LIMITS)
         if not isinstance(fields, dict | None):
             raise Rejected(Fault.MALFORMED, "`sampling_params` must hold objects.")
         fields = {"max_new_tokens": _GENERATE_DEFAULT_TOKENS} | (fields or {})
@@ -226,6 +227,7 @@ def _whole(fields: Json, name: str) -> int:
     """The engines also take 100.0 and "100"."""
     value = fields[name]
     try:
-        return value if type(value) is int else int(float(value))
+        whole = value if type(value) is int else int(float(value))
     except (TypeError, ValueError, OverflowError):
         raise Rejected(Fault.MALFORMED, f"`{name}` must be a whole number.") from None
+    return whole if whole < _MOST_WHOLE else _MOST_WHOLE

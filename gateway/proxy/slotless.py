@@ -77,7 +77,7 @@ class Slotless:
             choice = self._gate.fleet.choose(request.demand.model, request.principal)
             replicas = _idlest(choice.model.serving)[:_MOST_TRIES]
             if choice.is_renamed:
-                outbound.rename(choice.model.name)
+                await outbound.rename(choice.model.name)
                 named = model_named(choice.model.name, is_fallback=bool(choice.passed_over))
         for replica in replicas:
             call.headers = b"x-kneegate-replica: %b\r\n%b" % (replica.name.encode(), named)
@@ -98,6 +98,7 @@ class Slotless:
 
     async def _try(self, call: Call, outbound: Outbound, replica: Watch, seeks: bool) -> bool:
         """Return False if the caller has been told nothing."""
+        await outbound.suit(replica)
         if pooled := self._pool.take(replica.name):
             with suppress(ConnectionError):  # It was already closing.
                 return await self._relay(call, outbound, replica, pooled, seeks)
@@ -116,7 +117,7 @@ class Slotless:
             data, last = await answer.read(silence_s)
             if seeks and answer.status == 404:
                 return False
-            outbound.body.forget()
+            outbound.forget_body()
             length = declared_bytes(answer.status, dict(answer.headers))
             call.begin(answer.status, to_caller(answer.headers), length)
             call.send(data, last)

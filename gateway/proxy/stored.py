@@ -5,7 +5,6 @@ from collections import OrderedDict
 from typing import Any
 
 from gateway.gate import Gate
-from gateway.proxy.body import Json
 from gateway.proxy.errors import Fault, Rejected
 from policies.model import NO_REPLICA_RETRY_S
 from policies.principal import ANONYMOUS, Principal
@@ -31,8 +30,9 @@ class StoredResponses:
             if len(self._homes) > _MOST_REMEMBERED:
                 self._homes.popitem(last=False)
 
-    async def home_of(self, key: str, principal: Principal) -> str | None:
+    async def home_of(self, id: str, principal: Principal) -> str | None:
         """Return the replica that holds a response, if that is known."""
+        key = _key(id)
         home = key and (self._homes.get(key) or await self._ledger.recall(key))
         replica, _, owner = (home or "").partition("\n")
         if owner != principal.name and (home or principal is not ANONYMOUS):
@@ -44,17 +44,10 @@ class StoredResponses:
         return replica or None
 
 
-def previous_key(document: Json) -> str | None:
-    """Return the key of what a request builds on. It is empty for an id that none could have."""
-    previous = document.get("previous_response_id")
-    return None if previous is None else _key(previous) or ""
-
-
-def key_of(id: str) -> str:
-    """Return the key of a response that a path names. Only such an id is safe to send on."""
-    if not (key := _key(id)):
+def check_id(id: str) -> None:
+    """Check the id that a path names. Only one that a response could have is safe to send on."""
+    if not _key(id):
         raise _unknown()
-    return key
 
 
 def _unknown() -> Rejected:

@@ -7,12 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from gateway.errors import UsageError
-from gateway.proxy.prompt import Prompt
+from gateway.proxy.prompt import Texts
 from policies.request import Demand
 
 MAX_PENDING_BYTES = 4 * 2**20  # Some seconds of counting. Text past this is estimated.
-
-_TEXT_OBJECT_BYTES = 48
 
 
 class Tokenizers:
@@ -23,30 +21,30 @@ class Tokenizers:
         self._threads = ThreadPoolExecutor(max_workers=4)  # Short prompts pass long ones.
         self._pending_bytes = 0
 
-    def count(self, model: str | None, demand: Demand, prompt: Prompt) -> Awaitable[Demand] | None:
+    def count(self, model: str | None, demand: Demand, texts: Texts) -> Awaitable[Demand] | None:
         """Start to turn the demand's bytes of text into counted tokens, where that can be done."""
         tokenizer = self._by_model.get(model or "") or self._by_model.get("")
-        size = demand.text_bytes + _TEXT_OBJECT_BYTES * len(prompt.texts)
+        size = texts.held_bytes
         if not tokenizer or not demand.text_bytes or self._pending_bytes + size > MAX_PENDING_BYTES:
             return None
         self._pending_bytes += size
         # A thread does not stop when its caller leaves, so neither does the text stop counting.
-        return asyncio.shield(self._count(tokenizer, demand, prompt, size))
+        return asyncio.shield(self._count(tokenizer, demand, texts, size))
 
-    async def _count(self, tokenizer: Any, demand: Demand, prompt: Prompt, size: int) -> Demand:
+    async def _count(self, tokenizer: Any, demand: Demand, texts: Texts, size: int) -> Demand:
         try:
             counts = await asyncio.get_running_loop().run_in_executor(
-                self._threads, _count, tokenizer, prompt.texts
+                self._threads, _count, tokenizer, texts.utf8
             )
         finally:
             self._pending_bytes -= size
         longest = demand.exact_longest_prompt
-        if prompt.is_plain and not prompt.folded_bytes and not demand.hidden_context:
+        if texts.are_plain and not demand.hidden_context:
             # A template may drop parts of a conversation, but does not cut one of its texts.
             longest = max(longest, *counts)
         return demand._replace(
             counted_tokens=demand.counted_tokens + sum(counts),
-            text_bytes=prompt.folded_bytes,
+            text_bytes=demand.text_bytes - sum(map(len, texts.utf8)),
             exact_longest_prompt=longest,
         )
 

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from gateway.proxy.body import Body
+from gateway.proxy.body import Body, Bytes
 from gateway.proxy.call import Call
 from gateway.proxy.decoding import Decoder, decoder_for
 from gateway.proxy.downstream import MAX_READ_BYTES, READ_AHEAD_BYTES
@@ -12,7 +12,7 @@ from gateway.settings import Settings
 
 _SMALL_BYTES = 8192  # So small a body stays counted with its call, as it was when buffered.
 _FIRST_STEP_BYTES = 128 * 1024  # All the room that a caller can take without sending.
-_COMPRESSED_READ_BYTES = 32 * 1024
+_FRAMED_READ_BYTES = 32 * 1024  # Of a compressed or chunked body, whose bytes may each be dear.
 
 
 class Uploads:
@@ -60,7 +60,7 @@ class Uploads:
                 size, final_size, min(deadline, self._loop.time() + self._timeout_s / 2)
             )
             if decoder:
-                decoder_bytes = _COMPRESSED_READ_BYTES + decoder.held_bytes(size)
+                decoder_bytes = _FRAMED_READ_BYTES + decoder.held_bytes(size)
                 if not holding.try_add(call_bytes + decoder_bytes - holding.call_bytes):
                     raise no_room()
             try:
@@ -73,10 +73,14 @@ class Uploads:
             decoder.finish()
 
     async def _step(self, call: Call, body: Body, decoder: Decoder | None, most_bytes: int) -> None:
+        data: Bytes
         if not decoder:
+            if call.request.body_bytes is None:
+                most_bytes = min(most_bytes, _FRAMED_READ_BYTES)
+                await asyncio.sleep(0)
             data = await call.connection.read(most_bytes)
         elif decoder.needs_input:
-            data = decoder.decode(await call.connection.read(_COMPRESSED_READ_BYTES), most_bytes)
+            data = decoder.decode(await call.connection.read(_FRAMED_READ_BYTES), most_bytes)
         else:
             await asyncio.sleep(0)  # Let the streams have a turn.
             data = decoder.decode(b"", most_bytes)

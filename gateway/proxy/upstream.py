@@ -6,6 +6,8 @@ from typing import Protocol, cast
 
 from httptools import HttpParserError, HttpParserUpgrade, HttpResponseParser
 
+from gateway.proxy.body import Bytes
+
 _MAX_HEAD_BYTES = 256 * 1024
 _BYTES_PER_TURN = 256 * 1024
 
@@ -44,11 +46,13 @@ class Connection(asyncio.Protocol):
         "transport",
     )
 
+    __deletable__ = ("_parser",)
+
     def __init__(self) -> None:
         self.reusable = False
         self.idle_since = 0.0
         self._receiver: Receiver | None = None
-        self._unsent: Iterator[bytes] | None = None
+        self._unsent: Iterator[Bytes] | None = None
         self._writable = True
         self._chunks: list[bytes] = []
         self._headers: list[tuple[bytes, bytes]] = []
@@ -62,7 +66,7 @@ class Connection(asyncio.Protocol):
     def awaits_answer(self) -> bool:
         return self._receiver is not None
 
-    def send(self, pieces: Iterable[bytes], receiver: Receiver) -> None:
+    def send(self, pieces: Iterable[Bytes], receiver: Receiver) -> None:
         """The pieces are taken only as fast as the replica reads."""
         self._receiver = receiver
         self._head_bytes = self._status = 0

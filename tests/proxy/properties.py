@@ -30,7 +30,7 @@ def a_request_is_refused_or_sent_with_its_meaning(data, size):
             drop_steering(body, document)
             if ask := usage_ask(document, route):
                 ask.make(body)
-            sent, meant = json.loads(b"".join(body.pieces())), json.loads(data)
+            sent, meant = json.loads(b"".join(body.pieces)), json.loads(data)
             if ask:
                 assert sent.pop("stream_options")["include_usage"] is True
                 meant.pop("stream_options", None)

@@ -73,10 +73,10 @@ def test_edits_leave_every_other_byte():
     form = form_of(part(b"name=id_slot", b"1"), FILE, part(b'name="model"', b"alias"))
     drop_steering(form, form.parse())
     form.set_model("m")
-    assert b"".join(form.pieces()) == FILE + MODEL + b"--b--\r\n"
+    assert b"".join(form.pieces) == FILE + MODEL + b"--b--\r\n"
     form = form_of(FILE)
     form.set_model("m")
-    assert b"".join(form.pieces()) == MODEL + FILE + b"--b--\r\n"
+    assert b"".join(form.pieces) == MODEL + FILE + b"--b--\r\n"
 
 
 @settings(max_examples=100, derandomize=True, deadline=None)

@@ -7,7 +7,7 @@ import pytest
 from multidict import CIMultiDict
 
 from gateway.proxy.routes import CHAT, MESSAGES, RESPONSES
-from gateway.proxy.session_names import session_name
+from gateway.proxy.session_names import name_in_body, session_name
 from gateway.simulator.http.server import SimulatedReplica
 from tests.proxy.test_clients import ASK, PROFILE
 from tests.proxy.test_sizing import demand_of
@@ -107,7 +107,7 @@ def test_a_long_line_cannot_hide_behind_the_billing_header():
 
 
 def name_of(headers=(), **document):
-    return session_name(CIMultiDict(headers), document)
+    return session_name(CIMultiDict(headers), name_in_body(document))
 
 
 def test_every_clients_spelling_of_a_name_gives_one_short_digest():

@@ -200,7 +200,7 @@ async def test_the_log_says_who_asked_for_an_unknown_route_or_model(tmp_path):
 
 
 async def test_a_mistake_of_ours_is_a_500_and_is_logged(monkeypatch, caplog):
-    monkeypatch.setattr("gateway.proxy.intake.measure", None)
+    monkeypatch.setattr("gateway.proxy.intake.read", None)
     async with MockReplica() as replica, watched_gateway(replica) as gateway:
         response = await gateway.ask(chat())
     assert response.status == 500 and json.loads(response.content_bytes)["error"]

@@ -137,6 +137,6 @@ def test_eight_prompts_are_held_once_only_if_the_engine_would(document, held):
     assert prompts_held(CHAT, map(document, range(8))) == held
 
 
-def test_text_that_is_folded_is_fingerprinted_whole():
+def test_a_long_text_is_fingerprinted_whole():
     first, second = (demand_of(CHAT, chat(f"{PHOTO[:500_000]}{n}{PHOTO}")) for n in "01")
     assert first.prefix[0] == second.prefix[0] and first.prefix[-1] != second.prefix[-1]

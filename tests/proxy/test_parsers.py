@@ -47,7 +47,7 @@ def test_any_document_is_refused_or_sent_with_its_meaning(document, stream, size
 
 
 @pytest.mark.parametrize("seed", range(6))
-def test_folding_never_changes_a_large_body(seed):
+def test_a_large_body_keeps_its_meaning(seed):
     rng = random.Random(seed)
     runs = [base64.b64encode(rng.randbytes(rng.randrange(30_000))).decode() for _ in range(40)]
     text = "".join(run + rng.choice(["é", "\n", '"', "\\", "😀", ""]) for run in runs)

@@ -32,7 +32,7 @@ def body_of(text):
 def test_only_the_name_changes():
     body = body_of(b'{ "n": 1e2, "model":"a", "tools": [{"model": "b"}]}')
     body.set_model('m"\\1')
-    assert b"".join(body.pieces()) == rb'{ "n": 1e2, "model":"m\"\\1", "tools": [{"model": "b"}]}'
+    assert b"".join(body.pieces) == rb'{ "n": 1e2, "model":"m\"\\1", "tools": [{"model": "b"}]}'
 
 
 @pytest.mark.parametrize(
@@ -49,7 +49,7 @@ def test_only_the_name_changes():
 def test_the_name_that_an_engine_reads_is_the_one_that_changes(text):
     body = body_of(text)
     body.set_model("m")
-    assert json.loads(b"".join(body.pieces())) == json.loads(text) | {"model": "m"}
+    assert json.loads(b"".join(body.pieces)) == json.loads(text) | {"model": "m"}
 
 
 def test_a_rank_goes_with_each_try():

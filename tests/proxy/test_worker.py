@@ -1,0 +1,103 @@
+"""Work on a body gives the same result on the loop and in the second process."""
+
+import asyncio
+import json
+import os
+import signal
+
+import pytest
+
+from gateway.proxy.body import Body, OutOfSteps
+from gateway.proxy.errors import Fault, Rejected
+from gateway.proxy.reading import read
+from gateway.proxy.routes import CHAT, COMPLETIONS, GENERATE
+from gateway.proxy.worker import MOST_BYTES_ON_LOOP, MOST_STEPS_ON_LOOP, Worker
+from tests.support.gateways import watched_gateway
+from tests.support.replica import MockReplica, chat
+
+MANY = MOST_STEPS_ON_LOOP + 1
+LARGE = "a" * MOST_BYTES_ON_LOOP
+NAMED_IMAGE = {"type": "image_url", "image_url": "x", "uuid": "u"}
+LONG_WORK = [
+    (CHAT, {"messages": [{}] * MANY}),
+    (CHAT, chat([[]] * MANY)),
+    (CHAT, chat([dict.fromkeys(map(str, range(MANY)))])),
+    (CHAT, chat(tools=[{}] * MANY)),
+    (CHAT, chat(unread=[[[]]] * 60_000)),
+    (CHAT, chat(lora_path=[None] * MANY)),
+    (CHAT, chat(sampling_params=[{}] * MANY)),
+    (CHAT, chat("a" * 100_000, priority=1)),
+    (CHAT, chat("a" * 100_000, temperature=float("nan"))),
+    (CHAT, chat([NAMED_IMAGE, "a" * 40_000], priority=1)),  # It runs out between two edits.
+    (COMPLETIONS, {"prompt": ["a"] * MANY}),
+    (COMPLETIONS, {"prompt": [1, "a"] * MANY}),
+    (GENERATE, {"text": "a", "sampling_params": [{}] * 1000}),
+]
+
+
+@pytest.fixture(scope="module")
+def worker():
+    yield (worker := Worker())
+    worker.close()
+
+
+def body_of(document):
+    body = Body()
+    body.add(json.dumps(document, separators=(",", ":")).encode())
+    return body
+
+
+def process_id(body):
+    return os.getpid()
+
+
+def die(body):
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+@pytest.mark.parametrize(("route", "document"), LONG_WORK)
+async def test_long_work_on_a_small_body_leaves_the_loop_and_ends_alike(worker, route, document):
+    arguments = route, "owner", frozenset("m"), 2**20
+    limited, here, there = (body_of(document) for _ in range(3))
+    limited.steps_left = MOST_STEPS_ON_LOOP
+    with pytest.raises(OutOfSteps):
+        read(limited, *arguments)
+    expected, got = read(here, *arguments), await worker.run(read, there, *arguments)
+    assert there.text == here.text
+    assert got == expected._replace(
+        demand=expected.demand._replace(body_bytes=got.demand.body_bytes)
+    )
+
+
+async def test_a_refusal_comes_back_whole(worker):
+    with pytest.raises(Rejected, match="whole number") as refusal:
+        await worker.run(read, body_of(chat(LARGE, max_tokens="x")), CHAT, None, None, 0)
+    assert refusal.value.reason is Fault.MALFORMED
+
+
+async def test_a_caller_who_leaves_does_not_give_its_result_to_the_next(worker):
+    def ask(model):
+        return worker.run(read, body_of(chat(LARGE, model=model)), CHAT, None, None, 0)
+
+    leaving, staying = asyncio.create_task(ask("a")), asyncio.create_task(ask("b"))
+    await asyncio.sleep(0)
+    leaving.cancel()
+    assert (await staying).demand.model == "b"
+
+
+async def test_the_process_outlasts_a_signal_to_drain_and_is_replaced_if_killed(worker):
+    body = body_of(chat(LARGE))
+    first = await worker.run(process_id, body)
+    os.kill(first, signal.SIGTERM)
+    assert await worker.run(process_id, body) == first != os.getpid()
+    with pytest.raises(Rejected) as refusal:
+        await worker.run(die, body)
+    assert refusal.value.reason.status == 503
+    assert await worker.run(process_id, body) not in (first, os.getpid())
+
+
+async def test_a_large_body_reaches_its_replica_with_every_edit():
+    document = chat(LARGE, stream=True, stream_options={})
+    async with MockReplica() as replica, watched_gateway(replica) as gateway:
+        assert (await gateway.ask(document | {"priority": -1})).status == 200
+    assert replica.received[0].json == document | {"stream_options": {"include_usage": True}}
