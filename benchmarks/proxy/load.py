@@ -6,7 +6,7 @@ import secrets
 import subprocess
 import tempfile
 import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from http.client import HTTPConnection, HTTPException
 from itertools import count
@@ -17,7 +17,7 @@ from benchmarks.proxy.replica import MODEL
 
 CHAT_PATH = "/v1/chat/completions"
 KEY = "sk-" + secrets.token_hex(24)  # Principal N has this key with N after it.
-UNIQUE = "@@@@@@@@"  # Each request has its own number here.
+UNIQUE = "@@@@@@@@"  # Each session has its own number here.
 
 SYSTEM = "You answer questions about the company's products, briefly and politely. " * 14
 QUESTION = UNIQUE + " How do I move my account to another region without losing history?" * 20
@@ -31,13 +31,15 @@ CHAT = {
 _HEADERS = {"Content-Type": "application/json", "Authorization": f"Bearer {KEY}0"}
 _numbers = count(1)
 _SCRIPT = """
-local before, after = [==[%s]==], [==[%s]==]
-local number = %d
+local turns, sessions, first, sent = {%s}, %d, %d, 0
 request = function()
-  number = number + 1
+  sent = sent + 1
+  local round = math.floor(sent / sessions)
+  local turn = turns[round %% #turns + 1]
+  local number = first + math.floor(round / #turns) * sessions + sent %% sessions
   local headers = {["Content-Type"] = "application/json",
                    ["Authorization"] = "Bearer %s" .. number %% %d}
-  return wrk.format("POST", nil, headers, before .. string.format("%%08x", number) .. after)
+  return wrk.format("POST", nil, headers, turn[1] .. string.format("%%08x", number) .. turn[2])
 end
 """
 
@@ -64,17 +66,16 @@ def encoded(document: object, path: str = CHAT_PATH) -> bytes:
 def wrk(
     port: int,
     seconds: int,
-    document: object = CHAT,
+    turns: Sequence[object] = (CHAT,),
     path: str = CHAT_PATH,
     keys: int = 1,
     connections: int = 32,
+    sessions: int = 1,
 ) -> Iterator[subprocess.Popen[str]]:
-    """Pass the result to `answered`."""
-    before, _, after = orjson.dumps(document).decode().partition(UNIQUE)
-    if not after:
-        before, after = before[:-1] + ',"user":"', '"}'
+    """Each session sends the turns in order, and begins anew. Pass the result to `answered`."""
+    halves, first = ",".join(map(_halves, turns)), next(_numbers) % 2000 << 20
     with tempfile.NamedTemporaryFile("w", suffix=".lua") as script:
-        script.write(_SCRIPT % (before, after, next(_numbers) % 2000 << 20, KEY, keys))
+        script.write(_SCRIPT % (halves, sessions, first, KEY, keys))
         script.flush()
         command = [
             "wrk",
@@ -89,6 +90,14 @@ def wrk(
         url = f"http://127.0.0.1:{port}{path}"
         with subprocess.Popen([*command, url], stdout=subprocess.PIPE, text=True) as process:
             yield process
+
+
+def _halves(document: object) -> str:
+    """Return a Lua pair: the text before the session's number, and after."""
+    before, _, after = orjson.dumps(document).decode().partition(UNIQUE)
+    if not after:
+        before, after = before[:-1] + ',"user":"', '"}'
+    return f"{{[==[{before}]==], [==[{after}]==]}}"
 
 
 def answered(process: subprocess.Popen[str]) -> int:

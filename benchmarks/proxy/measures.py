@@ -6,7 +6,8 @@ from typing import Any
 
 import uvloop
 
-from benchmarks.proxy.load import answered, open_streams, wrk
+from benchmarks.proxy import agent
+from benchmarks.proxy.load import UNIQUE, answered, open_streams, wrk
 from benchmarks.proxy.processes import Server
 
 
@@ -16,6 +17,12 @@ def request_us(server: Server, seconds: int, **load: Any) -> float:
     with wrk(server.port, seconds, **load) as process:
         requests = answered(process)
     return (server.cpu_s() - before_s) / requests * 1e6
+
+
+def turn_us(server: Server, seconds: int) -> float:
+    """Return the CPU time of an agent's turn. No session has two under way."""
+    sessions, turns = agent.SESSIONS, agent.turns(UNIQUE)
+    return request_us(server, seconds, turns=turns, sessions=sessions, connections=sessions // 2)
 
 
 def steady_request_us(server: Server, connections: int) -> float:

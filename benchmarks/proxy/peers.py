@@ -29,10 +29,7 @@ def main() -> None:
         ports = stack.enter_context(processes.replicas())
         starters = {"kneegate": processes.kneegate(ports), "HAProxy": processes.haproxy(ports)}
         if peers:
-            smg = [peers / "smg/bin/smg", "launch", "--disable-tokenizer-autoload"]
-            starters["smg"] = processes.rust_router(smg, ports)
-            vllm_router = [peers / "vllm-router/bin/vllm-router"]
-            starters["vllm-router"] = processes.rust_router(vllm_router, ports)
+            starters |= processes.rust_routers(peers, ports)
         rows = _interleaved(starters, ports[0], stack)
     print_header(
         *("Proxy", "µs per request", "µs per token", "Added latency, median (ms)", "P99 (ms)"),

@@ -11,7 +11,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,6 +20,8 @@ from benchmarks.proxy.load import CHAT, KEY, answers
 from benchmarks.proxy.replica import MODEL
 
 *_OTHER_CORES, PROXY_CORE = sorted(os.sched_getaffinity(0))
+
+TARGETS = {"target_ttft": "2s", "target_tpot": "100ms"}
 
 _READY_WITHIN_S = 120
 _HAPROXY = """\
@@ -55,22 +57,28 @@ class Server:
     output: Path
 
     def cpu_s(self) -> float:
-        """Return the user and system time of all its threads and children."""
-        ticks = 0
-        for stat in self._stats():
-            ticks += sum(map(int, stat[11:15]))
-        return ticks / os.sysconf("SC_CLK_TCK")
+        return cpu_s(self.pid)
 
     def memory_mb(self) -> float:
-        return sum(int(stat[21]) for stat in self._stats()) * resource.getpagesize() / 1e6
+        return sum(int(stat[21]) for stat in _stats(self.pid)) * resource.getpagesize() / 1e6
 
-    def _stats(self) -> Iterator[list[str]]:
-        pids = [self.pid]
-        for pid in pids:
-            with suppress(OSError):
-                yield Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-                for children in Path(f"/proc/{pid}/task").glob("*/children"):
-                    pids += map(int, children.read_text().split())
+
+def cpu_s(pid: int) -> float:
+    """Return the user and system time of all a process's threads and children."""
+    return sum(sum(map(int, stat[11:15])) for stat in _stats(pid)) / os.sysconf("SC_CLK_TCK")
+
+
+def children(pid: int) -> Iterator[int]:
+    for listing in Path(f"/proc/{pid}/task").glob("*/children"):
+        yield from map(int, listing.read_text().split())
+
+
+def _stats(pid: int) -> Iterator[list[str]]:
+    pids = [pid]
+    for each in pids:
+        with suppress(OSError):
+            yield Path(f"/proc/{each}/stat").read_text().rpartition(")")[2].split()
+            pids += children(each)
 
 
 def keep_off_the_proxys_core() -> None:
@@ -139,11 +147,18 @@ def haproxy(ports: Sequence[int], more_lines: str = "") -> Iterator[Server]:
             yield _when_ready(process, port)
 
 
+def rust_routers(peers: Path, ports: Sequence[int]) -> dict[str, AbstractContextManager[Server]]:
+    smg = [peers / "smg/bin/smg", "launch", "--disable-tokenizer-autoload"]
+    vllm_router = [peers / "vllm-router/bin/vllm-router"]
+    return {"smg": rust_router(smg, ports), "vllm-router": rust_router(vllm_router, ports)}
+
+
 @contextmanager
 def rust_router(command: Sequence[object], ports: Sequence[int]) -> Iterator[Server]:
-    """smg and vllm-router take the same flags."""
+    """smg and vllm-router take the same flags. Both route by the prompt's prefix."""
     port, metrics_port = free_ports(2)
     flags = ["--host", "127.0.0.1", "--port", port, "--worker-urls", *_urls(ports)]
+    flags += ["--policy", "cache_aware"]
     flags += ["--prometheus-host", "127.0.0.1", "--prometheus-port", metrics_port]
     with _running([*command, *flags], os.environ | _OFFLINE, PROXY_CORE) as process:
         yield _when_ready(process, port)

@@ -5,6 +5,7 @@ python -m benchmarks.proxy.replica STEP_SECONDS PORT...
 
 import asyncio
 import sys
+from functools import cache
 from typing import cast
 
 import httptools
@@ -14,7 +15,6 @@ import uvloop
 MODEL = "bench"
 
 _ENVELOPE = {"id": "chatcmpl-9a3f50b203f4444d", "created": 1798881761, "model": MODEL}
-_USAGE = {"prompt_tokens": 600, "total_tokens": 664, "completion_tokens": 64}
 _METRICS = b"""\
 vllm:num_requests_running{engine="0"} 0.0
 vllm:num_requests_waiting{engine="0"} 0.0
@@ -43,9 +43,6 @@ def _delta(delta: object, finish_reason: str | None = None) -> bytes:
 
 _MESSAGE = {"role": "assistant", "content": "word " * 64}
 _CHOICE = {"index": 0, "message": _MESSAGE, "logprobs": None, "finish_reason": "stop"}
-_ANSWER = _whole(
-    orjson.dumps(_ENVELOPE | {"object": "chat.completion", "choices": [_CHOICE], "usage": _USAGE})
-)
 _STREAM_HEAD = (
     b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream; charset=utf-8\r\n"
     b"transfer-encoding: chunked\r\n\r\n" + _delta({"role": "assistant", "content": ""})
@@ -62,6 +59,14 @@ _NOT_FOUND = _whole(b"{}", b"404 Not Found")
 _streams: set[asyncio.Transport] = set()  # Each runs until its caller leaves.
 
 
+@cache
+def _answer(prompt_tokens: int) -> bytes:
+    usage = {"prompt_tokens": prompt_tokens, "completion_tokens": 64}
+    usage["total_tokens"] = sum(usage.values())
+    fields = {"object": "chat.completion", "choices": [_CHOICE], "usage": usage}
+    return _whole(orjson.dumps(_ENVELOPE | fields))
+
+
 class _Connection(asyncio.Protocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -75,9 +80,10 @@ class _Connection(asyncio.Protocol):
         self._parser.feed_data(data)
 
     def on_url(self, url: bytes) -> None:
-        self._url = url
+        self._url, self._body_bytes = url, 0
 
     def on_body(self, body: bytes) -> None:
+        self._body_bytes += len(body)
         self._streamed |= b'"stream":true' in body or b'"stream": true' in body
 
     def on_message_complete(self) -> None:
@@ -87,7 +93,7 @@ class _Connection(asyncio.Protocol):
             self._transport.write(_STREAM_HEAD + _TOKEN)
             _streams.add(self._transport)
         else:
-            self._transport.write(_ANSWER)
+            self._transport.write(_answer(self._body_bytes // 4))
 
 
 async def _serve(step_s: float, ports: list[int]) -> None:

@@ -26,7 +26,7 @@ def features() -> None:
     with replicas() as ports, redis() as url, principals(1) as file, ExitStack() as stack:
         variants: dict[str, dict[str, str]] = {
             "Defaults": {},
-            "Targets set": {"target_ttft": "2s", "target_tpot": "100ms"},
+            "Targets set": processes.TARGETS,
             "Principals": {"principals_file": file},
             "Principals and Redis": {"principals_file": file, "redis_url": url},
         }
