@@ -84,6 +84,8 @@ class Sessions:
         if not (session := ticket.session):
             return
         session.is_here = False
+        if ticket.outcome is None:  # It takes its number to a fallback, and no two may share one.
+            session.number = None
         self.roster.table.touch(session, now)
         if ticket.was_answered and (used := ticket.charged):
             session.turns, session.called_tool = session.turns + 1, used.calls_tool
