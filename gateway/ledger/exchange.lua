@@ -248,12 +248,7 @@ if update.gone then
   dismiss(update.gone)
   if update.gone[gateway] then call('DEL', receipt_key, terms_key .. gateway) end
 end
-local news = cjson.encode(update)
-call('PUBLISH', channel, news)
--- One release listens on another channel alone: see redis_link.py.
-local function channel_named(name) return (string.gsub(channel, 'news(:%d+)$', name .. '%1')) end
-local listeners = call('PUBSUB', 'NUMSUB', channel_named('update'), channel_named('both'))
-if listeners[2] > listeners[4] then call('PUBLISH', listeners[1], ' ' .. news) end
+call('PUBLISH', channel, cjson.encode(update))
 if message.missed then return cjson.encode({page = bulletin.page(gateway, message.missed, now)}) end
 if not join then return nil end
 

@@ -14,10 +14,6 @@ from gateway.ledger.messages import SCRIPT, LinkError, Misconfigured, fleet_key
 from gateway.ledger.redis_url import parse_redis_url
 
 _SCRIPT_SHA = hashlib.sha1(SCRIPT.encode(), usedforsecurity=False).hexdigest().encode()
-# The names are part of the format, since gateways of every release must hear each other. One
-# release has only the second. The third is silent, and counts those that have both.
-_CHANNELS = b"news", b"update", b"both"
-_COPY_MARK = b" "  # Begins the script's copy of an update for that release.
 _CONNECT_S = 2.0
 _SENTINEL_S = 0.5
 _FAILURES = RedisError, OSError
@@ -36,9 +32,8 @@ class RedisLink:
         )
         self._key = fleet_key(namespace).encode()
         # Channels, unlike keys, are common to all of a server's databases.
-        self._channels = [
-            b"%s:%s:%d" % (self._key, each, options.get("db", 0)) for each in _CHANNELS
-        ]
+        # The name is part of the format: gateways of every release must hear each other.
+        self._channel = b"%s:news:%d" % (self._key, options.get("db", 0))
         self._sentinels = list(self._url.sentinels)
         self._message = b""
 
@@ -49,9 +44,7 @@ class RedisLink:
             await self._connection.connect()  # type: ignore[no-untyped-call]
             if (await self._call("HELLO", "3")).get(b"mode") == b"cluster":
                 raise Misconfigured("this server is in cluster mode; use a single primary")
-            await self._connection.send_command("SUBSCRIBE", *self._channels)
-            for _ in self._channels:
-                await self._connection.read_response(push_request=True)
+            await self._call("SUBSCRIBE", self._channel)
         except _FAILURES as error:
             raise self._explain(error) from None
 
@@ -70,8 +63,7 @@ class RedisLink:
             else:
                 if reply is not None:
                     update: bytes = reply if isinstance(reply, bytes) else reply[2]
-                    if not update.startswith(_COPY_MARK):
-                        return update
+                    return update
 
     async def close(self) -> None:
         await self._connection.disconnect(nowait=True)
@@ -97,7 +89,7 @@ class RedisLink:
             raise LinkError("the connection closed")
         try:
             packed = connection.pack_command(
-                command, script, b"1", self._key, self._channels[0], self._message
+                command, script, b"1", self._key, self._channel, self._message
             )
             await connection.send_packed_command(packed, check_health=False)
         except _FAILURES as error:
@@ -105,7 +97,8 @@ class RedisLink:
 
     async def _call(self, *command: str | bytes) -> Any:
         await self._connection.send_command(*command)
-        return await self._connection.read_response()
+        subscribing = command[0] == "SUBSCRIBE"
+        return await self._connection.read_response(push_request=subscribing)
 
     async def _find_primary(self) -> tuple[str, int]:
         options = {"socket_timeout": _SENTINEL_S, "socket_connect_timeout": _SENTINEL_S}

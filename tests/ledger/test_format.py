@@ -22,20 +22,6 @@ async def test_the_keys_and_the_channel_have_their_v1_names(own_redis):
         await until(lambda: ledger.held("slots:a") == 5)
 
 
-async def test_the_release_with_another_channel_hears_and_is_heard(own_redis):
-    client, url = own_redis.client, own_redis.url
-    async with open_ledger(url, "fleet", 10) as ledger, open_ledger(url, "fleet", 10) as peer:
-        with client.pubsub() as theirs:
-            theirs.subscribe("fleet:v1:update:0")
-            assert theirs.get_message(timeout=10)["type"] == "subscribe"
-            await take(ledger, "a", Hold("slots:a", 2, 8))
-            heard = (orjson.loads(each["data"]) for each in theirs.listen())
-            assert next(each["holds"] for each in heard if "holds" in each) == {"slots:a": 2}
-            update = {"gateway": "abc", "sequence": 2, "now": 0, "holds": {"slots:a": 3}}
-            client.publish("fleet:v1:update:0", orjson.dumps(update))
-            await until(lambda: ledger.held("slots:a") == peer.held("slots:a") == 5)
-
-
 def test_the_same_principals_have_the_same_digest_in_every_release(tmp_path):
     def digest(limits):
         (path := tmp_path / "principals.toml").write_text(f"[principals.a]\nkeys = []\n{limits}")
