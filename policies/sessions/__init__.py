@@ -4,5 +4,5 @@
     -> residents (who holds room?) -> room (what would a prompt push out?) -> line (who waits?)
 
 `roster.py` moves a session through its phases: for `keeper.py`, which follows this gateway's
-requests, and for `notes.py`, which hears of the others'. docs/agents.md has the method.
+requests, and for `notes.py`, which hears of the others'. docs/method.md has the method.
 """

@@ -1,7 +1,7 @@
 """Every constant of SLO admission, with what it earns.
 
 The figures are the share on target with and without it, simulated, and come from
-`python -m benchmarks.goodput.ablation`. docs/goodput.md has the table.
+`python -m benchmarks.goodput.ablation`. docs/method.md has the table.
 """
 
 # The decision. Harm is in streams that are expected to miss.

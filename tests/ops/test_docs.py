@@ -25,3 +25,13 @@ def test_links_lead_to_a_file_and_one_heading(page):
 
 def test_the_readme_links_every_page():
     assert [page.name for page in MANUAL if f"docs/{page.name}" not in README.read_text()] == []
+
+
+def test_pages_that_the_source_names_exist():
+    folders = ("benchmarks", "deploy", "gateway", "policies")
+    files = [path for folder in folders for path in (REPOSITORY / folder).rglob("*")]
+    texts = (path.read_text() for path in files if path.suffix in (".py", ".yml", ".yaml", ".toml"))
+    named = set(
+        re.findall(r"docs/([\w-]+\.md)", "".join(texts) + (REPOSITORY / "Makefile").read_text())
+    )
+    assert named and named <= {page.name for page in MANUAL}

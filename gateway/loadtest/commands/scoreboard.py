@@ -65,7 +65,7 @@ def _played(arguments: argparse.Namespace) -> Iterator[RowResult]:
     names = list(dict.fromkeys(arguments.rows))
     for file in sorted({file for name in names for file in ROWS[name].files}):
         if not (arguments.data / file).is_file():
-            raise UsageError(f"{arguments.data / file} is missing: see docs/scoreboard.md")
+            raise UsageError(f"{arguments.data / file} is missing: see docs/method.md")
     selection, jobs = _selection(arguments), min(arguments.jobs, len(names))
     _announce_tuning(names, selection, arguments.data, arguments.kept)
     play = partial(_play_row, arguments.data, arguments.kept, selection)
