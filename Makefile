@@ -2,7 +2,7 @@ PYTHON ?= python3
 CONDA ?= micromamba
 BIN := .venv/bin
 
-.PHONY: bench demo scoreboard test test-engines test-deploy pins lint
+.PHONY: bench demo scoreboard test test-compiled test-engines test-deploy pins lint
 
 demo: .venv/installed
 	$(BIN)/kneegate demo $(SCENARIO)
@@ -10,6 +10,13 @@ demo: .venv/installed
 test: .venv/dev-installed
 	@tests/support/install-programs .venv/programs redis-server promtool chromium
 	$(BIN)/pytest --numprocesses logical --maxprocesses 8 --dist loadfile
+
+test-compiled: .venv/dev-installed
+	@tests/support/install-programs .venv/programs redis-server promtool chromium
+	rm -rf dist/compiled
+	HATCH_BUILD_HOOKS_ENABLE=1 $(BIN)/pip install --quiet --no-deps --target dist/compiled .
+	git ls-files | tar -c -T - | tar -x -C dist/compiled
+	cd dist/compiled && ../../$(BIN)/python -m pytest --numprocesses logical --maxprocesses 8 --dist loadfile
 
 test-engines: .venv/dev-installed $(if $(ENGINE_URL)$(filter-out llama,$(ENGINE)),,.engines/llama .engines/model.gguf)
 	@tests/support/install-programs .venv/programs chromium

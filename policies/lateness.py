@@ -27,9 +27,9 @@ def ended_on_target(ticket: Ticket, used: Usage, now: float) -> bool:
         )
         token_s = ran_s / (later_tokens + 1)
         if not tpot_s:
-            first_s, unseen_tokens = (ticket.admitted_at or now) - ticket.arrived_at, 0
+            first_s, unseen_tokens = (ticket.admitted_at or now) - ticket.arrived_at, 0.0
     else:
-        first_s, unseen_tokens = ticket.first_token_at - ticket.arrived_at, 0
+        first_s, unseen_tokens = ticket.first_token_at - ticket.arrived_at, 0.0
         token_s = later_tokens and (ticket.last_token_at - ticket.first_token_at) / later_tokens
     return is_on_target(ttft_s, tpot_s, first_s, token_s, unseen_tokens, is_batch)
 

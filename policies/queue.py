@@ -56,7 +56,8 @@ class Queue:
     def remove(self, ticket: Ticket) -> None:
         key = _lane_key(ticket)
         lane = self.lanes[key]
-        del lane.tickets[bisect_left(lane.tickets, _standing(ticket), key=_standing)]
+        first = bisect_left(lane.tickets, _standing(ticket), key=_standing)
+        del lane.tickets[lane.tickets.index(ticket, first)]
         self._size -= 1
         self.waiting_by_principal[key[0]] -= 1
         if not self.waiting_by_principal[key[0]]:

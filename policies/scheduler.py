@@ -105,11 +105,12 @@ class Scheduler:
         """Hand back the requests for an unknown model that a replica's word now settles."""
         unknown = self._fleet.unknown_model
         for ticket in sorted(unknown.queue, key=attrgetter("number")):
+            is_settled = True
             with suppress(Refused):
-                if self._fleet.choose_for(ticket).model is unknown:
-                    continue
-            self.leave(ticket, State.ARRIVING)
-            self.decided.append(ticket)
+                is_settled = self._fleet.choose_for(ticket).model is not unknown
+            if is_settled:
+                self.leave(ticket, State.ARRIVING)
+                self.decided.append(ticket)
 
     def decide(self, now: float) -> list[Ticket]:
         """Return the tickets whose wait is over, each with a replica or a refusal."""

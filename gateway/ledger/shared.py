@@ -301,14 +301,14 @@ class SharedLedger(MemoryLedger):
         self.lease_times.running.pop(take.lease, None)
 
     def _lacking(self, spend: Spend, now: float) -> float:
-        needed: float = spend.amount
+        needed = float(spend.amount)
         left = self.left(spend, now)
         if self.shares:
             needed *= self.gateways
             if not self.degraded:  # The others may still be, and spend unseen.
                 needed += (self.gateways - 1) * max(0, self._spent_apart.get(spend.counter, 0))
             # Without the ceiling, a request larger than a share could never be admitted.
-            needed = min(needed, max(spend.amount, spend.capacity))
+            needed = min(needed, float(max(spend.amount, spend.capacity)))
         elif self.absences.binding:
             left = min(left, needed - self.absences.lacking(spend, now))
         if self.differences:
