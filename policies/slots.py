@@ -23,6 +23,8 @@ class Slots:
         self._believed_s, self._believed_until = _FIRST_BELIEVED_S, 0.0
 
     def observe(self, running: int | None, waiting: int | None, now: float) -> None:
+        # Prompts that wait to be read make a queue too, but the batch grows as they are.
+        is_growing = (running or 0) > max(self._batches, default=0)
         self._batches.append(running or 0)
         largest = max(self._batches)
         # A reading may fall between one request's end and the next one's start.
@@ -30,7 +32,7 @@ class Slots:
         self._stuck_readings = self._stuck_readings + 1 if is_stuck else 0
         if is_stuck and self.count and self.count > self._found == largest:
             self._believe(largest, min(4 * self._believed_s, _LONGEST_BELIEVED_S), now)
-        elif self._stuck_readings >= _READINGS:
+        elif self._stuck_readings >= _READINGS and not is_growing:
             is_same = largest == self._found
             self._believe(largest, self._believed_s if is_same else _FIRST_BELIEVED_S, now)
         elif self.count and (now > self._believed_until or (running or 0) > self.count):

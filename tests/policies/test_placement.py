@@ -5,6 +5,7 @@ import pytest
 
 from policies.engine import EngineStats
 from policies.lifecycle import Outcome
+from policies.slots import Slots
 from tests.support.desk import Desk
 
 
@@ -91,3 +92,11 @@ def test_a_prompt_that_was_never_sent_is_not_taken_for_cached():
     desk.finish(desk.send(**conversation(0, 2048)), outcome=Outcome.CANCELLED)
     ticket = desk.send(**conversation(0, 2048))
     assert (ticket.replica, ticket.expected_cached_tokens) == ("a", 0)
+
+
+@pytest.mark.parametrize(("batches", "count"), [([30, 30, 30], 30), ([28, 29, 30, 31], None)])
+def test_a_queue_behind_a_batch_that_still_grows_shows_no_limit(batches, count):
+    slots = Slots()
+    for second, running in enumerate(batches):
+        slots.observe(running, 10, second)
+    assert slots.count == count
