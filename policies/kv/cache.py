@@ -1,5 +1,6 @@
 """A replica's prefix cache: what it is taken to hold, corrected by what its engine reports."""
 
+import math
 from operator import eq
 from typing import NamedTuple
 
@@ -40,6 +41,11 @@ class Cache:
     @property
     def capacity_tokens(self) -> float:
         return self.size.pools * (self.pool_tokens or _ASSUMED_POOL_TOKENS)
+
+    @property
+    def is_untested(self) -> bool:
+        """Whether its engine counts misses, and none has yet shown where the cache ends."""
+        return self.hits.misses is not None and self.size.missed_at == math.inf
 
     def may_have_kept(self, context: Context) -> bool:
         """Whether a context is thought evicted, though no miss has shown the cache so small."""

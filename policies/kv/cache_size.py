@@ -14,9 +14,11 @@ class CacheSize:
     def __init__(self) -> None:
         self.pools = 1.0
         self.missed_at = math.inf  # The shallowest miss.
+        self.is_probed = False  # A prompt has been let past its end, since the last hit there.
 
     def hit(self, depth: float) -> None:
         """Take a hit on a context that was thought to be evicted."""
+        self.is_probed = False
         if depth > max(self.missed_at, _TIER_FROM):
             self.missed_at = math.inf
         guess = (depth + min(self.missed_at, 3 * depth)) / 2 if depth > _TIER_FROM else depth

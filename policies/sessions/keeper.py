@@ -140,7 +140,7 @@ class Sessions:
         """Return a replica with room, or else make the session cold."""
         roster, ahead_tokens = self.roster, self.line.tokens / (len(serving) or 1)
         room = best_room(ticket, session, serving, self.worth.while_running, ahead_tokens)
-        if room and room.is_free:
+        if room and room.take():
             roster.residents.reserve(room.replica, room.new_tokens)
             session.gives_way = False
             return room.replica
@@ -166,7 +166,8 @@ class Sessions:
             self.roster.residents.begin_survey()
 
     def _let_in(self, now: float) -> list[Ticket]:
-        tickets, in_order = [], self.line.let_in(self._placement.serving, self.config, now)
+        serving, shares = self._placement.serving, self.roster.residents.shares
+        tickets, in_order = [], self.line.let_in(serving, shares, self.config, now)
         for session, ticket, room in islice(in_order, _MOST_AT_ONCE):
             self.roster.make_due(session)
             session.home, session.home_until = room.replica.name, math.inf

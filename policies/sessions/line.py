@@ -6,7 +6,8 @@ line on returning.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from policies.config import Config
@@ -15,7 +16,7 @@ from policies.replica import Replica
 from policies.retry import LONGEST_HINT_S
 from policies.sessions import tuning
 from policies.sessions.room import Room, best_room
-from policies.sessions.session import Session
+from policies.sessions.session import Holder, Session
 from policies.sessions.worth import Worth
 from policies.ticket import Ticket
 
@@ -31,6 +32,10 @@ class Place:
     is_entitled: bool = False  # It goes first, since its holder has too little.
     due_at: float = math.inf  # Its last moment. Batch work has none.
     starts_at: float = -math.inf  # As planned.
+
+
+_Order = list[tuple[Session, Place]]
+Shares = Callable[[], defaultdict[Holder, float]]
 
 
 class Line:
@@ -75,16 +80,18 @@ class Line:
         self._reads[replica] = max(ends_at, now) + read_s, read_s
 
     def let_in(
-        self, serving: Sequence[Replica], config: Config, now: float
+        self, serving: Sequence[Replica], shares: Shares, config: Config, now: float
     ) -> Iterator[tuple[Session, Ticket, Room]]:
         worth, rests = self._worth, 1 / tuning.MOST_REREADING - 1
         free = self._rested(serving, 0, now)
         rested = self._rested(free, rests, now)
+        order = self._order(shares, now - config.session_max_wait_s)
+        self._plan(order, config.session_max_wait_s, len(serving), now)
         unheard_since = now - config.queue_max_age_s - ROUND_S  # A live gateway has told by now.
-        for session, place in self._plan(config.session_max_wait_s, len(serving), now):
+        for session, place in order:
             if (ticket := place.ticket) and ticket.waiting:
                 room = best_room(ticket, session, eligible(ticket, free), worth.while_running)
-                if not (room and room.is_free):
+                if not (room and room.take()):
                     replicas = eligible(ticket, rested) if place.due_at <= now else []
                     room = best_room(ticket, session, replicas, worth.while_running)
                 if room:
@@ -104,9 +111,18 @@ class Line:
         reads = [(each, *self._reads.get(each.name, (now, 0))) for each in replicas]
         return [each for each, end, read_s in reads if end + rests * read_s < now + ROUND_S]
 
-    def _plan(self, max_wait_s: float, replicas: int, now: float) -> list[tuple[Session, Place]]:
-        """Set each place's times, and return them in order."""
+    def _order(self, shares: Shares, overdue_since: float) -> _Order:
+        """Once the longest wait cannot be kept for all, it is kept for those who hold least."""
         order = sorted(self.places.items(), key=_standing)
+        if any(each.since < overdue_since and not each.holder.is_batch for each in self.places):
+            held, ranks = shares(), {}
+            for session, place in order:
+                ranks[session] = (holder := session.holder).is_batch, held[holder]
+                held[holder] += holder.share_of(place.tokens)
+            order.sort(key=lambda entry: ranks[entry[0]])
+        return order
+
+    def _plan(self, order: _Order, max_wait_s: float, replicas: int, now: float) -> None:
         token_s = self._worth.token_s
         pace_s = token_s / (tuning.MOST_REREADING * replicas)  # Of the line, for each token.
         at = math.inf
@@ -119,7 +135,6 @@ class Line:
         for _, place in order:
             place.starts_at = max(at, place.due_at)
             at = place.starts_at + place.tokens * pace_s
-        return order
 
 
 def _standing(entry: tuple[Session, Place]) -> tuple[bool, bool, float]:

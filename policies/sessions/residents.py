@@ -77,7 +77,7 @@ class Residents:
 
         The `entitled` are about to have room in the same way.
         """
-        shares = self._shares = self._shares or self._count_shares(entitled)
+        shares = self._shares = self._shares or self.shares(entitled)
         wanted = shares[holder := session.holder] + holder.share_of(session.prompt_tokens)
         if shares[most := max(shares, key=shares.__getitem__)] < wanted:
             return None
@@ -90,7 +90,8 @@ class Residents:
         shares[most], shares[holder] = left, wanted
         return idlest
 
-    def _count_shares(self, entitled: Iterable[Session]) -> defaultdict[Holder, float]:
+    def shares(self, entitled: Iterable[Session] = ()) -> defaultdict[Holder, float]:
+        """Return each holder's tokens for its weight."""
         shares = defaultdict[Holder, float](float)
         for tenants in self._tenants.values():
             for holder, tokens in tenants.tokens.items():

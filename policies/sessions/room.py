@@ -27,6 +27,17 @@ class Room(NamedTuple):
     def is_free(self) -> bool:
         return self.displaced <= tuning.MOST_DISPLACED
 
+    def take(self) -> bool:
+        """Return whether the prompt may go now: it pushes out little, or tests the cache's size.
+
+        A tier in host memory shows only when a context is pushed out, and its session returns.
+        """
+        cache = self.replica.cache
+        if self.is_free or not cache.is_untested:
+            return self.is_free
+        was_probed, cache.size.is_probed = cache.size.is_probed, True
+        return self.may_be_warm or not was_probed
+
     @property
     def dislike(self) -> tuple[float, float]:
         """Of rooms that are free, the one whose residents and stalled streams are fewest wins."""

@@ -3,10 +3,10 @@
 LEAST_TOKENS = 4096
 """A shorter prompt is cheap to read again, and is followed as no session."""
 
-MOST_DISPLACED = 0.5
+MOST_DISPLACED = 0.25
 """What a prompt may push out at once, in sessions' time. Under 1, since its own read stalls too."""
 
-HEADROOM = 0.05
+HEADROOM = 0.1
 """The share of a cache that is left for its residents to grow into."""
 
 MOST_REREADING = 1 / 4

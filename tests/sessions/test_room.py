@@ -4,6 +4,7 @@ import pytest
 
 from policies.engine import EngineStats
 from policies.lifecycle import Outcome
+from policies.principal import Principal
 from policies.sessions.line import KEPT_S
 from policies.sessions.session import Phase
 from tests.sessions.test_recognition import text
@@ -25,20 +26,20 @@ class Agents:
                     self.desk.finish(ticket)
             self.wait(1)
 
-    def send(self, name, tokens, model="m"):
+    def send(self, name, tokens, model="m", **more):
         prompt = {"prompt": tokens, "text": text(name, 60_000)[: 4 * tokens]}
-        return self.desk.send(session_name=name, model=model, limit=1, **prompt)
+        return self.desk.send(session_name=name, model=model, limit=1, **prompt, **more)
 
-    def wait(self, seconds):
-        for _ in range(seconds):
-            self.desk.now += 1
+    def wait(self, rounds, round_s=1.0, **reading):
+        for _ in range(rounds):
+            self.desk.now += round_s
             for name in self.desk.replicas:
-                self.desk.observe(name, EngineStats())
+                self.desk.observe(name, EngineStats(**reading))
 
 
-@pytest.mark.parametrize(("tokens", "goes"), [(14_000, True), (15_000, True), (17_000, False)])
+@pytest.mark.parametrize(("tokens", "goes"), [(9000, True), (9800, True), (12_000, False)])
 def test_a_newcomer_may_push_out_a_little_but_leaves_residents_room_to_grow(tokens, goes):
-    agents = Agents(8, kv_tokens=100_000)  # 19,688 tokens are empty, and 5,000 of them kept so.
+    agents = Agents(8, kv_tokens=100_000)  # 19,688 tokens are empty, and 10,000 of them kept so.
     assert (agents.send("new", tokens).replica is not None) is goes
 
 
@@ -77,3 +78,23 @@ def test_an_unstreamed_answer_is_not_taken_for_a_slow_read():
     desk.now += 10_000 * 1e-4 + 500 * 0.03
     desk.finish(ticket)
     assert desk.admission.fleet.models["m"].sessions.worth.token_s == pytest.approx(1e-4, rel=0.5)
+
+
+def test_one_newcomer_is_let_past_the_end_of_a_cache_that_has_shown_no_miss():
+    agents = Agents(8, kv_tokens=100_000)
+    for hits in (0, 10**7):
+        agents.wait(1, 0, prefix_hit_tokens_total=hits, prefix_query_tokens_total=hits)
+    assert [agents.send(name, 30_000).replica for name in ("probe", "next")] == ["a", None]
+
+
+@pytest.mark.parametrize(("waited_s", "first"), [(190, "flood"), (300, "modest")])
+def test_once_the_line_is_overdue_whoever_holds_least_goes_first(waited_s, first):
+    agents = Agents(8, kv_tokens=100_000)
+    tickets = {f"flood{number}": agents.send(f"flood{number}", 50_000) for number in range(3)}
+    tickets["modest"] = agents.send("modest", 50_000, principal=Principal("modest"))
+    for name, ticket in tickets.items():
+        ticket.session.since -= 0 if name == "modest" else waited_s
+        agents.sessions.line.places[ticket.session].is_entitled = False
+    agents.wait(1, 0.95)
+    (gone,) = [name for name, ticket in tickets.items() if ticket.replica]
+    assert gone.startswith(first)
