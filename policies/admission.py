@@ -104,6 +104,7 @@ class Admission:
         ticket.move(State.ARRIVING)
         ticket.passed_over, ticket.refusal, ticket.tried = passed_over, None, ()
         ticket.tier, ticket.cost, ticket.home, ticket.session = Tier.FIRST, 0, None, None
+        ticket.is_return = False
         return True
 
     def deny(self, ticket: Ticket, denial: Denial, now: float) -> None:

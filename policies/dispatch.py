@@ -27,13 +27,11 @@ class Dispatcher:
         return self._counters.epoch_s + ticket.arrived_at + steps * _RANK_STEP_S
 
     def place(self, ticket: Ticket, model: Model, now: float) -> Place:
-        if not (session := ticket.session):
-            return *self.slo.place(ticket, model, now), None
-        if session.phase is Phase.COLD:
+        session = ticket.session
+        if session and session.phase is Phase.COLD:
             return Tier.COLD, 0, None
-        return *self.slo.place(
-            ticket, model, now
-        ), session.home if now < session.home_until else None
+        tier, cost = self.slo.place(ticket, model, now)
+        return tier, cost, session.home if session and now < session.home_until else None
 
     def dispatch(
         self, ticket: Ticket, model: Model, now: float, kept: Collection[Replica] = ()

@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_left
-from itertools import islice
+from collections import OrderedDict
 from operator import itemgetter
 from typing import NamedTuple
 
@@ -25,17 +25,21 @@ class Offer(NamedTuple):
 
 def eligible(ticket: Ticket, replicas: list[Replica]) -> list[Replica]:
     """Return the replicas that could serve a request, now or later."""
-    if ticket.is_confined:
-        replicas = [
-            replica
-            for replica in replicas
-            if replica.name not in ticket.tried
-            and ticket.request.only_replica in (None, replica.name)
-            and replica.longest_tokens >= ticket.size.context_tokens
-        ]
-        if ticket.home:
-            return [replica for replica in replicas if replica.name == ticket.home] or replicas
-    return replicas
+    if not ticket.is_confined:
+        return replicas
+    if ticket.home and (home := _able(ticket, [r for r in replicas if r.name == ticket.home])):
+        return home
+    return _able(ticket, replicas)
+
+
+def _able(ticket: Ticket, replicas: list[Replica]) -> list[Replica]:
+    return [
+        replica
+        for replica in replicas
+        if replica.name not in ticket.tried
+        and ticket.request.only_replica in (None, replica.name)
+        and replica.longest_tokens >= ticket.size.context_tokens
+    ]
 
 
 class Placement:
@@ -45,7 +49,7 @@ class Placement:
 
     def __init__(self) -> None:
         self.serving: list[Replica] = []
-        self._last_sent: dict[int, Replica] = {}
+        self._last_sent: OrderedDict[int, Replica] = OrderedDict()
         self._turn = 0
 
     def offers(self, ticket: Ticket, needs_room: bool = True) -> list[Offer]:
@@ -79,8 +83,8 @@ class Placement:
     def note(self, ticket: Ticket, replica: Replica) -> None:
         if len(self.serving) > _COMPARED:
             self._last_sent.update(dict.fromkeys(ticket.request.demand.prefix, replica))
-            if len(self._last_sent) > _MOST_BLOCKS:
-                self._last_sent = dict(islice(self._last_sent.items(), _MOST_BLOCKS // 2, None))
+            while len(self._last_sent) > _MOST_BLOCKS:
+                self._last_sent.popitem(last=False)
 
     def _sample(self, ticket: Ticket, replicas: list[Replica], tokens: float) -> list[Replica]:
         self._turn += 1
