@@ -5,6 +5,7 @@ A thread would not do, since parsing holds the GIL.
 
 import asyncio
 import gc
+import logging
 import os
 import pickle
 import signal
@@ -27,6 +28,8 @@ MOST_STEPS_ON_LOOP = 6000
 _TURN_BYTES = 64 * 1024
 _PIECE_BYTES = 256 * 1024
 _COMMAND = f"from {__name__} import serve; serve()"
+
+log = logging.getLogger(__name__)
 
 
 class Worker:
@@ -73,9 +76,10 @@ class Worker:
             pickle.dump(request, process.stdin, pickle.HIGHEST_PROTOCOL)
             process.stdin.flush()
             answer = pickle.load(process.stdout)
-        except (OSError, EOFError, MemoryError, pickle.UnpicklingError):
+        except (OSError, EOFError, MemoryError, pickle.UnpicklingError) as error:
+            log.warning("The process that reads long bodies failed, and is replaced: %r", error)
             self._stop()
-            message = "The gateway lacked the memory to read the body."
+            message = "The gateway could not read so long a body just now."
             raise Rejected(Fault.UPLOADS_FULL, message, 1.0) from None
         if isinstance(answer, Exception):
             raise answer
