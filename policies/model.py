@@ -66,7 +66,7 @@ class Model:
             self._set_order(self.config.order_under(ticket.targets.ttft_s))
         habits, clip = self._habits[principal.name], self.config.max_new_tokens_clip
         size = ticket.size = size_of(demand, habits, clip, self._longest_tokens, hopeful)
-        tokens: float = size.prompt_tokens // demand.prompts + (demand.max_new_tokens or 0)
+        tokens = float(size.prompt_tokens // demand.prompts + (demand.max_new_tokens or 0))
         if tokens > self._longest_tokens_for_all and not ticket.request.only_replica:
             tokens = min(tokens, max(each.longest_tokens for each in self.serving or self.replicas))
             if tokens > self._longest_tokens_for_all:

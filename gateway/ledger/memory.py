@@ -28,16 +28,16 @@ class _NoBulletin:
 
 
 class MemoryLedger:
-    bulletin: Bulletin = _NoBulletin()
     epoch_s = 0.0
     degraded = False
     gateways = 1
     round_trips = 0
     outages = 0
-    differences: Sequence[str] = ()
 
     def __init__(self) -> None:
         self.on_change: Callable[[Collection[str] | None], None] = lambda counters: None
+        self.bulletin: Bulletin = _NoBulletin()
+        self.differences: Sequence[str] = ()
         self.flags: set[str] = set()
         self.debts: dict[str, Debt] = {}
         self.unsaved: dict[str, float] = {}  # How each debt has changed since it was saved.

@@ -2,9 +2,11 @@
 
 from typing import NamedTuple
 
+from policies.ticket import Ticket
+
 
 class Prefill(NamedTuple):
-    owner: object  # None for other gateways' prompts.
+    owner: Ticket | None  # None for other gateways' prompts.
     new_tokens: int
     cached_tokens: int
     seconds: float
@@ -37,7 +39,7 @@ class Prefills:
         begun = bool(self.unread) and self.unread[0].sent_at + lag_s < now
         return sum([prefill.seconds for prefill in self.unread[begun:]])
 
-    def read_through(self, owner: object, now: float) -> list[Prefill]:
+    def read_through(self, owner: Ticket, now: float) -> list[Prefill]:
         """Take a first token, which shows that its prompt and all before it have been read."""
         for index, prefill in enumerate(self.unread):
             if prefill.owner is owner:
@@ -50,7 +52,7 @@ class Prefills:
         overdue = [end for start, end in spans if 2 * end - start + grace_s < now]
         return self._pop(len(overdue), overdue[-1]) if overdue else []
 
-    def cancel(self, owner: object) -> bool:
+    def cancel(self, owner: Ticket) -> bool:
         kept = [prefill for prefill in self.unread if prefill.owner is not owner]
         cancelled, self.unread = len(kept) < len(self.unread), kept
         return cancelled
