@@ -10,7 +10,7 @@ from typing import NamedTuple
 from benchmarks.agents.contenders import Contender, with_max_wait
 from benchmarks.agents.questions import QUESTIONS, Comparison, board
 from benchmarks.commands.running import print_header, print_row
-from gateway.loadtest import charts
+from gateway.loadtest.reports import charts
 from gateway.loadtest.rivals.race import Case
 from gateway.loadtest.scoreboard.hindsight import REPORTING_SEEDS
 

@@ -8,11 +8,11 @@ from benchmarks.agents.exact import Exact
 from benchmarks.simulator.agents import Scorers
 from gateway.ledger import Ledger
 from gateway.ledger.virtual import VirtualRedis
-from gateway.loadtest import fronts
-from gateway.loadtest.fronts import Front, Gateways
 from gateway.loadtest.rivals.families import STICKY, families
 from gateway.loadtest.rivals.race import Case, with_targets
 from gateway.loadtest.scoreboard.figures import Figures, figures_of
+from gateway.loadtest.virtual import fronts
+from gateway.loadtest.virtual.fronts import Front, Gateways
 from policies.config import Config
 from policies.principal import Principal
 from policies.sessions import tuning

@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from gateway.gate import Gate
-from gateway.loadtest.fronts import Gateways
 from gateway.loadtest.player import Clock, Send
 from gateway.loadtest.records import Outcome, Record
 from gateway.loadtest.schedule import Request
+from gateway.loadtest.virtual.fronts import Gateways
 from gateway.simulator.driver import Driver
 from gateway.simulator.pool import Path, path_of
 from policies.kv.cache import Cache

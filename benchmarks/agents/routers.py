@@ -10,8 +10,8 @@ from urllib.parse import urlsplit
 
 from benchmarks.commands import running
 from benchmarks.proxy import processes
-from gateway.loadtest.fronts import Front, Gateways
 from gateway.loadtest.rivals.race import Case, with_targets
+from gateway.loadtest.virtual.fronts import Front, Gateways
 from gateway.simulator.profile import Profile
 
 _LONGEST_PAUSE_S = 60

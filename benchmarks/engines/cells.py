@@ -3,14 +3,14 @@
 from collections.abc import Callable
 from math import inf
 
-from gateway.loadtest.agents import Agent, agent_sessions
 from gateway.loadtest.answers import undeclared
 from gateway.loadtest.records import Targets
 from gateway.loadtest.retries import Retries
 from gateway.loadtest.rivals.race import Case
 from gateway.loadtest.sessions import session_loop
+from gateway.loadtest.synthetic.agents import Agent, agent_sessions
+from gateway.loadtest.synthetic.workloads import Lengths, Traffic, generate, poisson
 from gateway.loadtest.trial import Terms
-from gateway.loadtest.workloads import Lengths, Traffic, generate, poisson
 from gateway.simulator.profile import Profile
 
 Cell = Callable[[Profile, float, float, int], Case]

@@ -11,9 +11,9 @@ from tempfile import NamedTemporaryFile
 from urllib.parse import urlsplit
 
 from benchmarks.commands import running
-from gateway.loadtest.fronts import Front
 from gateway.loadtest.rivals.families import CAP, families
 from gateway.loadtest.rivals.race import Case, with_targets
+from gateway.loadtest.virtual.fronts import Front
 
 _HAPROXY = """\
 global

@@ -11,13 +11,13 @@ from benchmarks.goodput.workloads import CHAT, DURATION_S, UNIFORM
 from gateway.ledger import Ledger
 from gateway.ledger.virtual import VirtualRedis
 from gateway.loadtest.answers import undeclared
-from gateway.loadtest.fronts import Gateways, NoGateway
+from gateway.loadtest.inputs.traces import read_schedule
 from gateway.loadtest.records import Outcome, Targets
-from gateway.loadtest.replay import SpeedChange, replay
 from gateway.loadtest.rivals.race import with_targets
 from gateway.loadtest.runs import Run
-from gateway.loadtest.traces import read_schedule
-from gateway.loadtest.workloads import Lengths, Traffic, closed_loop, generate, poisson
+from gateway.loadtest.synthetic.workloads import Lengths, Traffic, closed_loop, generate, poisson
+from gateway.loadtest.virtual.fronts import Gateways, NoGateway
+from gateway.loadtest.virtual.replay import SpeedChange, replay
 from gateway.simulator.profile import PROFILES
 from policies.config import Config
 from policies.principal import Principal

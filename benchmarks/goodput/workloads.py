@@ -5,7 +5,7 @@ from pathlib import Path
 from gateway.loadtest.answers import undeclared
 from gateway.loadtest.schedule import Request
 from gateway.loadtest.scoreboard.rows import ROWS
-from gateway.loadtest.workloads import Lengths, Traffic, generate, poisson
+from gateway.loadtest.synthetic.workloads import Lengths, Traffic, generate, poisson
 
 DURATION_S = 300
 CHAT = Traffic(Lengths(800, 0.8), Lengths(130, 0.8))

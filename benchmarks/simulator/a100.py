@@ -6,7 +6,7 @@ from statistics import fmean
 
 from benchmarks.simulator.l4 import simulate
 from benchmarks.simulator.table import Row
-from gateway.loadtest.traces import read_schedule
+from gateway.loadtest.inputs.traces import read_schedule
 from gateway.simulator.profile import PROFILES
 
 WARM_UP_S = 90

@@ -10,14 +10,14 @@ from random import Random
 from statistics import fmean
 
 from benchmarks.simulator.table import Row
-from gateway.loadtest.fronts import answer
+from gateway.loadtest.inputs.traces import read_sessions
 from gateway.loadtest.player import Clock, Send
 from gateway.loadtest.records import Outcome, Record
-from gateway.loadtest.replay import replay
 from gateway.loadtest.schedule import Request
 from gateway.loadtest.sessions import Session, session_loop, within
-from gateway.loadtest.traces import read_sessions
 from gateway.loadtest.trial import Terms
+from gateway.loadtest.virtual.fronts import answer
+from gateway.loadtest.virtual.replay import replay
 from gateway.simulator.driver import Driver
 from gateway.simulator.engine import Stats
 from gateway.simulator.profile import PROFILES, Profile

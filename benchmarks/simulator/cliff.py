@@ -10,7 +10,7 @@ from random import Random
 from statistics import fmean
 
 from benchmarks.simulator.table import Row
-from gateway.loadtest.workloads import poisson
+from gateway.loadtest.synthetic.workloads import poisson
 from gateway.simulator.engine import Engine, Stats
 from gateway.simulator.job import Job
 from gateway.simulator.profile import PROFILES

@@ -3,10 +3,10 @@
 from dataclasses import replace
 
 from benchmarks.simulator.table import Row
-from gateway.loadtest.fronts import NoGateway
-from gateway.loadtest.replay import replay
 from gateway.loadtest.schedule import Request
-from gateway.loadtest.workloads import closed_loop
+from gateway.loadtest.synthetic.workloads import closed_loop
+from gateway.loadtest.virtual.fronts import NoGateway
+from gateway.loadtest.virtual.replay import replay
 from gateway.simulator.profile import PROFILES, Profile
 
 USERS = (4, 8, 16, 32, 64)

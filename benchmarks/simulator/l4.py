@@ -3,11 +3,11 @@
 from dataclasses import replace
 
 from benchmarks.simulator.table import Row
-from gateway.loadtest.fronts import NoGateway
-from gateway.loadtest.replay import replay
 from gateway.loadtest.runs import Run
 from gateway.loadtest.schedule import Request
-from gateway.loadtest.workloads import closed_loop
+from gateway.loadtest.synthetic.workloads import closed_loop
+from gateway.loadtest.virtual.fronts import NoGateway
+from gateway.loadtest.virtual.replay import replay
 from gateway.simulator.profile import PROFILES, Profile
 
 L4 = PROFILES["l4-qwen3-8b"]

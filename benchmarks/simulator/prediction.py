@@ -9,9 +9,9 @@ from benchmarks.simulator.l4 import simulate
 from benchmarks.simulator.table import Row, markdown
 from benchmarks.simulator.timed import play
 from gateway.loadtest.commands import knee, options
-from gateway.loadtest.http_sender import Endpoint
+from gateway.loadtest.live.http_sender import Endpoint
 from gateway.loadtest.runs import Run
-from gateway.loadtest.workloads import Lengths, Traffic, closed_loop, generate, poisson
+from gateway.loadtest.synthetic.workloads import Lengths, Traffic, closed_loop, generate, poisson
 from gateway.simulator.profile_file import load_profile
 
 SWEEP = "--prompt-tokens 64 --output-tokens 32 --max-users 5 --ttft 1s --tpot 100ms"

@@ -6,13 +6,13 @@ from pathlib import Path
 
 from benchmarks.simulator import l4
 from benchmarks.simulator.table import Row
-from gateway.loadtest.fronts import Gateways, NoGateway
-from gateway.loadtest.http_sender import Endpoint, HttpSender, open_session
-from gateway.loadtest.replay import replay
+from gateway.loadtest.inputs.traces import read_schedule
+from gateway.loadtest.live.http_sender import Endpoint, HttpSender, open_session
 from gateway.loadtest.runs import Run
 from gateway.loadtest.schedule import Request
-from gateway.loadtest.traces import read_schedule
 from gateway.loadtest.trial import Terms, run_trial
+from gateway.loadtest.virtual.fronts import Gateways, NoGateway
+from gateway.loadtest.virtual.replay import replay
 from gateway.simulator.http.server import SimulatedReplica
 
 

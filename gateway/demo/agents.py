@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from gateway.loadtest.agents import Agent, agent_sessions
 from gateway.loadtest.schedule import Request
 from gateway.loadtest.sessions import session_loop
-from gateway.loadtest.workloads import Lengths
+from gateway.loadtest.synthetic.agents import Agent, agent_sessions
+from gateway.loadtest.synthetic.workloads import Lengths
 from gateway.simulator.profile import Profile, StepCost
 
 EARLY_AGENTS, AGENTS = 6, 14

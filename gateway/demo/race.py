@@ -8,7 +8,7 @@ from typing import Any
 
 from gateway.demo import agents
 from gateway.demo.view import bar
-from gateway.loadtest.http_sender import Api, Endpoint, HttpSender, open_session
+from gateway.loadtest.live.http_sender import Api, Endpoint, HttpSender, open_session
 from gateway.loadtest.player import Player
 from gateway.loadtest.retries import Retries
 from gateway.serve import Gateway, running

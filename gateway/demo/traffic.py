@@ -4,10 +4,10 @@ import asyncio
 from collections.abc import Sequence
 from itertools import count
 
-from gateway.loadtest.http_sender import Api, Endpoint, HttpSender, open_session
+from gateway.loadtest.live.http_sender import Api, Endpoint, HttpSender, open_session
 from gateway.loadtest.player import Player
 from gateway.loadtest.schedule import Request
-from gateway.loadtest.workloads import Lengths, Traffic, even, generate, poisson
+from gateway.loadtest.synthetic.workloads import Lengths, Traffic, even, generate, poisson
 
 WAVE_S = 40.0
 _CHAT = Traffic(Lengths(400, 0.4), Lengths(60, 0.5), "chat", max_tokens=200, shared_tokens=256)

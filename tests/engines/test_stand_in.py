@@ -6,7 +6,7 @@ from uuid import uuid4
 import aiohttp
 import pytest
 
-from gateway.loadtest.prompts import prompt_text
+from gateway.loadtest.live.prompts import prompt_text
 from gateway.loadtest.schedule import Request
 
 

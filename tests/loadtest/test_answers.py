@@ -8,11 +8,11 @@ from aiohttp import web
 
 from gateway.errors import UsageError
 from gateway.loadtest.commands import schedule
-from gateway.loadtest.http_sender import Endpoint, HttpSender, discovered, open_session
+from gateway.loadtest.inputs.traces import read_schedule
+from gateway.loadtest.live.http_sender import Endpoint, HttpSender, discovered, open_session
 from gateway.loadtest.player import Player
-from gateway.loadtest.rates import Window, bursty
 from gateway.loadtest.schedule import Request
-from gateway.loadtest.traces import read_schedule
+from gateway.loadtest.synthetic.rates import Window, bursty
 from gateway.simulator.http.server import SimulatedReplica
 from gateway.simulator.profile import PROFILES
 from tests.loadtest.test_http_sender import against

@@ -7,8 +7,8 @@ import json
 import pytest
 
 from gateway.errors import UsageError
-from gateway.loadtest.columns import Reading
-from gateway.loadtest.traces import read_trace
+from gateway.loadtest.inputs.columns import Reading
+from gateway.loadtest.inputs.traces import read_trace
 from tests.loadtest.test_logs import brief
 from tests.loadtest.test_sessions import shared_tokens
 

@@ -8,7 +8,7 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
-from gateway.loadtest.http_sender import Api, Endpoint, HttpSender, open_session
+from gateway.loadtest.live.http_sender import Api, Endpoint, HttpSender, open_session
 from gateway.loadtest.player import Player
 from gateway.loadtest.schedule import Request
 from gateway.simulator.http.server import SimulatedReplica

@@ -7,11 +7,11 @@ import sys
 
 import pytest
 
-from gateway.loadtest.fronts import Gateways
-from gateway.loadtest.replay import replay
+from gateway.loadtest.inputs.traces import read_schedule
 from gateway.loadtest.runs import read_run
-from gateway.loadtest.traces import read_schedule
 from gateway.loadtest.trial import Terms
+from gateway.loadtest.virtual.fronts import Gateways
+from gateway.loadtest.virtual.replay import replay
 from gateway.simulator.http.server import SimulatedReplica
 from gateway.simulator.profile import PROFILES
 from policies.config import Config

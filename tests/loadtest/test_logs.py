@@ -9,9 +9,9 @@ from random import Random
 import pytest
 
 from gateway.errors import UsageError
-from gateway.loadtest.columns import Reading
+from gateway.loadtest.inputs.columns import Reading
+from gateway.loadtest.inputs.traces import read_fleets, read_schedule, read_workload
 from gateway.loadtest.schedule import write_schedule
-from gateway.loadtest.traces import read_fleets, read_schedule, read_workload
 from tests.loadtest.test_sessions import shared_tokens
 
 FIRST_RELEASE = Path(__file__).with_name("first_release.log")

@@ -9,10 +9,10 @@ from gateway.errors import UsageError
 from gateway.loadtest import runs
 from gateway.loadtest.commands import compare, report, schedule
 from gateway.loadtest.commands import replay as replay_command
-from gateway.loadtest.fronts import NoGateway
-from gateway.loadtest.replay import replay
+from gateway.loadtest.inputs.traces import read_schedule
 from gateway.loadtest.schedule import Request, schedule_hash
-from gateway.loadtest.traces import read_schedule
+from gateway.loadtest.virtual.fronts import NoGateway
+from gateway.loadtest.virtual.replay import replay
 from gateway.simulator.profile import PROFILES
 
 STORED_RUN = Path(__file__).with_name("stored_run")

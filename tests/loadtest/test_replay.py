@@ -7,13 +7,13 @@ from dataclasses import replace
 import pytest
 
 from gateway.ledger.memory import MemoryLedger
-from gateway.loadtest import workloads
-from gateway.loadtest.fronts import Gateways, NoGateway
-from gateway.loadtest.progress import Progress
-from gateway.loadtest.replay import SpeedChange, replay
 from gateway.loadtest.schedule import Request
+from gateway.loadtest.synthetic import workloads
+from gateway.loadtest.synthetic.workloads import Lengths, Traffic
 from gateway.loadtest.trial import Terms
-from gateway.loadtest.workloads import Lengths, Traffic
+from gateway.loadtest.virtual.fronts import Gateways, NoGateway
+from gateway.loadtest.virtual.progress import Progress
+from gateway.loadtest.virtual.replay import SpeedChange, replay
 from gateway.simulator.profile import PROFILES
 from policies.config import Config
 from policies.principal import Principal

@@ -8,10 +8,10 @@ import sys
 from html import unescape
 from xml.etree import ElementTree
 
-from gateway.loadtest import charts, terminal
-from gateway.loadtest.comparison import Comparison, as_text
-from gateway.loadtest.page import report_page
 from gateway.loadtest.records import NEVER_DUE, EngineSample, Outcome, Record, Targets
+from gateway.loadtest.reports import charts, terminal
+from gateway.loadtest.reports.comparison import Comparison, as_text
+from gateway.loadtest.reports.page import report_page
 from gateway.loadtest.runs import About, Run
 
 ODD = "_[red]$\\x^$<b>&模型"
@@ -91,7 +91,7 @@ def test_any_name_stays_text_in_a_legend_and_a_table():
 def test_progress_on_a_terminal_is_a_bar_that_leaves_piped_output_alone(monkeypatch, capsys):
     ours, theirs = pty.openpty()
     monkeypatch.setenv("TERM", "xterm")
-    monkeypatch.setattr("gateway.loadtest.terminal._REDRAW_EVERY_S", 0)
+    monkeypatch.setattr("gateway.loadtest.reports.terminal._REDRAW_EVERY_S", 0)
     with open(theirs, "w", encoding="utf-8") as screen, monkeypatch.context() as patch:
         patch.setattr(sys, "stderr", screen)
         with terminal.progress("[/run]") as show:

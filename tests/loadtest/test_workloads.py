@@ -7,10 +7,10 @@ from statistics import median
 
 import pytest
 
-from gateway.loadtest import workloads
-from gateway.loadtest.prompts import prompt_text, prompt_token_ids
+from gateway.loadtest.live.prompts import prompt_text, prompt_token_ids
 from gateway.loadtest.schedule import Request
-from gateway.loadtest.workloads import Lengths, Traffic
+from gateway.loadtest.synthetic import workloads
+from gateway.loadtest.synthetic.workloads import Lengths, Traffic
 
 FIXED = Traffic(Lengths(512), Lengths(128))
 

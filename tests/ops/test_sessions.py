@@ -8,10 +8,10 @@ import pytest
 from playwright.async_api import expect
 
 from gateway.demo import agents, race
-from gateway.loadtest.fronts import Gateways, NoGateway
-from gateway.loadtest.replay import replay
 from gateway.loadtest.retries import Retries
 from gateway.loadtest.trial import Terms
+from gateway.loadtest.virtual.fronts import Gateways, NoGateway
+from gateway.loadtest.virtual.replay import replay
 from policies.config import Config
 from policies.lifecycle import Outcome
 from policies.sessions.keeper import SessionFigures

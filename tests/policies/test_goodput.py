@@ -8,12 +8,12 @@ from statistics import fmean
 
 import pytest
 
-from gateway.loadtest.fronts import Gateways
 from gateway.loadtest.records import Targets
-from gateway.loadtest.replay import SpeedChange
-from gateway.loadtest.replay import replay as replay_with_gaps
 from gateway.loadtest.schedule import Request
-from gateway.loadtest.workloads import Lengths, Traffic, closed_loop, generate, poisson
+from gateway.loadtest.synthetic.workloads import Lengths, Traffic, closed_loop, generate, poisson
+from gateway.loadtest.virtual.fronts import Gateways
+from gateway.loadtest.virtual.replay import SpeedChange
+from gateway.loadtest.virtual.replay import replay as replay_with_gaps
 from gateway.simulator.profile import PROFILES
 from policies.config import Config, Order
 from policies.engine import EngineStats

@@ -6,11 +6,11 @@ from statistics import fmean
 import pytest
 
 from gateway.loadtest.answers import Answers, shaped
-from gateway.loadtest.fronts import Gateways, NoGateway
 from gateway.loadtest.records import Targets
-from gateway.loadtest.replay import SpeedChange, replay
 from gateway.loadtest.rivals.race import with_targets
-from gateway.loadtest.workloads import Lengths, Traffic, generate, poisson
+from gateway.loadtest.synthetic.workloads import Lengths, Traffic, generate, poisson
+from gateway.loadtest.virtual.fronts import Gateways, NoGateway
+from gateway.loadtest.virtual.replay import SpeedChange, replay
 from gateway.simulator.profile import PROFILES
 from policies.engine import EngineStats
 from policies.lifecycle import Outcome

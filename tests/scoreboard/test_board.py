@@ -6,7 +6,6 @@ import pytest
 
 from gateway.errors import UsageError
 from gateway.loadtest.commands.scoreboard import main
-from gateway.loadtest.fronts import NoGateway
 from gateway.loadtest.records import Targets
 from gateway.loadtest.rivals.families import CAP, CUT_OFF, NAMES, NO_GATEWAY, families
 from gateway.loadtest.rivals.limits import Cap
@@ -16,8 +15,9 @@ from gateway.loadtest.scoreboard import board, fluid, verdict
 from gateway.loadtest.scoreboard.figures import figures_of
 from gateway.loadtest.scoreboard.hindsight import Best, Hindsight
 from gateway.loadtest.scoreboard.rows import ROWS, Row, steady
+from gateway.loadtest.synthetic.workloads import Lengths, Traffic
 from gateway.loadtest.trial import Terms
-from gateway.loadtest.workloads import Lengths, Traffic
+from gateway.loadtest.virtual.fronts import NoGateway
 from gateway.simulator.profile import PROFILES, Profile, StepCost
 
 CHAT = steady(Traffic(Lengths(800, 0.8), Lengths(130, 0.8)))

@@ -5,14 +5,14 @@ from random import Random
 import pytest
 
 from gateway.loadtest.records import Targets
-from gateway.loadtest.replay import replay
 from gateway.loadtest.rivals.families import Knob, families
 from gateway.loadtest.rivals.limits import Cap, KvThreshold, QueuedTokens
 from gateway.loadtest.rivals.sessions import Sticky, ThunderAgent
 from gateway.loadtest.rivals.tuning import Effort, tune
 from gateway.loadtest.schedule import Request
+from gateway.loadtest.synthetic.workloads import Lengths, Traffic, generate, poisson
 from gateway.loadtest.trial import Terms
-from gateway.loadtest.workloads import Lengths, Traffic, generate, poisson
+from gateway.loadtest.virtual.replay import replay
 from gateway.simulator.profile import PROFILES, Profile, StepCost
 
 # Every step takes a second, whatever is in it.

@@ -6,9 +6,9 @@ from functools import cache
 
 import pytest
 
-from gateway.loadtest import fronts
 from gateway.loadtest.records import Outcome
-from gateway.loadtest.workloads import Lengths, Traffic, generate, poisson
+from gateway.loadtest.synthetic.workloads import Lengths, Traffic, generate, poisson
+from gateway.loadtest.virtual import fronts
 from policies.config import Config
 from policies.principal import Principal
 from policies.sessions import tuning

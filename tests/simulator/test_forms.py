@@ -8,11 +8,11 @@ import anthropic
 import openai
 import pytest
 
-from gateway.loadtest.fronts import Gateways, NoGateway
-from gateway.loadtest.http_sender import Api, Endpoint, HttpSender, open_session
+from gateway.loadtest.live.http_sender import Api, Endpoint, HttpSender, open_session
 from gateway.loadtest.records import Record, Targets
-from gateway.loadtest.replay import replay
 from gateway.loadtest.schedule import Request
+from gateway.loadtest.virtual.fronts import Gateways, NoGateway
+from gateway.loadtest.virtual.replay import replay
 from gateway.simulator.http.server import SimulatedReplica
 from gateway.simulator.profile import Profile, StepCost
 

@@ -8,10 +8,10 @@ from types import SimpleNamespace
 import pytest
 
 from gateway import virtual_time
-from gateway.loadtest.progress import Progress
 from gateway.loadtest.records import Record
 from gateway.loadtest.schedule import Request
-from gateway.loadtest.simulated_answer import SimulatedAnswer
+from gateway.loadtest.virtual.progress import Progress
+from gateway.loadtest.virtual.simulated_answer import SimulatedAnswer
 from gateway.simulator import decoders
 from gateway.simulator.driver import Driver
 from gateway.simulator.engine import Engine

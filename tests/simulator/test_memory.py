@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import pytest
 
-from gateway.loadtest.fronts import NoGateway
-from gateway.loadtest.replay import replay
 from gateway.loadtest.schedule import Request
+from gateway.loadtest.virtual.fronts import NoGateway
+from gateway.loadtest.virtual.replay import replay
 from gateway.simulator.batch import Step
 from gateway.simulator.profile import Profile, StepCost
 

@@ -8,13 +8,13 @@ import pytest
 
 from gateway.errors import UsageError
 from gateway.loadtest.commands import knee
-from gateway.loadtest.fronts import Gateways, NoGateway
 from gateway.loadtest.records import Targets
-from gateway.loadtest.replay import replay
 from gateway.loadtest.sizing import calibration, verdict
 from gateway.loadtest.sizing.sweep import Load, Point, Sweep
+from gateway.loadtest.synthetic.workloads import Lengths, Traffic, generate, poisson
 from gateway.loadtest.trial import Terms
-from gateway.loadtest.workloads import Lengths, Traffic, generate, poisson
+from gateway.loadtest.virtual.fronts import Gateways, NoGateway
+from gateway.loadtest.virtual.replay import replay
 from gateway.replicas.address import parse_replicas
 from gateway.simulator.http.server import SimulatedReplica
 from gateway.simulator.profile import PROFILES
@@ -111,7 +111,7 @@ def test_fitted_profile_predicts_a_load_that_it_was_not_fitted_to(scheduler):
 @pytest.fixture
 def command(tmp_path, capsys, monkeypatch):
     """Runs `knee` in a thread, so that this loop can serve it. Signals stay with pytest."""
-    monkeypatch.setattr("gateway.loadtest.observers._STOP_SIGNALS", ())
+    monkeypatch.setattr("gateway.loadtest.reports.observers._STOP_SIGNALS", ())
 
     async def run(url, *flags):
         short = ["--prompt-tokens", "40", "--output-tokens", "8", "--rounds", "1"]

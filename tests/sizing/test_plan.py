@@ -7,12 +7,12 @@ import pytest
 from gateway.errors import UsageError
 from gateway.loadtest.commands import plan as command
 from gateway.loadtest.commands.plan import main
-from gateway.loadtest.fronts import Gateways, NoGateway
 from gateway.loadtest.records import Targets
 from gateway.loadtest.schedule import Request, write_schedule
 from gateway.loadtest.sizing import capacity as planning
 from gateway.loadtest.sizing.capacity import Planner, Trial
 from gateway.loadtest.sizing.search import capacity, last_true, last_true_near
+from gateway.loadtest.virtual.fronts import Gateways, NoGateway
 from gateway.simulator.profile import PROFILES, Profile, StepCost
 
 # One request at a time, for exactly a second.

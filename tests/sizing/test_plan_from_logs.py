@@ -10,12 +10,12 @@ import pytest
 
 from gateway.errors import UsageError
 from gateway.loadtest.commands import compare, plan
-from gateway.loadtest.fronts import NoGateway
 from gateway.loadtest.records import Targets
 from gateway.loadtest.schedule import Request
 from gateway.loadtest.sizing import capacity
 from gateway.loadtest.sizing.capacity import Planner
 from gateway.loadtest.sizing.sessions import SessionPlanner
+from gateway.loadtest.virtual.fronts import NoGateway
 from gateway.simulator.profile_file import save_profile
 from tests.loadtest.test_logs import log_file, refused, served
 from tests.sizing.test_plan import SERIAL, evenly

@@ -4,12 +4,12 @@ import math
 from dataclasses import replace
 from random import Random
 
-from gateway.loadtest.fronts import Gateways
 from gateway.loadtest.records import Outcome, Targets
-from gateway.loadtest.replay import replay
 from gateway.loadtest.retries import Retries
 from gateway.loadtest.schedule import Request
 from gateway.loadtest.trial import Terms
+from gateway.loadtest.virtual.fronts import Gateways
+from gateway.loadtest.virtual.replay import replay
 from gateway.simulator.profile import Profile, StepCost
 from policies.config import Config, Order
 

@@ -8,20 +8,22 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from gateway.errors import UsageError
-from gateway.loadtest import answers, lab, runs, terminal, workloads
+from gateway.loadtest import answers, runs
 from gateway.loadtest.commands import options, playing, reading
 from gateway.loadtest.commands.options import positive, positive_seconds, whole
-from gateway.loadtest.comparison import Comparison, Table, as_text
-from gateway.loadtest.fronts import Front, Gateways, NoGateway
-from gateway.loadtest.observers import Progress
-from gateway.loadtest.page import report_page
-from gateway.loadtest.replay import replay
+from gateway.loadtest.inputs.traces import Workload, read_fleets
+from gateway.loadtest.reports import lab, terminal
+from gateway.loadtest.reports.comparison import Comparison, Table, as_text
+from gateway.loadtest.reports.observers import Progress
+from gateway.loadtest.reports.page import report_page
 from gateway.loadtest.retries import SDK_RETRIES
 from gateway.loadtest.rivals import families
 from gateway.loadtest.rivals.race import Case, with_targets
 from gateway.loadtest.schedule import MAX_REQUESTS, Request, schedule_hash, write_schedule
-from gateway.loadtest.traces import Workload, read_fleets
-from gateway.loadtest.workloads import Lengths, Traffic
+from gateway.loadtest.synthetic import workloads
+from gateway.loadtest.synthetic.workloads import Lengths, Traffic
+from gateway.loadtest.virtual.fronts import Front, Gateways, NoGateway
+from gateway.loadtest.virtual.replay import replay
 from gateway.simulator.profile import Profile
 from gateway.simulator.profile_file import add_profile_arguments, profile_from_arguments
 from policies.config import Config, Mode

@@ -8,14 +8,15 @@ from itertools import count
 from pathlib import Path
 
 from gateway.errors import UsageError
-from gateway.loadtest import lab, runs
+from gateway.loadtest import runs
 from gateway.loadtest.commands import options
 from gateway.loadtest.commands.options import whole
 from gateway.loadtest.commands.playing import INTERRUPTED_STATUS
-from gateway.loadtest.comparison import seconds
-from gateway.loadtest.http_sender import Api, Endpoint
-from gateway.loadtest.observers import Progress
+from gateway.loadtest.live.http_sender import Api, Endpoint
 from gateway.loadtest.records import Targets
+from gateway.loadtest.reports import lab
+from gateway.loadtest.reports.comparison import seconds
+from gateway.loadtest.reports.observers import Progress
 from gateway.loadtest.schedule import schedule_hash
 from gateway.loadtest.sizing import calibration, verdict
 from gateway.loadtest.sizing.live import LiveReplica, connect

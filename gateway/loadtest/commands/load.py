@@ -11,9 +11,9 @@ from pathlib import Path
 from gateway.errors import UsageError
 from gateway.loadtest.callers import identities
 from gateway.loadtest.commands import options, playing
-from gateway.loadtest.engine_metrics import EngineMetrics
-from gateway.loadtest.http_sender import Api, Endpoint, HttpSender, discovered, open_session
-from gateway.loadtest.observers import Journal
+from gateway.loadtest.live.engine_metrics import EngineMetrics
+from gateway.loadtest.live.http_sender import Api, Endpoint, HttpSender, discovered, open_session
+from gateway.loadtest.reports.observers import Journal
 from gateway.loadtest.runs import About, Run
 from gateway.loadtest.schedule import Request, schedule_hash
 from gateway.loadtest.trial import Terms, run_trial

@@ -7,11 +7,12 @@ from functools import partial
 from pathlib import Path
 
 from gateway.errors import UsageError
-from gateway.loadtest import charts, lab, terminal
 from gateway.loadtest.commands import options, plan_tables, reading
-from gateway.loadtest.comparison import seconds
-from gateway.loadtest.fronts import Front, Gateways, NoGateway
+from gateway.loadtest.inputs.sources import named
+from gateway.loadtest.inputs.traces import Workload, read_fleets
 from gateway.loadtest.records import Targets
+from gateway.loadtest.reports import charts, lab, terminal
+from gateway.loadtest.reports.comparison import seconds
 from gateway.loadtest.retries import Retries
 from gateway.loadtest.rivals.race import with_targets
 from gateway.loadtest.sessions import has_sessions
@@ -27,8 +28,7 @@ from gateway.loadtest.sizing.capacity import (
 )
 from gateway.loadtest.sizing.options import add_share
 from gateway.loadtest.sizing.pools import Pools, larger_pools
-from gateway.loadtest.sources import named
-from gateway.loadtest.traces import Workload, read_fleets
+from gateway.loadtest.virtual.fronts import Front, Gateways, NoGateway
 from gateway.simulator.profile_file import add_profile_arguments, profile_from_arguments
 from policies.config import Config, Mode
 

@@ -3,14 +3,14 @@
 from collections import Counter
 from dataclasses import replace
 
-from gateway.loadtest.comparison import seconds
-from gateway.loadtest.fronts import Front, Gateways
+from gateway.loadtest.reports.comparison import seconds
+from gateway.loadtest.reports.terminal import table_text
 from gateway.loadtest.rivals.race import with_targets
 from gateway.loadtest.sessions import has_sessions
 from gateway.loadtest.sizing.capacity import Planner, Trial
 from gateway.loadtest.sizing.pools import Pools
 from gateway.loadtest.sizing.sessions import MOST_SESSIONS, SessionPlanner
-from gateway.loadtest.terminal import table_text
+from gateway.loadtest.virtual.fronts import Front, Gateways
 
 
 def sessions(pools: Pools, needed: int, present: int) -> str:

@@ -9,11 +9,11 @@ from pathlib import Path
 from gateway.errors import UsageError
 from gateway.loadtest import answers, runs
 from gateway.loadtest.commands import options
-from gateway.loadtest.comparison import Comparison, as_text
+from gateway.loadtest.inputs.traces import read_schedule
 from gateway.loadtest.records import Targets
+from gateway.loadtest.reports.comparison import Comparison, as_text
 from gateway.loadtest.retries import SDK_RETRIES, Retries
 from gateway.loadtest.schedule import Request
-from gateway.loadtest.traces import read_schedule
 from gateway.loadtest.trial import Terms
 
 INTERRUPTED_STATUS = 130

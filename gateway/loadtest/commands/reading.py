@@ -5,13 +5,13 @@ import math
 from datetime import UTC, datetime, tzinfo
 
 from gateway.errors import UsageError
-from gateway.loadtest.columns import Reading
 from gateway.loadtest.commands.options import positive_seconds
-from gateway.loadtest.comparison import seconds
-from gateway.loadtest.dates import Period, period
-from gateway.loadtest.terminal import printable
-from gateway.loadtest.timestamps import TIME_UNITS_S, unix_unit
-from gateway.loadtest.traces import Workload
+from gateway.loadtest.inputs.columns import Reading
+from gateway.loadtest.inputs.dates import Period, period
+from gateway.loadtest.inputs.timestamps import TIME_UNITS_S, unix_unit
+from gateway.loadtest.inputs.traces import Workload
+from gateway.loadtest.reports.comparison import seconds
+from gateway.loadtest.reports.terminal import printable
 
 HOUR_S = 3600.0
 FILES = "a schedule, a trace, or any number of logs and directories of logs"

@@ -7,11 +7,11 @@ from dataclasses import asdict
 from gateway.errors import UsageError
 from gateway.loadtest.callers import principals_named
 from gateway.loadtest.commands import options, playing
-from gateway.loadtest.fronts import Front, Gateways, NoGateway
-from gateway.loadtest.observers import Progress
 from gateway.loadtest.records import Targets
-from gateway.loadtest.replay import SpeedChange, replay
+from gateway.loadtest.reports.observers import Progress
 from gateway.loadtest.schedule import Request, schedule_hash
+from gateway.loadtest.virtual.fronts import Front, Gateways, NoGateway
+from gateway.loadtest.virtual.replay import SpeedChange, replay
 from gateway.settings import Settings, add_setting_flags, settings_from
 from gateway.simulator.profile_file import add_profile_arguments, profile_from_arguments
 

@@ -5,10 +5,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from gateway.errors import UsageError
-from gateway.loadtest import lab
 from gateway.loadtest.commands import options
-from gateway.loadtest.comparison import Comparison, as_text
-from gateway.loadtest.page import report_page
+from gateway.loadtest.reports import lab
+from gateway.loadtest.reports.comparison import Comparison, as_text
+from gateway.loadtest.reports.page import report_page
 from gateway.loadtest.runs import ABOUT_FILE, read_run
 
 

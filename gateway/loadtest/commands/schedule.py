@@ -8,8 +8,7 @@ from pathlib import Path
 from statistics import median_low
 
 from gateway.errors import UsageError
-from gateway.loadtest import rates, sessions, workloads
-from gateway.loadtest.agents import Agent, agent_sessions
+from gateway.loadtest import sessions
 from gateway.loadtest.answers import with_length
 from gateway.loadtest.commands import answer_flags, reading
 from gateway.loadtest.commands.options import (
@@ -20,7 +19,8 @@ from gateway.loadtest.commands.options import (
     whole,
     writing,
 )
-from gateway.loadtest.files import files_in
+from gateway.loadtest.inputs.files import files_in
+from gateway.loadtest.inputs.traces import read_lengths, read_sessions, read_workload
 from gateway.loadtest.schedule import (
     DEFAULT_CLASS,
     DEFAULT_PRINCIPAL,
@@ -30,8 +30,9 @@ from gateway.loadtest.schedule import (
     schedule_hash,
     write_schedule,
 )
-from gateway.loadtest.traces import read_lengths, read_sessions, read_workload
-from gateway.loadtest.workloads import Lengths, Traffic
+from gateway.loadtest.synthetic import rates, workloads
+from gateway.loadtest.synthetic.agents import Agent, agent_sessions
+from gateway.loadtest.synthetic.workloads import Lengths, Traffic
 
 _TOKENS = whole(MAX_TOKENS)
 _WIDEST_SIGMA = 3.0

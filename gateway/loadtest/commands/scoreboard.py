@@ -15,13 +15,13 @@ from pathlib import Path
 from pydantic import TypeAdapter, ValidationError
 
 from gateway.errors import UsageError
-from gateway.loadtest import lab
 from gateway.loadtest.commands import options
+from gateway.loadtest.reports import lab
+from gateway.loadtest.reports.terminal import table_text
 from gateway.loadtest.scoreboard import board, pictures, tables, verdict
 from gateway.loadtest.scoreboard.board import CONTENDERS, HARM, TARGETS, RowResult, Selection
 from gateway.loadtest.scoreboard.hindsight import REPORTING_SEEDS, TUNING_SEEDS
 from gateway.loadtest.scoreboard.rows import ROWS
-from gateway.loadtest.terminal import table_text
 
 RESULTS = TypeAdapter(list[RowResult])
 

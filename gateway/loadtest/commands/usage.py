@@ -11,13 +11,13 @@ from pathlib import Path
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from gateway.errors import UsageError
-from gateway.loadtest.columns import Reading
 from gateway.loadtest.commands import reading
-from gateway.loadtest.logs.entry import Entry, Fate
-from gateway.loadtest.sources import named, read_sources
-from gateway.loadtest.terminal import printable
-from gateway.loadtest.timestamps import unix_unit
-from gateway.loadtest.traces import noting
+from gateway.loadtest.inputs.columns import Reading
+from gateway.loadtest.inputs.logs.entry import Entry, Fate
+from gateway.loadtest.inputs.sources import named, read_sources
+from gateway.loadtest.inputs.timestamps import unix_unit
+from gateway.loadtest.inputs.traces import noting
+from gateway.loadtest.reports.terminal import printable
 
 _PERIODS = {"day": "%Y-%m-%d", "month": "%Y-%m", "total": ""}
 _OUTCOMES = {fate: fate.name.lower() for fate in Fate}

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from gateway.loadtest.fronts import Front, NoGateway
 from gateway.loadtest.records import Targets
 from gateway.loadtest.rivals.limits import Cap, KvThreshold, QueuedTokens
 from gateway.loadtest.rivals.sessions import Sticky, ThunderAgent
 from gateway.loadtest.schedule import Request
+from gateway.loadtest.virtual.fronts import Front, NoGateway
 
 Setting = Mapping[str, float]
 

@@ -3,14 +3,14 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from gateway.loadtest.fronts import Front, Gateways
 from gateway.loadtest.records import Targets
-from gateway.loadtest.replay import replay
 from gateway.loadtest.rivals.families import Family, Setting
 from gateway.loadtest.rivals.tuning import Effort, tune
 from gateway.loadtest.runs import Run
 from gateway.loadtest.schedule import Request
 from gateway.loadtest.trial import Terms
+from gateway.loadtest.virtual.fronts import Front, Gateways
+from gateway.loadtest.virtual.replay import replay
 from gateway.simulator.profile import Profile
 from policies.config import Config, Order
 

@@ -5,11 +5,11 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from gateway.loadtest.fronts import answer
 from gateway.loadtest.player import Clock, Send
 from gateway.loadtest.records import Outcome, Record
 from gateway.loadtest.rivals.prefixes import PrefixIndex
 from gateway.loadtest.schedule import Request
+from gateway.loadtest.virtual.fronts import answer
 from gateway.simulator.driver import Driver
 
 

@@ -6,12 +6,12 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from gateway.loadtest.fronts import answer
 from gateway.loadtest.player import Clock, Send
 from gateway.loadtest.records import Outcome, Record
 from gateway.loadtest.rivals.prefixes import PrefixIndex
 from gateway.loadtest.schedule import Request
-from gateway.loadtest.simulated_answer import SimulatedAnswer
+from gateway.loadtest.virtual.fronts import answer
+from gateway.loadtest.virtual.simulated_answer import SimulatedAnswer
 from gateway.simulator.driver import Driver
 from gateway.simulator.job import Job
 

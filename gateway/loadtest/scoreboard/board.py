@@ -8,7 +8,6 @@ from pathlib import Path
 from statistics import fmean
 
 from gateway.gate import Gate
-from gateway.loadtest.fronts import Gateways
 from gateway.loadtest.rivals import families
 from gateway.loadtest.rivals.families import CAP, CUT_OFF
 from gateway.loadtest.rivals.race import Case, with_targets
@@ -18,6 +17,7 @@ from gateway.loadtest.scoreboard.harm import Harm
 from gateway.loadtest.scoreboard.hindsight import REPORTING_SEEDS, Best, Hindsight
 from gateway.loadtest.scoreboard.rows import ROWS, Row
 from gateway.loadtest.sizing.search import capacity
+from gateway.loadtest.virtual.fronts import Gateways
 
 LOADS = (0.5, 0.8, 1.0, 1.2, 1.5, 3.0)
 AGENT_LOADS = tuple(sorted((*LOADS, 2.0)))

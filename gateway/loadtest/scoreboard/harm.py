@@ -20,7 +20,7 @@ from gateway.loadtest.player import Clock, Send
 from gateway.loadtest.records import Outcome, Record, Targets
 from gateway.loadtest.schedule import Request
 from gateway.loadtest.scoreboard.fluid import Work, prefill_s
-from gateway.loadtest.simulated_answer import SimulatedAnswer
+from gateway.loadtest.virtual.simulated_answer import SimulatedAnswer
 from gateway.simulator.driver import Driver
 from gateway.simulator.job import Job
 

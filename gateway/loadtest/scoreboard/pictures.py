@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 from statistics import median
 
-from gateway.loadtest import charts
+from gateway.loadtest.reports import charts
 from gateway.loadtest.rivals.families import NO_GATEWAY, STICKY
 from gateway.loadtest.scoreboard import tables
 from gateway.loadtest.scoreboard.board import RowResult

@@ -10,14 +10,14 @@ from typing import Literal
 
 from gateway.loadtest import sessions
 from gateway.loadtest.answers import Answers, shaped, undeclared
-from gateway.loadtest.rates import Window, bursty, read_rates
+from gateway.loadtest.inputs.traces import read_lengths, read_schedule, read_sessions
 from gateway.loadtest.records import Targets
 from gateway.loadtest.retries import Retries
 from gateway.loadtest.rivals.race import Case
 from gateway.loadtest.schedule import Request
-from gateway.loadtest.traces import read_lengths, read_schedule, read_sessions
+from gateway.loadtest.synthetic.rates import Window, bursty, read_rates
+from gateway.loadtest.synthetic.workloads import Lengths, Traffic, at_rate, generate, poisson
 from gateway.loadtest.trial import Terms
-from gateway.loadtest.workloads import Lengths, Traffic, at_rate, generate, poisson
 from gateway.simulator.profile import PROFILES, Profile
 
 AZURE, MOONCAKE = "azure_2023_conv.csv", "mooncake_conversation.jsonl"

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from gateway.loadtest.fronts import NoGateway
-from gateway.loadtest.replay import replay
 from gateway.loadtest.runs import Run
 from gateway.loadtest.sizing.fitting import Fit, fit_costs
 from gateway.loadtest.sizing.sweep import Cause, Load, Point, Sweep, cause_of_misses
+from gateway.loadtest.virtual.fronts import NoGateway
+from gateway.loadtest.virtual.replay import replay
 from gateway.simulator.profile import Profile, StepCost
 from policies.engine import ReplicaInfo
 

@@ -5,15 +5,15 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
 
-from gateway.loadtest.fronts import Front
 from gateway.loadtest.player import Player
 from gateway.loadtest.records import Outcome, Record, Targets
-from gateway.loadtest.replay import replay
 from gateway.loadtest.retries import Retries
 from gateway.loadtest.runs import Run
 from gateway.loadtest.schedule import Request
 from gateway.loadtest.sizing.search import capacity, last_true_near
 from gateway.loadtest.trial import Observer, Terms
+from gateway.loadtest.virtual.fronts import Front
+from gateway.loadtest.virtual.replay import replay
 from gateway.simulator.profile import Profile
 
 CLIFF_SHARE = 0.5

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 import aiohttp
 
 from gateway.errors import UsageError
-from gateway.loadtest.engine_metrics import EngineMetrics
-from gateway.loadtest.http_sender import Endpoint, HttpSender, open_session
+from gateway.loadtest.live.engine_metrics import EngineMetrics
+from gateway.loadtest.live.http_sender import Endpoint, HttpSender, open_session
 from gateway.loadtest.records import Targets
 from gateway.loadtest.runs import Run
 from gateway.loadtest.schedule import DEFAULT_PRINCIPAL

@@ -10,7 +10,7 @@ from gateway.loadtest.runs import Run
 from gateway.loadtest.schedule import Request
 from gateway.loadtest.sizing.search import last_true
 from gateway.loadtest.summary import Service, summarize
-from gateway.loadtest.workloads import closed_loop
+from gateway.loadtest.synthetic.workloads import closed_loop
 from policies.engine import ReplicaInfo
 
 _FULL_POOL = 0.9

@@ -7,9 +7,10 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Self
 
-from gateway.loadtest import runs, terminal
+from gateway.loadtest import runs
 from gateway.loadtest.player import Player
 from gateway.loadtest.records import EngineSample, Outcome, Record
+from gateway.loadtest.reports import terminal
 from gateway.loadtest.trial import Observer
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)

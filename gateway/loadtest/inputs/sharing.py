@@ -4,8 +4,8 @@ from bisect import bisect_left, insort
 from collections import defaultdict
 from collections.abc import Sequence
 
+from gateway.loadtest.inputs.rows import Row
 from gateway.loadtest.prefixes import Prompt, prefixes
-from gateway.loadtest.rows import Row
 from gateway.loadtest.schedule import MAX_TOKENS, Prefix, Request
 
 

@@ -12,13 +12,13 @@ from pathlib import Path
 from typing import Any
 
 from gateway.errors import UsageError
-from gateway.loadtest import weka
-from gateway.loadtest.columns import COLUMNS, LENGTHS, Reading
-from gateway.loadtest.files import files_in, lines_of
-from gateway.loadtest.logs import exports, gateway
-from gateway.loadtest.logs.demand import MAX_LINES
-from gateway.loadtest.logs.entry import Entry, Notes, once_each
-from gateway.loadtest.rows import (
+from gateway.loadtest.inputs import weka
+from gateway.loadtest.inputs.columns import COLUMNS, LENGTHS, Reading
+from gateway.loadtest.inputs.files import files_in, lines_of
+from gateway.loadtest.inputs.logs import exports, gateway
+from gateway.loadtest.inputs.logs.demand import MAX_LINES
+from gateway.loadtest.inputs.logs.entry import Entry, Notes, once_each
+from gateway.loadtest.inputs.rows import (
     NoTable,
     Row,
     columns_of,

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 
 from gateway.gate import Gate
-from gateway.loadtest.simulated_answer import SimulatedAnswer
+from gateway.loadtest.virtual.simulated_answer import SimulatedAnswer
 from gateway.simulator.driver import Driver
 from policies.ticket import Ticket
 

@@ -7,7 +7,7 @@ from random import Random
 from gateway.loadtest.prefixes import SYSTEM_TEXT
 from gateway.loadtest.schedule import Request
 from gateway.loadtest.sessions import Session
-from gateway.loadtest.workloads import Lengths
+from gateway.loadtest.synthetic.workloads import Lengths
 
 _TASK = Lengths(5_000, 1.0)
 _RESULT = Lengths(450, 1.5)

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gateway import virtual_time
-from gateway.loadtest.fronts import Front
 from gateway.loadtest.records import EngineLoad
 from gateway.loadtest.runs import Run
 from gateway.loadtest.schedule import Request
 from gateway.loadtest.trial import Observer, Terms, run_trial
+from gateway.loadtest.virtual.fronts import Front
 from gateway.simulator.driver import Driver
 from gateway.simulator.profile import Profile
 

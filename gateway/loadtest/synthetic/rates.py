@@ -7,8 +7,8 @@ from pathlib import Path
 from random import Random
 
 from gateway.errors import UsageError
-from gateway.loadtest.files import lines_of
-from gateway.loadtest.rows import numbers, parse_rows
+from gateway.loadtest.inputs.files import lines_of
+from gateway.loadtest.inputs.rows import numbers, parse_rows
 
 WINDOW_S = 600.0
 _SHAPES = (0.01, 1e6)

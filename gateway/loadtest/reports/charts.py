@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import cycle, product
 from typing import TYPE_CHECKING, Any
 
-from gateway.loadtest.terminal import printable
+from gateway.loadtest.reports.terminal import printable
 
 if TYPE_CHECKING:
     from matplotlib.artist import Artist

@@ -8,7 +8,7 @@ from collections import defaultdict
 from operator import attrgetter
 from random import Random
 
-from gateway.loadtest.logs.entry import Entry, Fate
+from gateway.loadtest.inputs.logs.entry import Entry, Fate
 
 _NEAR = 1.1
 

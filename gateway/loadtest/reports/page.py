@@ -3,10 +3,10 @@
 from collections.abc import Callable, Sequence
 from html import escape
 
-from gateway.loadtest import charts
-from gateway.loadtest import comparison as compared
-from gateway.loadtest.comparison import GROUPINGS, OUTCOME_NAMES, Comparison, Table
 from gateway.loadtest.records import Outcome, Record
+from gateway.loadtest.reports import charts
+from gateway.loadtest.reports import comparison as compared
+from gateway.loadtest.reports.comparison import GROUPINGS, OUTCOME_NAMES, Comparison, Table
 from gateway.loadtest.runs import Run
 
 _MOST_POINTS = 400

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from heapq import heappop, heappush
 
-from gateway.loadtest.logs.entry import Entry, Fate
+from gateway.loadtest.inputs.logs.entry import Entry, Fate
 
 _LONGEST_PAUSE_S = 130.0  # The official clients give up if told to wait over two minutes.
 _CLOCK_SLACK_S = 0.05

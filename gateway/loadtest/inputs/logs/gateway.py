@@ -7,9 +7,9 @@ from typing import Any
 
 import orjson
 
-from gateway.loadtest.logs.entry import Entry, Fate, Notes, fate_of_error
-from gateway.loadtest.meanings import stop_of
-from gateway.loadtest.rows import Row
+from gateway.loadtest.inputs.logs.entry import Entry, Fate, Notes, fate_of_error
+from gateway.loadtest.inputs.meanings import stop_of
+from gateway.loadtest.inputs.rows import Row
 from gateway.loadtest.schedule import DEFAULT_CLASS, DEFAULT_PRINCIPAL
 from gateway.proxy.routes import ROUTES
 

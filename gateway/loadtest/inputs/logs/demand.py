@@ -7,10 +7,10 @@ from itertools import islice
 from operator import attrgetter
 
 from gateway.errors import UsageError
-from gateway.loadtest.columns import Reading
-from gateway.loadtest.logs.entry import Entry, Fate, Notes
-from gateway.loadtest.logs.retries import without_retries
-from gateway.loadtest.logs.unanswered import fill_in
+from gateway.loadtest.inputs.columns import Reading
+from gateway.loadtest.inputs.logs.entry import Entry, Fate, Notes
+from gateway.loadtest.inputs.logs.retries import without_retries
+from gateway.loadtest.inputs.logs.unanswered import fill_in
 
 MAX_LINES = 20_000_000
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Protocol
 
-from gateway.loadtest import lab
+from gateway.loadtest.reports import lab
 
 Cell = str | tuple[str, str]
 """Text, or text and a style of rich's, such as "bold red"."""

@@ -6,10 +6,10 @@ from dataclasses import replace
 from heapq import heappop, heappush
 from itertools import pairwise
 
-from gateway.loadtest.logs.entry import Entry
+from gateway.loadtest.inputs.logs.entry import Entry
+from gateway.loadtest.inputs.sharing import EarlierPrompts
 from gateway.loadtest.prefixes import Prompt, prefixes
 from gateway.loadtest.schedule import MAX_TOKENS, Prefix, Request
-from gateway.loadtest.sharing import EarlierPrompts
 
 _MOST_CONTEXTS = 8
 _ESTIMATE_ERROR = 1.1

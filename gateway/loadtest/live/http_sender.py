@@ -15,8 +15,8 @@ import aiohttp
 import orjson
 from aiohttp.http import HttpProcessingError
 
+from gateway.loadtest.live.prompts import prompt_text, prompt_token_ids
 from gateway.loadtest.player import Clock
-from gateway.loadtest.prompts import prompt_text, prompt_token_ids
 from gateway.loadtest.records import Outcome, Record, outcome_of_error
 from gateway.loadtest.schedule import Request
 from gateway.replicas.engines.base import count

@@ -13,10 +13,10 @@ from gateway.gate import Gate
 from gateway.ledger import Ledger
 from gateway.ledger.memory import MemoryLedger
 from gateway.loadtest.player import Clock, Send
-from gateway.loadtest.progress import follow
 from gateway.loadtest.records import Outcome, Record, outcome_of_error
 from gateway.loadtest.schedule import Prefix, Request
-from gateway.loadtest.simulated_answer import SimulatedAnswer
+from gateway.loadtest.virtual.progress import follow
+from gateway.loadtest.virtual.simulated_answer import SimulatedAnswer
 from gateway.simulator.driver import Driver
 from policies import lifecycle
 from policies import request as admitted

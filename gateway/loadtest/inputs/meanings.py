@@ -7,8 +7,8 @@ from collections import defaultdict
 from itertools import pairwise
 from statistics import median
 
-from gateway.loadtest import timestamps
-from gateway.loadtest.columns import (
+from gateway.loadtest.inputs import timestamps
+from gateway.loadtest.inputs.columns import (
     ARRIVALS,
     CACHE_PARTS,
     COUNTS,
@@ -17,7 +17,7 @@ from gateway.loadtest.columns import (
     STAMPS,
     Reading,
 )
-from gateway.loadtest.rows import Row, numbers
+from gateway.loadtest.inputs.rows import Row, numbers
 from gateway.loadtest.schedule import MAX_TOKENS, Stop
 
 MOONCAKE_BLOCK_TOKENS = 512

@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import chain, islice, zip_longest
 
-from gateway.loadtest import lab
 from gateway.loadtest.records import NEVER_DUE, Outcome
+from gateway.loadtest.reports import lab
+from gateway.loadtest.reports.terminal import printable, table_text
 from gateway.loadtest.runs import About, Run
 from gateway.loadtest.summary import Engines, Service, Spread, Summary
-from gateway.loadtest.terminal import printable, table_text
 
 Table = list[list[str]]
 Grouping = Callable[[Summary], Mapping[str, Service]]

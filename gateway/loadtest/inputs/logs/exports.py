@@ -10,10 +10,10 @@ from typing import Any
 import orjson
 
 from gateway.errors import UsageError
-from gateway.loadtest import meanings, timestamps
-from gateway.loadtest.columns import DURATIONS_S, OFFSETS_S, STAMPS, STATUSES, Reading
-from gateway.loadtest.logs.entry import Entry, Fate, Notes, fate_of_error
-from gateway.loadtest.rows import Row, columns_of
+from gateway.loadtest.inputs import meanings, timestamps
+from gateway.loadtest.inputs.columns import DURATIONS_S, OFFSETS_S, STAMPS, STATUSES, Reading
+from gateway.loadtest.inputs.logs.entry import Entry, Fate, Notes, fate_of_error
+from gateway.loadtest.inputs.rows import Row, columns_of
 from gateway.loadtest.schedule import DEFAULT_CLASS, DEFAULT_PRINCIPAL
 
 _MARKS = {*STATUSES, "error", "log_type", "call_type", "start_time", "created_at"}

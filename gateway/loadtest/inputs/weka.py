@@ -15,8 +15,8 @@ from pydantic import (
 )
 
 from gateway.errors import UsageError
+from gateway.loadtest.inputs.rows import Row
 from gateway.loadtest.prefixes import Prompt, prefixes
-from gateway.loadtest.rows import Row
 
 
 class _Call(BaseModel):

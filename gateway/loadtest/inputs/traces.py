@@ -9,16 +9,16 @@ from operator import attrgetter
 from pathlib import Path
 
 from gateway.errors import UsageError
-from gateway.loadtest import tables
 from gateway.loadtest.answers import undeclared
-from gateway.loadtest.columns import Reading
-from gateway.loadtest.logs import demand, turns
-from gateway.loadtest.logs.entry import Entry, Fate, Notes
-from gateway.loadtest.rows import Row
+from gateway.loadtest.inputs import tables
+from gateway.loadtest.inputs.columns import Reading
+from gateway.loadtest.inputs.logs import demand, turns
+from gateway.loadtest.inputs.logs.entry import Entry, Fate, Notes
+from gateway.loadtest.inputs.rows import Row
+from gateway.loadtest.inputs.sources import named, read_sources
+from gateway.loadtest.reports.terminal import printable
 from gateway.loadtest.schedule import Request
 from gateway.loadtest.sessions import Session, spaced, split
-from gateway.loadtest.sources import named, read_sources
-from gateway.loadtest.terminal import printable
 
 _MODELS_NAMED = 5
 

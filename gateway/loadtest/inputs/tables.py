@@ -5,10 +5,10 @@ from graphlib import CycleError, TopologicalSorter
 from itertools import pairwise
 from unicodedata import normalize
 
-from gateway.loadtest import meanings, sharing
 from gateway.loadtest.answers import with_length
-from gateway.loadtest.columns import OFFSETS_S, Reading
-from gateway.loadtest.rows import Row, columns_of
+from gateway.loadtest.inputs import meanings, sharing
+from gateway.loadtest.inputs.columns import OFFSETS_S, Reading
+from gateway.loadtest.inputs.rows import Row, columns_of
 from gateway.loadtest.schedule import DEFAULT_CLASS, DEFAULT_PRINCIPAL, MAX_TOKENS, Request
 from gateway.loadtest.sessions import spaced
 

@@ -5,7 +5,7 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from functools import lru_cache
 
-from gateway.loadtest.rows import Row, numbers
+from gateway.loadtest.inputs.rows import Row, numbers
 
 TIME_UNITS_S = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "s": 1.0, "days": 86_400.0}
 

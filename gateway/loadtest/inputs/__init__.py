@@ -1,0 +1,1 @@
+"""Reads schedules, traces and logs as people keep them. Start at `traces`."""

@@ -1,0 +1,1 @@
+"""Plays a schedule against real servers, over HTTP."""

@@ -1,0 +1,1 @@
+"""What a user is shown: progress, tables, charts and the HTML page."""

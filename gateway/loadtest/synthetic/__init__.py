@@ -1,0 +1,1 @@
+"""Made-up traffic: arrivals, lengths and agents' sessions."""

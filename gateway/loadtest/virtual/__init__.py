@@ -1,0 +1,1 @@
+"""Plays a schedule against simulated replicas, in virtual time. Start at `replay`."""
