@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 
 from gateway.errors import UsageError
 from gateway.fleet_file import FleetFile, fleet_file_of, layout_of
-from gateway.ledger import opening
 from gateway.ledger.agreement import Terms
+from gateway.ledger.inspecting import inspect_redis
+from gateway.ledger.keeping import describe_state
 from gateway.ledger.terms import terms_of
 from gateway.principals import Principals
 from gateway.proxy.tokenizer import Tokenizers
@@ -128,7 +129,7 @@ async def _probe_all(
 
 def _state(settings: Settings) -> Finding:
     try:
-        return Finding("state", opening.describe_state(settings))
+        return Finding("state", describe_state(settings))
     except UsageError as error:
         return Finding("state", str(error), passed=False)
 
@@ -138,13 +139,11 @@ async def _redis(settings: Settings, terms: Terms) -> list[Finding]:
         return [Finding("Redis", "none, so limits hold within one gateway")]
     url, namespace = settings.redis_url.get_secret_value(), settings.redis_namespace
     try:
-        redis = Finding("Redis", await opening.probe(url, namespace))
-        differences = await opening.differences(url, namespace, terms)
+        server, differences = await inspect_redis(url, namespace, terms)
     except UsageError as error:
         return [Finding("Redis", str(error), passed=False)]
     # This is no failure, or no setting could be changed one gateway at a time.
-    redis.details = [f"note: {line}" for line in differences]
-    return [redis]
+    return [Finding("Redis", server, details=[f"note: {line}" for line in differences])]
 
 
 async def _entry(

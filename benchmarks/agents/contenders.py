@@ -7,7 +7,6 @@ from unittest.mock import patch
 from benchmarks.agents.exact import Exact
 from benchmarks.simulator.agents import Scorers
 from gateway.ledger import Ledger
-from gateway.ledger.virtual import VirtualRedis
 from gateway.loadtest.rivals.families import STICKY, families
 from gateway.loadtest.rivals.race import Case, with_targets
 from gateway.loadtest.scoreboard.figures import Figures, figures_of
@@ -18,6 +17,7 @@ from policies.principal import Principal
 from policies.sessions import tuning
 from policies.ticket import Usage
 from tests.support.redis import RedisServer
+from tests.support.virtual_redis import VirtualRedis
 
 Contender = Callable[[Case], Figures]
 
@@ -54,7 +54,7 @@ def exact(case: Case) -> Figures:
 def three_gateways(case: Case) -> Figures:
     def ledgers() -> list[Ledger]:
         shared = VirtualRedis(server.client)
-        return [shared.session().ledger for _ in range(3)]
+        return [shared.member().ledger for _ in range(3)]
 
     with RedisServer() as server:
         return _play(case, Gateways(ledgers=ledgers))

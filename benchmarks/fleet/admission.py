@@ -17,7 +17,6 @@ from aiohttp import web
 
 from benchmarks.commands.running import print_header, print_row
 from gateway.gate import Gate
-from gateway.ledger.opening import open_ledger
 from policies.config import Config
 from policies.engine import ReplicaInfo
 from policies.lifecycle import Outcome
@@ -26,7 +25,7 @@ from policies.request import Demand, Request
 from policies.ticket import Ticket, Usage
 from tests.support.fleets import bearer, fleet
 from tests.support.gateways import gateway_process
-from tests.support.redis import RedisServer
+from tests.support.redis import RedisServer, open_ledger
 from tests.support.replica import MockReplica, chat, usage
 
 LIMITS = {"requests_per_minute": 10**7, "tokens_per_minute": 10**9, "max_concurrent": 1000}

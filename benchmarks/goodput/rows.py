@@ -9,7 +9,6 @@ from statistics import fmean
 from benchmarks.goodput import workloads
 from benchmarks.goodput.workloads import CHAT, DURATION_S, UNIFORM
 from gateway.ledger import Ledger
-from gateway.ledger.virtual import VirtualRedis
 from gateway.loadtest.answers import undeclared
 from gateway.loadtest.inputs.traces import read_schedule
 from gateway.loadtest.records import Outcome, Targets
@@ -22,6 +21,7 @@ from gateway.simulator.profile import PROFILES
 from policies.config import Config
 from policies.principal import Principal
 from tests.support.redis import RedisServer
+from tests.support.virtual_redis import VirtualRedis
 
 L4, A100 = PROFILES["l4-qwen3-8b"], PROFILES["a100-qwen3-8b"]
 TARGETS = Targets(ttft_s=2, tpot_s=0.1)
@@ -127,7 +127,7 @@ def three_gateways(data: Path, seed: int) -> Iterator[Figure]:
 
         def ledgers() -> list[Ledger]:
             redis = VirtualRedis(server.client)
-            return [redis.session().ledger for _ in range(3)]
+            return [redis.member().ledger for _ in range(3)]
 
         three = count_good(replay(requests, [L4] * 2, replace(KNEEGATE, ledgers=ledgers)))
     yield Figure(

@@ -30,7 +30,7 @@ class SharedBulletin:
 
     def __init__(self) -> None:
         self._hear: Callable[[str, str], None] | None = None
-        self._untold: OrderedDict[str, _Post] = OrderedDict()  # The oldest first.
+        self._pending: OrderedDict[str, _Post] = OrderedDict()  # The oldest first.
         self._sent: dict[str, _Post] = {}
         self._latest = 0  # The highest serial known.
         self._missed: tuple[int, int] | None = None  # After one serial, and up to another.
@@ -39,13 +39,13 @@ class SharedBulletin:
     def post(self, key: str, value: str, life_s: float, now: float) -> None:
         if not _can_be_told(key + value):
             return
-        untold = self._untold
-        untold[key] = _Post(value, now, min(life_s, _LONGEST_LIFE_S))
-        untold.move_to_end(key)
-        while untold and (
-            len(untold) > _MOST_NOTES or not next(iter(untold.values())).is_live(now)
+        pending = self._pending
+        pending[key] = _Post(value, now, min(life_s, _LONGEST_LIFE_S))
+        pending.move_to_end(key)
+        while pending and (
+            len(pending) > _MOST_NOTES or not next(iter(pending.values())).is_live(now)
         ):
-            untold.popitem(last=False)
+            pending.popitem(last=False)
 
     def listen(self, hear: Callable[[str, str], None]) -> None:
         self._hear = hear
@@ -54,12 +54,12 @@ class SharedBulletin:
     # The rest is for `Exchanges`.
 
     def is_behind(self, has_peers: bool) -> bool:
-        return self._wants_page or (has_peers and len(self._untold) > _AT_ONCE)
+        return self._wants_page or (has_peers and len(self._pending) > _AT_ONCE)
 
     def add_to(self, message: Message, has_peers: bool, now: float) -> None:
         """A gateway that is alone keeps its notes until there is another to tell."""
-        while has_peers and self._untold and len(self._sent) < _AT_ONCE:
-            key, post = self._untold.popitem(last=False)
+        while has_peers and self._pending and len(self._sent) < _AT_ONCE:
+            key, post = self._pending.popitem(last=False)
             if post.is_live(now):
                 self._sent[key] = post
         if self._sent:
@@ -90,9 +90,9 @@ class SharedBulletin:
 
     def unanswered(self) -> None:
         for key, post in reversed(self._sent.items()):
-            if key not in self._untold:
-                self._untold[key] = post
-                self._untold.move_to_end(key, last=False)
+            if key not in self._pending:
+                self._pending[key] = post
+                self._pending.move_to_end(key, last=False)
         self._sent, self._awaits_page = {}, False
 
     @property
@@ -106,7 +106,7 @@ class SharedBulletin:
         """Where a note of our own is on its way, Redis will say which of the two is the later."""
         if self._hear:
             for key, value in notes:
-                if key not in self._untold and key not in self._sent:
+                if key not in self._pending and key not in self._sent:
                     self._hear(key, value)
 
 

@@ -54,6 +54,20 @@ def load(store: Store | None, required: bool) -> Saved:
         return Saved()  # The first attempt to save will say so.
 
 
+def describe_state(settings: Settings) -> str:
+    """Say where budgets outlive a restart, or raise `UsageError` where `serve` would."""
+    if (store := store_for(settings)) is None:
+        return "none, since there are no budgets"
+    # Nothing is created, since the user who checks may not be the one who serves.
+    nearest = next(filter(os.path.exists, [store.path, *store.path.absolute().parents]))
+    if os.access(nearest, os.W_OK) and nearest.is_dir() != (nearest == store.path):
+        return f"budgets are saved in {store.path}"
+    problem = f"{store.path} cannot be written, because of {nearest}"
+    if settings.state_dir:
+        raise UsageError(f"STATE_DIR: {problem}")
+    return f"none, so a restart may refill budgets: {problem}; set STATE_DIR to keep them"
+
+
 @asynccontextmanager
 async def keeping(saving: Saving, store: Store | None) -> AsyncIterator[None]:
     """Save a few times a second inside the block, and once more after it."""

@@ -28,7 +28,7 @@ class RedisLink:
             protocol=3,
             client_name="kneegate",
             socket_connect_timeout=_CONNECT_S,
-            socket_timeout=None,  # The session times each exchange, more cheaply.
+            socket_timeout=None,  # The member times each exchange, more cheaply.
         )
         self._key = fleet_key(namespace).encode()
         # Channels, unlike keys, are common to all of a server's databases.

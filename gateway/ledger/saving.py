@@ -38,7 +38,7 @@ class Saving:
                 change = unsaved.get(counter, 0) + changes.spent.get(counter, (0, 0))[0]
                 unsaved[counter] = owed if file_lost else min(change, owed)
 
-    def adopt(self, deltas: dict[str, Owed], now: float) -> None:
+    def adopt(self, untold: dict[str, Owed], now: float) -> None:
         """There is no Redis to tell what an earlier gateway could not."""
 
 
@@ -75,6 +75,6 @@ class SharedSaving(Saving):
         super().put_back(changes, file_lost, now)
         self._outage_is_saved |= changes.outage is not None
 
-    def adopt(self, deltas: dict[str, Owed], now: float) -> None:
-        for counter, (amount, refill_per_s) in deltas.items():
+    def adopt(self, untold: dict[str, Owed], now: float) -> None:
+        for counter, (amount, refill_per_s) in untold.items():
             self._ledger.charge(counter, round(amount), refill_per_s, now)

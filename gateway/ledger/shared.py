@@ -336,6 +336,6 @@ class SharedLedger(MemoryLedger):
     def _spend(self, spend: Spend, change: int, now: float) -> None:
         self.charge(spend.counter, change, spend.refill_per_s, now)
 
-    def _weighted(self, deltas: int) -> int:
+    def _weighted(self, spent: int) -> int:
         """Degraded, a gateway takes each of the others to spend as much as it does itself."""
-        return deltas * self._weight if deltas > 0 else deltas
+        return spent * self._weight if spent > 0 else spent

@@ -4,11 +4,10 @@ from contextlib import asynccontextmanager
 
 import pytest
 
-from gateway.ledger.opening import differences
 from policies.config import Order
 from policies.targets import NO_TARGETS, Targets
 from tests.support.gateways import gateway_process, until, watched_gateway
-from tests.support.redis import RedisServer
+from tests.support.redis import RedisServer, differences
 from tests.support.replica import DONE, MockReplica, chat
 
 

@@ -7,7 +7,7 @@ import itertools
 
 from gateway import virtual_time
 from gateway.ledger.messages import LinkError
-from gateway.ledger.virtual import VirtualRedis
+from tests.support.virtual_redis import VirtualRedis
 
 _numbers = itertools.count()
 
@@ -23,9 +23,9 @@ class FaultyRedis(VirtualRedis):
         self._losing = set()
 
     async def gateways(self, count, lease_ttl_s=2.0):
-        self.sessions = [self.session(lease_ttl_s) for _ in range(count)]
+        self.members = [self.member(lease_ttl_s) for _ in range(count)]
         await asyncio.sleep(0.05)
-        return [session.ledger for session in self.sessions]
+        return [member.ledger for member in self.members]
 
     def freeze(self):
         self._awake.clear()

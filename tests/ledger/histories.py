@@ -66,11 +66,11 @@ class History:
             self.start_gateway()
 
     def start_gateway(self):
-        session = self.redis.session(LEASE_TTL_S, self.count)
-        gate = Gate(self.config, session.ledger)
+        member = self.redis.member(LEASE_TTL_S, self.count)
+        gate = Gate(self.config, member.ledger)
         for name, knee in self.knees.items():
             gate.update(name, ReplicaInfo(("m",), healthy=True, knee=knee, kv_tokens=4000))
-        self.calls[gate, session, self.redis.links[-1]] = []
+        self.calls[gate, member, self.redis.links[-1]] = []
 
     def observe(self):
         for gate, *_ in self.calls:
@@ -175,17 +175,17 @@ class History:
                 redis.restart(empty=fault == "restart empty")
 
     async def replace(self, gateway, crash):
-        _, session, _ = gateway
+        _, member, _ = gateway
         self.start_gateway()
         if crash:
-            session.abandon()
+            member.abandon()
         calls = self.calls.pop(gateway)
         for call in calls:
             call.cancel()
         ends = await asyncio.gather(*calls, return_exceptions=True)
         assert not [end for end in ends if isinstance(end, Exception)], ends
         if not crash:
-            await session.close()
+            await member.close()
 
     def most(self, limit):
         """A gateway that is apart may add its share, where no gauge shows it in time."""
@@ -205,8 +205,8 @@ class History:
         for key in self.client.scan_iter(f"{self.redis.key}*"):
             assert self.client.ttl(key) > 0, key
         (daily,) = budgets_of(self.principals[-1], MemoryLedger(), 0).values()
-        for gate, session, _ in self.calls:
-            ledger = session.ledger
+        for gate, member, _ in self.calls:
+            ledger = member.ledger
             assert not (ledger.degraded or ledger.shares or ledger.ranks), "not back to normal"
             assert not (_leases_among(ledger.deltas.holds) or ledger.deltas.spends), "untold"
             assert ledger.gateways == len(self.calls)

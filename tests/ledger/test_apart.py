@@ -36,22 +36,22 @@ class Site:
         self._numbers = count()
 
     async def start(self, users=6, knee=6, principal=None, terms=None):
-        session = self.redis.session(self.ttl_s)
-        session.link, gate = self.redis.links[-1], Gate(Config(), session.ledger)
-        session.state_terms(terms or {})
-        await session.started.wait()
+        member = self.redis.member(self.ttl_s)
+        member.link, gate = self.redis.links[-1], Gate(Config(), member.ledger)
+        member.state_terms(terms or {})
+        await member.started.wait()
         gate.update("r", ReplicaInfo(("m",), healthy=True, knee=knee))
         work = [self._probe(gate)]
-        work += [self._use(gate, session, principal or self.principal) for _ in range(users)]
-        session.tasks = [asyncio.create_task(each) for each in work]
+        work += [self._use(gate, member, principal or self.principal) for _ in range(users)]
+        member.tasks = [asyncio.create_task(each) for each in work]
         await asyncio.sleep(0.33)
-        return session
+        return member
 
-    async def kill(self, session):
-        session.abandon()
-        for task in session.tasks:
+    async def kill(self, member):
+        member.abandon()
+        for task in member.tasks:
             task.cancel()
-        await asyncio.wait(session.tasks)
+        await asyncio.wait(member.tasks)
 
     async def watch(self, seconds):
         self.peak, self.served = self.running, Counter()
@@ -62,7 +62,7 @@ class Site:
             gate.observe("r", EngineStats(running=self.running, waiting=0))
             await asyncio.sleep(1)
 
-    async def _use(self, gate, session, principal):
+    async def _use(self, gate, member, principal):
         while True:
             number = next(self._numbers)
             ticket = Ticket(Request(f"{number}", principal, Demand("m", 90, False, 10)))
@@ -73,7 +73,7 @@ class Site:
                 continue
             self.running += 1
             self.peak = max(self.peak, self.running)
-            self.served[session] += 1
+            self.served[member] += 1
             try:
                 await asyncio.sleep(self.run_s * (1 + number % 7 / 10))
             finally:
@@ -95,8 +95,8 @@ async def test_a_rolling_restart_in_an_outage_keeps_a_limit_and_uses_it(redis, k
     redis.kill()
     await asyncio.sleep(6)
     new = []
-    for session in old:
-        await site.kill(session)
+    for member in old:
+        await site.kill(member)
         new.append(await site.start(knee=knee))
     assert site.peak == 6
     await site.watch(5)
@@ -198,13 +198,13 @@ async def test_gateways_that_never_saw_a_budget_share_an_hour_of_it(redis):
 @in_virtual_time
 async def test_a_gateway_that_restarts_in_an_outage_goes_by_what_was_saved(redis):
     redis.kill()
-    session = redis.session()
+    member = redis.member()
     saved = Saved(assumed={"daily": (20_000, 0.1)}, gateways=4, recent=True)
-    session.restore(saved)
-    SharedSaving(session.ledger, saved, now())
-    await session.started.wait()
-    assert await take_all(session.ledger, DAILY) == 10
-    assert await take_all(session.ledger, Hold("slots", 1, 12)) == 3
+    member.restore(saved)
+    SharedSaving(member.ledger, saved, now())
+    await member.started.wait()
+    assert await take_all(member.ledger, DAILY) == 10
+    assert await take_all(member.ledger, Hold("slots", 1, 12)) == 3
 
 
 @pytest.mark.parametrize(
@@ -237,8 +237,8 @@ async def test_a_looser_target_does_not_take_the_room_that_a_stricter_leaves(
     redis, other_target, admitted
 ):
     strict, lax = await redis.gateways(2)
-    for session, target in zip(redis.sessions, ("1s", other_target), strict=True):
-        session.state_terms({"TARGET": target})
+    for member, target in zip(redis.members, ("1s", other_target), strict=True):
+        member.state_terms({"TARGET": target})
     await asyncio.sleep(0.5)
     turn = Turn("queue", 1.0)
     assert await take_all(strict, turn, 2) == 2

@@ -6,9 +6,9 @@ import random
 import pytest
 
 from gateway.ledger.memory import MemoryLedger
-from gateway.ledger.opening import open_ledger
 from tests.ledger.faults import in_virtual_time, now
 from tests.support.gateways import until
+from tests.support.redis import open_ledger
 
 A_BEAT_S = 0.21
 
@@ -54,7 +54,7 @@ async def test_a_newcomer_hears_the_latest_live_notes_in_order_though_their_gate
         for number in range(300):
             a.bulletin.post(f"{number}", value, 5 if number % 3 == 0 else 60, now())
         await asyncio.sleep(1)
-    redis.sessions[0].abandon()
+    redis.members[0].abandon()
     await asyncio.sleep(5)
     (c,) = await redis.gateways(1)
     heard = listening(c)

@@ -33,7 +33,7 @@ async def test_the_living_keep_their_leases_and_the_dead_lose_theirs(redis, step
     await take(a, "x", Hold("slots", 1, 3))
     await take(dead, "y", Hold("slots", 2, 3))
     await asyncio.sleep(0.01)
-    redis.sessions[2].abandon()
+    redis.members[2].abandon()
     redis.step_clock(step_s)
     await asyncio.sleep(3)
     assert await take_all(b, Hold("slots", 1, 3)) == 2
@@ -44,7 +44,7 @@ async def test_a_step_back_that_no_gateway_saw_freezes_nothing(redis):
     (dead,) = await redis.gateways(1)
     await take_all(dead, MINUTELY)
     await take(dead, "x", Hold("slots", 3, 3))
-    redis.sessions[0].abandon()
+    redis.members[0].abandon()
     await asyncio.sleep(0.01)
     redis.step_clock(-3600)
     (later,) = await redis.gateways(1)

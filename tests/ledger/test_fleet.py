@@ -73,7 +73,7 @@ async def test_a_dead_gateway_loses_its_turn_soon_and_its_slots_at_the_ttl(redis
     await asyncio.sleep(1)
     changed = []
     b.on_change = lambda counters: changed.append((b.lowest("turn"), b.room("slots", 3)))
-    redis.sessions[0].abandon()
+    redis.members[0].abandon()
     await asyncio.sleep(0.9)
     assert changed == [(math.inf, 0)]
     await asyncio.sleep(3.8)
@@ -88,7 +88,7 @@ async def test_a_gateway_that_leaves_hands_in_its_spends_and_is_gone_at_once(red
     await take(a, "x", SLOT, DAILY)
     a.resize("x", [SLOT, Spend("daily", 700, 3000, 86400.0)], now())
     began = now()
-    await redis.sessions[0].close()
+    await redis.members[0].close()
     await asyncio.sleep(0.001)
     assert (b.gateways, b.held("slots"), spent(b)) == (1, 0, 700)
     assert now() - began < 0.01
@@ -242,7 +242,7 @@ async def test_many_lost_budgets_are_restored_once_and_those_in_use_first(redis)
 
 
 @in_virtual_time
-async def test_requests_do_not_wait_for_a_session_whose_task_has_died(redis):
+async def test_requests_do_not_wait_for_a_member_whose_task_has_died(redis):
     class Fatal(BaseException):
         pass
 

@@ -2,13 +2,13 @@
 
 import orjson
 
-from gateway.ledger.opening import open_ledger
 from gateway.ledger.terms import terms_of
 from gateway.principals import Principals
 from gateway.settings import Settings
 from policies.claims import Hold, Spend
 from tests.ledger.faults import take
 from tests.support.gateways import until
+from tests.support.redis import open_ledger
 
 
 async def test_the_keys_and_the_channel_have_their_v1_names(own_redis):

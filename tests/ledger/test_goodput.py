@@ -3,14 +3,14 @@
 from dataclasses import replace
 
 from gateway.ledger.memory import MemoryLedger
-from gateway.ledger.virtual import VirtualRedis
 from tests.policies.test_goodput import L4, LEARNING, chats, good, replay
+from tests.support.virtual_redis import VirtualRedis
 
 
 def test_three_gateways_keep_most_of_the_goodput_of_one_by_sharing(shared_redis):
     def sharing():
         redis = VirtualRedis(shared_redis.client)
-        return [redis.session().ledger for _ in range(3)]
+        return [redis.member().ledger for _ in range(3)]
 
     def goodput(ledgers):
         return good(replay(chats(4, 60), [L4] * 2, replace(LEARNING, ledgers=ledgers)).records)

@@ -111,7 +111,7 @@ async def test_a_month_outlives_a_redis_that_restarts_empty(redis):
 async def test_a_gateway_that_knows_nothing_spends_an_hours_part_an_hour(redis, set_date):
     set_date("2027-04-10 00:00:00")
     redis.down = True
-    ledger = redis.session(expected_gateways=1).ledger
+    ledger = redis.member(expected_gateways=1).ledger
     await asyncio.sleep(1)
     month = budget(ledger, 10)
     month.capacity = 720 * 600
@@ -133,7 +133,7 @@ async def test_a_reset_reaches_all_and_no_refund_or_old_record_changes_it(redis,
     assert not await take(b, "later", budget(b, 500, name))
     a.resize("running", [budget(a, 100, name)], now())
     redis.unreachable.clear()
-    from_disk = redis.session()
+    from_disk = redis.member()
     from_disk.restore(Saved(debts={full.counter: ((2000, full.refill_per_s), "earlier")}))
     await asyncio.sleep(1)
     for ledger in a, b, c, from_disk.ledger:

@@ -7,12 +7,12 @@ from urllib.parse import quote
 import pytest
 
 from gateway.errors import UsageError
-from gateway.ledger.opening import open_ledger, probe
+from gateway.ledger.inspecting import inspect_redis
 from gateway.ledger.redis_url import parse_redis_url
 from policies.claims import Hold, Spend
 from tests.ledger.faults import take
 from tests.support.gateways import until
-from tests.support.redis import RedisServer, free_port
+from tests.support.redis import RedisServer, free_port, open_ledger
 
 SLOT = Hold("slots", 1, 2)
 PASSWORD = "s3cret/#@?"
@@ -45,7 +45,8 @@ async def test_a_password_or_a_user_limited_to_the_namespace():
             url = f"redis://{credentials}@127.0.0.1:{server.port}/3"
             async with pair(url) as (a, b):
                 await assert_one_limit(a, b)
-                assert (await probe(url, "fleet")).endswith("gateways in namespace fleet: 2")
+                line, _ = await inspect_redis(url, "fleet", {})
+                assert line.endswith("gateways in namespace fleet: 2")
 
 
 @pytest.mark.parametrize("credentials", ["", ":s3cret-not@"])
@@ -57,7 +58,7 @@ async def test_a_wrong_password_stops_the_start_and_is_not_shown(credentials, ca
             async with open_ledger(url, "fleet", 5):
                 pass
         with pytest.raises(UsageError, match="password") as probing:
-            await probe(url, "fleet")
+            await inspect_redis(url, "fleet", {})
     assert "s3cret" not in f"{starting.value} {probing.value} {caplog.text}"
 
 
@@ -96,7 +97,7 @@ async def test_sentinels_with_tls_a_password_and_one_that_is_no_sentinel(tls):
             async with pair(url) as (a, b):
                 await assert_one_limit(a, b)
             with pytest.raises(UsageError, match="live primary for other") as caught:
-                await probe(url.replace("/main", "/other"), "fleet")
+                await inspect_redis(url.replace("/main", "/other"), "fleet", {})
             assert "s3cret" not in str(caught.value)
 
 
@@ -141,7 +142,7 @@ async def test_a_server_that_takes_no_writes_is_an_outage_until_it_does(own_redi
 async def test_it_starts_without_redis_and_joins_later(own_redis):
     own_redis.kill()
     with pytest.raises(UsageError, match=str(own_redis.port)):
-        await probe(own_redis.url, "fleet")
+        await inspect_redis(own_redis.url, "fleet", {})
     async with open_ledger(own_redis.url, "fleet", 5) as a:
         assert a.degraded
         assert not await take(a, "x", SLOT)

@@ -1,14 +1,14 @@
 """Coding agents through several gateways, which take their turns in turn."""
 
 from gateway.ledger.memory import MemoryLedger
-from gateway.ledger.virtual import VirtualRedis
 from tests.support.agents import GATE, agents, answered, longest_wait_s, play
+from tests.support.virtual_redis import VirtualRedis
 
 
 def test_three_gateways_serve_sessions_as_one_does(shared_redis):
     def sharing():
         redis = VirtualRedis(shared_redis.client)
-        return [redis.session().ledger for _ in range(3)]
+        return [redis.member().ledger for _ in range(3)]
 
     one, three = play(agents(26)), play(agents(26), ledgers=sharing)
     apart = play(agents(26), ledgers=lambda: [MemoryLedger() for _ in range(3)])

@@ -7,8 +7,9 @@ import time
 import pytest
 
 from gateway.errors import UsageError
-from gateway.ledger.keeping import store_for
-from gateway.ledger.opening import describe_state, differences, ledger_for, open_ledger, probe
+from gateway.ledger.inspecting import inspect_redis
+from gateway.ledger.keeping import describe_state, store_for
+from gateway.ledger.opening import ledger_for
 from gateway.ledger.store import Saved
 from gateway.ledger.terms import terms_of
 from gateway.principals import Principals
@@ -16,7 +17,7 @@ from gateway.settings import Settings
 from policies.claims import Spend
 from tests.ledger.faults import in_virtual_time, now, take, take_all
 from tests.support.gateways import until
-from tests.support.redis import RedisServer
+from tests.support.redis import RedisServer, differences, open_ledger
 
 DAILY = Spend("daily", 100, 3000, 86400.0)
 
@@ -131,7 +132,7 @@ async def test_a_gateway_with_no_file_reads_the_budgets_before_redis_can_lose_th
     (first,) = await redis.gateways(1)
     budgets = [Spend(f"daily:{n}", 2000, 3000, 86400.0) for n in range(1500)]
     await asyncio.gather(*(take(first, each.counter, each) for each in budgets))
-    await redis.sessions[0].close()
+    await redis.members[0].close()
     (second,) = await redis.gateways(1)
     await asyncio.sleep(5)
     redis.erase()
@@ -145,7 +146,7 @@ async def test_an_old_file_does_not_hide_what_a_running_gateway_knows(redis):
     await take_all(running, DAILY, 20)
     redis.cut_off(redis.links[0])
     redis.erase()
-    restarted = redis.session()
+    restarted = redis.member()
     restarted.restore(Saved(debts={"daily": ((500, 0.01), "earlier")}))
     await asyncio.sleep(1)
     assert spent(restarted.ledger) == 500
@@ -178,7 +179,7 @@ async def test_check_is_told_how_a_running_gateway_differs(settings, own_redis):
 async def test_a_cluster_is_refused_by_serve_as_by_check(caplog):
     with RedisServer("cluster-enabled yes", "cluster-port {spare_port}") as server:
         with pytest.raises(UsageError, match="cluster mode"):
-            await probe(server.url, "fleet")
+            await inspect_redis(server.url, "fleet", {})
         with pytest.raises(UsageError, match="cluster mode"):
             await spend(Settings(redis_url=server.url), 0)
     assert "out of reach" not in caplog.text

@@ -3,12 +3,11 @@ from contextlib import asynccontextmanager
 
 import pytest
 
-from gateway.ledger.opening import open_ledger
 from gateway.replicas import dns
 from gateway.replicas.address import parse_replicas
 from tests.replicas.fakes import FakeReplica, after_rounds, saying, vllm, watching
 from tests.support.gateways import until, watched_gateway
-from tests.support.redis import RedisServer
+from tests.support.redis import RedisServer, open_ledger
 from tests.support.replica import DONE, MockReplica, chat
 
 

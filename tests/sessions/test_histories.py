@@ -12,7 +12,6 @@ import pytest
 from gateway import virtual_time
 from gateway.gate import Gate
 from gateway.ledger.memory import MemoryLedger
-from gateway.ledger.virtual import VirtualRedis
 from policies.config import Config, Mode, ModelConfig, Order
 from policies.engine import EngineStats, ReplicaInfo
 from policies.lifecycle import Outcome
@@ -21,6 +20,7 @@ from policies.refusal import Reason, Refused
 from policies.request import Request
 from policies.ticket import Ticket, Usage
 from tests.support.desk import demand
+from tests.support.virtual_redis import VirtualRedis
 
 PRINCIPALS = [
     Principal("plain"),
@@ -59,7 +59,7 @@ class History:
         return ReplicaInfo(("spare",) if name == "z" else ("m",), **values)
 
     def join(self):
-        link = self.redis and self.redis.session()
+        link = self.redis and self.redis.member()
         self.gates.append(gate := Gate(self.config, link.ledger if link else MemoryLedger()))
         self.links[gate] = link
         gate.configure_models(self.models)

@@ -12,6 +12,9 @@ import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
+from gateway.ledger.inspecting import inspect_redis
+from gateway.ledger.member import Member
+from gateway.ledger.redis_link import RedisLink
 from tests.support.programs import program
 
 _SERVER = os.environ.get("TEST_REDIS_SERVER", "redis-server")
@@ -20,6 +23,15 @@ _SERVER = os.environ.get("TEST_REDIS_SERVER", "redis-server")
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as server:
         return server.getsockname()[1]
+
+
+def open_ledger(url, namespace, lease_ttl_s):
+    """For `async with`: a ledger on Redis that keeps nothing on disk."""
+    return Member(RedisLink(url, namespace), lease_ttl_s, expected_gateways=3)
+
+
+async def differences(url, namespace, own):
+    return (await inspect_redis(url, namespace, own))[1]
 
 
 class RedisServer:

@@ -1,4 +1,4 @@
-"""Keeps a shared ledger connected: heartbeats, timeouts and reconnection."""
+"""Keeps a gateway a member of its fleet on Redis: heartbeats, timeouts and reconnection."""
 
 import asyncio
 import logging
@@ -7,6 +7,7 @@ from contextlib import suppress
 
 import orjson
 
+from gateway.errors import UsageError
 from gateway.ledger.bulletin import SharedBulletin
 from gateway.ledger.exchanges import Exchanges
 from gateway.ledger.messages import Link, LinkError, Misconfigured
@@ -25,7 +26,7 @@ _DIFFERING_BEATS = 15  # Gateways do not all read a changed principals file at t
 log = logging.getLogger(__name__)
 
 
-class Session:
+class Member:
     def __init__(
         self, link: Link, lease_ttl_s: float, expected_gateways: int, gateway: str | None = None
     ) -> None:
@@ -47,8 +48,22 @@ class Session:
         self._task = self._loop.create_task(self._stay_connected())
         self._task.add_done_callback(self._note_end)
 
+    async def __aenter__(self) -> SharedLedger:
+        """Start even if Redis is down, but not with a wrong password, certificate or server."""
+        try:
+            await self.started.wait()
+            if isinstance(self.error, Misconfigured):
+                raise UsageError(f"REDIS_URL: {self.error}")
+        except BaseException:
+            await self.close()
+            raise
+        return self.ledger
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
     def restore(self, saved: Saved) -> None:
-        """Call this at once, before the session has had a turn on the loop."""
+        """Call this at once, before the member has had a turn on the loop."""
         self._exchanges.restore(saved, self._loop.time())
 
     async def close(self) -> None:

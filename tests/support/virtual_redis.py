@@ -8,8 +8,8 @@ from itertools import count
 
 import redis
 
+from gateway.ledger.member import Member
 from gateway.ledger.messages import SCRIPT, LinkError, fleet_key
-from gateway.ledger.session import Session
 
 # The script is given the time, and what it publishes is returned, to be delivered in virtual time.
 _ON_LOOP_TIME = f"""
@@ -36,10 +36,10 @@ class VirtualRedis:
         self._script = client.register_script(_ON_LOOP_TIME)
         self._numbers = count()
 
-    def session(self, lease_ttl_s: float = 10.0, expected_gateways: int = 3) -> Session:
+    def member(self, lease_ttl_s: float = 10.0, expected_gateways: int = 3) -> Member:
         self.links.append(VirtualLink(self))
         gateway = f"{next(self._numbers):012x}"
-        return Session(self.links[-1], lease_ttl_s, expected_gateways, gateway)
+        return Member(self.links[-1], lease_ttl_s, expected_gateways, gateway)
 
     def erase(self) -> None:
         if keys := list(self._client.scan_iter(f"{self.key}*", count=1000)):
