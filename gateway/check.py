@@ -17,7 +17,8 @@ from gateway.replicas.address import Address
 from gateway.replicas.client import ProbeError
 from gateway.replicas.probe import Discovery, Probe
 from gateway.replicas.probing import Probing
-from gateway.settings import Settings, load_settings
+from gateway.setting_sources import load_settings
+from gateway.settings import Settings
 from gateway.tracing import tracer_from
 from policies.config import Config, Mode, ModelConfig
 from policies.engine import EngineStats, ReplicaInfo

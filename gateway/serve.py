@@ -26,8 +26,9 @@ from gateway.proxy.port import listening
 from gateway.proxy.request_log import RequestLog
 from gateway.replicas.probing import Probing
 from gateway.replicas.watcher import Watcher
+from gateway.setting_sources import load_settings
 from gateway.setting_types import ListenAddress
-from gateway.settings import Settings, load_settings
+from gateway.settings import Settings
 from policies.config import Mode
 
 log = logging.getLogger(__name__)

@@ -40,7 +40,7 @@ def parsed_by(parse: Callable[[str], Value]) -> BeforeValidator:
     return BeforeValidator(lambda value: parse(value) if isinstance(value, str) else value)
 
 
-def _endpoint(text: str) -> ListenAddress:
+def _listen_address(text: str) -> ListenAddress:
     fix = "give HOST:PORT, such as 127.0.0.1:8080, or 0.0.0.0:8080 for every interface"
     try:
         parts = urlsplit("//" + (f":{text}" if text.isdecimal() else text.removeprefix("http://")))
@@ -139,7 +139,7 @@ def matching(pattern: str, fix: str) -> AfterValidator:
 long_time = partial(duration, bare_below_s=10_000)
 _POSITIVE = at_least(1e-9, "give a value above zero, or leave it unset")
 
-Listen = Annotated[ListenAddress, parsed_by(_endpoint)]
+Listen = Annotated[ListenAddress, parsed_by(_listen_address)]
 Origins = Annotated[Sequence[str], parsed_by(_origins)]
 Count = Annotated[int, parsed_by(_count)]
 PositiveCount = Annotated[Count, _POSITIVE]

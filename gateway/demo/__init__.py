@@ -17,7 +17,8 @@ from gateway.demo.view import show
 from gateway.loadtest.commands.options import positive_seconds, server_url
 from gateway.principals import Principals, Unidentified
 from gateway.serve import running
-from gateway.settings import Settings, add_setting_flags, settings_from
+from gateway.setting_sources import add_setting_flags, settings_from
+from gateway.settings import Settings
 from gateway.simulator.http.server import SimulatedReplica
 from gateway.simulator.profile import PROFILES
 from policies.principal import Principal

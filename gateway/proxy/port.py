@@ -6,13 +6,13 @@ import socket
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
+from gateway.certificate import Certificate
 from gateway.errors import UsageError
 from gateway.proxy.connections import Connections
 from gateway.proxy.downstream import MAX_READ_BYTES, Downstream
 from gateway.proxy.front import Front
 from gateway.proxy.tls import Tls
 from gateway.setting_types import ListenAddress
-from gateway.tls import Certificate
 
 _LAST_WORDS_S = 1.0
 

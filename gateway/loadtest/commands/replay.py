@@ -12,7 +12,8 @@ from gateway.loadtest.reports.observers import Progress
 from gateway.loadtest.schedule import Request, schedule_hash
 from gateway.loadtest.virtual.fronts import Front, Gateways, NoGateway
 from gateway.loadtest.virtual.replay import SpeedChange, replay
-from gateway.settings import Settings, add_setting_flags, settings_from
+from gateway.setting_sources import add_setting_flags, settings_from
+from gateway.settings import Settings
 from gateway.simulator.profile_file import add_profile_arguments, profile_from_arguments
 
 _SETTINGS = (
