@@ -5,7 +5,6 @@ import ssl
 import pytest
 import trustme
 
-from gateway import tls
 from tests.support.gateways import raw_connection, raw_post, until, watched_gateway
 from tests.support.replica import DONE, MockReplica, chat, token
 
@@ -89,7 +88,7 @@ async def test_a_renewed_certificate_is_taken_up_and_a_broken_one_is_not(
     secured, tmp_path, monkeypatch, caplog
 ):
     gateway, _, trusting = secured
-    monkeypatch.setattr(tls, "_READ_AGAIN_S", 0)
+    monkeypatch.setattr("gateway.certificate._READ_AGAIN_S", 0)
     (tmp_path / "key.pem").write_text("half")
     assert (await gateway.ask(chat(), ssl=trusting)).status == 200
     assert "last good certificate" in caplog.text
