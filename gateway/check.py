@@ -28,7 +28,7 @@ Learns = Callable[[str], bool]  # Whether a model's requests have targets, which
 
 
 @dataclass(slots=True)
-class Finding:
+class Result:
     subject: str
     summary: str
     passed: bool = True
@@ -58,14 +58,14 @@ def main(argv: list[str]) -> int:
         return callers_have_targets or bool(config.target_ttft_s or config.target_tpot_s)
 
     probed = asyncio.run(_probe_all(settings, layout.replicas, terms, learns))
-    served = {model for finding in probed for model in finding.models}
+    served = {model for result in probed for model in result.models}
     mode = "observing, so nobody is held back; " if settings.mode is Mode.OBSERVE else ""
-    findings = [Finding("settings", mode + _admission(settings.config))]
-    findings += [_fleet(settings, fleet_file, served)] if fleet_file else []
-    findings += [_callers(settings, principals, served, Names(layout.models))]
-    findings += [_state(settings), *probed]
-    print(*findings, sep="\n")
-    return 0 if all(finding.passed for finding in findings) else 1
+    results = [Result("settings", mode + _admission(settings.config))]
+    results += [_fleet(settings, fleet_file, served)] if fleet_file else []
+    results += [_callers(settings, principals, served, Names(layout.models))]
+    results += [_state(settings), *probed]
+    print(*results, sep="\n")
+    return 0 if all(result.passed for result in results) else 1
 
 
 def _admission(config: Config) -> str:
@@ -79,7 +79,7 @@ def _admission(config: Config) -> str:
     return f"{queue}; targets: {aims or 'none'}"
 
 
-def _fleet(settings: Settings, fleet_file: FleetFile, served: set[str]) -> Finding:
+def _fleet(settings: Settings, fleet_file: FleetFile, served: set[str]) -> Result:
     models = [
         f"{name}: {_admission(settings.config.overruled_by(own))}"
         + f"; aliases: {', '.join(own.aliases)}" * bool(own.aliases)
@@ -93,20 +93,20 @@ def _fleet(settings: Settings, fleet_file: FleetFile, served: set[str]) -> Findi
     if settings.replicas:
         notes.append("The replicas of REPLICAS stay, whatever the file lists.")
     details = [*models, *(f"note: {line}" for line in notes)]
-    return Finding("fleet file", str(fleet_file.path), details=details)
+    return Result("fleet file", str(fleet_file.path), details=details)
 
 
 def _callers(
     settings: Settings, principals: Principals | None, served: set[str], names: Names
-) -> Finding:
+) -> Result:
     if principals is None:
-        return Finding("principals", "none, so each caller's own key goes to the replica")
+        return Result("principals", "none, so each caller's own key goes to the replica")
     summary = f"{len(principals.listed)} in {settings.principals_file}"
     if with_targets := principals.with_targets():
         summary += f", {len(with_targets)} with targets that overrule the model's"
     usable = Usable(names, served)
     if not (served and (unserved := principals.unserved_models(usable))):
-        return Finding("principals", summary)
+        return Result("principals", summary)
     # A model may be yet to come, such as an adapter. Only a principal with no other is shut out.
     shut_out = [
         name
@@ -116,73 +116,68 @@ def _callers(
     if shut_out:
         summary += f", and {', '.join(shut_out)} may use no model that is served"
     notes = [*unserved, f"The replicas list {', '.join(sorted(served))}."]
-    return Finding("principals", summary, not shut_out, [f"note: {line}" for line in notes])
+    return Result("principals", summary, not shut_out, [f"note: {line}" for line in notes])
 
 
 async def _probe_all(
     settings: Settings, replicas: Sequence[Address], terms: Terms, learns: Learns
-) -> list[Finding]:
+) -> list[Result]:
     probing = Probing.from_settings(settings)
-    probes: list[Awaitable[list[Finding]]] = [_redis(settings, terms)]
-    probes += [_entry(address, probing, settings, learns) for address in replicas]
-    return [finding for findings in await asyncio.gather(*probes) for finding in findings]
+    probes: list[Awaitable[list[Result]]] = [_redis(settings, terms)]
+    probes += [_entry(address, probing, learns) for address in replicas]
+    return [result for results in await asyncio.gather(*probes) for result in results]
 
 
-def _state(settings: Settings) -> Finding:
+def _state(settings: Settings) -> Result:
     try:
-        return Finding("state", describe_state(settings))
+        return Result("state", describe_state(settings))
     except UsageError as error:
-        return Finding("state", str(error), passed=False)
+        return Result("state", str(error), passed=False)
 
 
-async def _redis(settings: Settings, terms: Terms) -> list[Finding]:
+async def _redis(settings: Settings, terms: Terms) -> list[Result]:
     if settings.redis_url is None:
-        return [Finding("Redis", "none, so limits hold within one gateway")]
+        return [Result("Redis", "none, so limits hold within one gateway")]
     url, namespace = settings.redis_url.get_secret_value(), settings.redis_namespace
     try:
         server, differences = await inspect_redis(url, namespace, terms)
     except UsageError as error:
-        return [Finding("Redis", str(error), passed=False)]
+        return [Result("Redis", str(error), passed=False)]
     # This is no failure, or no setting could be changed one gateway at a time.
-    return [Finding("Redis", server, details=[f"note: {line}" for line in differences])]
+    return [Result("Redis", server, details=[f"note: {line}" for line in differences])]
 
 
-async def _entry(
-    address: Address, probing: Probing, settings: Settings, learns: Learns
-) -> list[Finding]:
+async def _entry(address: Address, probing: Probing, learns: Learns) -> list[Result]:
     if not address.follow_dns:
-        return [await _replica(address, probing, settings, learns)]
+        return [await _replica(address, probing, learns)]
     try:
-        found = await dns.resolve(address)
+        found = [address.at(ip) for ip in await dns.resolve(address)]
     except ProbeError as error:
-        return [Finding(str(address), str(error), passed=False)]
-    replicas = await asyncio.gather(*(_replica(each, probing, settings, learns) for each in found))
-    return [Finding(str(address), ", ".join(each.name for each in found)), *replicas]
+        return [Result(str(address), str(error), passed=False)]
+    replicas = await asyncio.gather(*(_replica(each, probing, learns) for each in found))
+    return [Result(str(address), ", ".join(each.name for each in found)), *replicas]
 
 
-async def _replica(
-    address: Address, probing: Probing, settings: Settings, learns: Learns
-) -> Finding:
+async def _replica(address: Address, probing: Probing, learns: Learns) -> Result:
     async with Probe(address, probing) as probe:
         try:
             found = await probe.discover()
         except ProbeError as error:
-            return Finding(str(address), str(error), passed=False)
+            return Result(str(address), str(error), passed=False)
     info = probe.info(healthy=True)
-    knee_is_set = bool(address.knee or settings.knee)
-    pool_is_set = bool(address.kv_tokens or settings.kv_tokens)
+    knee_is_set, pool_is_set = bool(address.knee or probing.knee), info.kv_tokens_is_set
     limits = (
         f"knee {_figure(info.knee, knee_is_set)}, KV pool {_figure(info.kv_tokens, pool_is_set)}"
         f", context {info.context_tokens or 'unknown'}"
     )
-    advice = _advice(found, info, pool_is_set, learns(info.models[0]))
-    return Finding(
+    advice = _advice(found, info, learns(info.models[0]))
+    return Result(
         str(address),
         f"{found.engine.name} serving {', '.join(info.models)}",
         details=[
             limits,
             *_ranks(probe),
-            _load(found.reading),
+            _load(found.stats),
             *(f"note: {line}" for line in advice),
         ],
         models=info.models,
@@ -202,26 +197,26 @@ def _figure(value: int | None, is_set: bool) -> str:
     return "unknown" if value is None else f"{value} ({'set' if is_set else 'discovered'})"
 
 
-def _load(reading: EngineStats) -> str:
-    share = reading.kv_used_share
+def _load(stats: EngineStats) -> str:
+    share = stats.kv_used_share
     figures = {
-        "running": reading.running,
-        "waiting": reading.waiting,
+        "running": stats.running,
+        "waiting": stats.waiting,
         "KV use": None if share is None else f"{share:.0%}",
-        "retractions": reading.retractions_total,
+        "retractions": stats.retractions_total,
     }
     known = [f"{name} {value}" for name, value in figures.items() if value is not None]
     return ", ".join(known) or "load unknown"
 
 
-def _advice(found: Discovery, info: ReplicaInfo, pool_is_set: bool, learns: bool) -> list[str]:
+def _advice(found: Discovery, info: ReplicaInfo, learns: bool) -> list[str]:
     size, advice = found.size, []
     if not (info.knee or info.kv_tokens or learns):
         advice.append(f"Nothing limits it. Add ?knee=N to its URL; {found.engine.knee_advice}.")
     if info.knee and size.slots and info.knee > size.slots:
         advice.append(f"It runs {size.slots} at once, so the rest of its knee waits inside it.")
     if size.pool_advice:
-        if not pool_is_set:
+        if not info.kv_tokens_is_set:
             advice.append(size.pool_advice)
     elif info.kv_tokens and size.kv_tokens and info.kv_tokens > size.kv_tokens:
         advice.append(f"It reports a usable pool of only {size.kv_tokens} tokens.")

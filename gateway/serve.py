@@ -41,7 +41,6 @@ class Gateway:
     gate: Gate
     front: Front
     admin: AdminPort
-    principals: Principals | None
     files: Sequence[FollowedFile[Any]]
 
     @property
@@ -99,7 +98,7 @@ async def running(
         endpoint = await enter(listening(front, settings.listen))
         stack.callback(front.forwarder.cut_short)
         admin = await enter(AdminPort(settings, gate, recorder, watcher, principals, fleet_file))
-        yield Gateway(settings, endpoint, gate, front, admin, principals, files)
+        yield Gateway(settings, endpoint, gate, front, admin, files)
 
 
 def _take_up(fleet_file: FleetFile, gate: Gate, watcher: Watcher) -> None:

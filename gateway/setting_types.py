@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, BeforeValidator, SecretStr
 
 from gateway.durations import duration, first_token_time, token_time
+from gateway.replicas.address import authority
 
 Value = TypeVar("Value")
 
@@ -26,13 +27,13 @@ class ListenAddress(NamedTuple):
     port: int
 
     def __str__(self) -> str:
-        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+        return authority(self.host, self.port)
 
     @property
     def url(self) -> str:
         """Return where a client on this machine reaches it."""
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
-        return f"http://{ListenAddress(host, self.port)}"
+        return f"http://{authority(host, self.port)}"
 
 
 def parsed_by(parse: Callable[[str], Value]) -> BeforeValidator:

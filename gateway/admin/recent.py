@@ -148,8 +148,8 @@ class Recent:
             self._work[replica.name] = last if last and last[0] == work else (work, now)
 
     def _work_of(self, replica: Replica) -> Work | None:
-        reading, running = replica.stats, replica.running
-        counters = reading.steps_total, reading.prompt_tokens_total, reading.generated_tokens_total
+        stats, running = replica.stats, replica.running
+        counters = stats.steps_total, stats.prompt_tokens_total, stats.generated_tokens_total
         counts_work = any(each is not None for each in counters)
         if not any(counts_work or ticket.request.demand.streamed for ticket in running):
             return None

@@ -5,34 +5,17 @@ import asyncio
 import signal
 from collections.abc import Coroutine
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import uvloop
-from multidict import MultiMapping
 
+from gateway.demo.mixed import run_mixed
 from gateway.demo.race import run_race
 from gateway.demo.traffic import send_traffic
-from gateway.demo.view import show
 from gateway.loadtest.commands.options import positive_seconds, server_url
-from gateway.principals import Principals, Unidentified
-from gateway.serve import running
 from gateway.setting_sources import add_setting_flags, settings_from
-from gateway.settings import Settings
-from gateway.simulator.http.server import SimulatedReplica
-from gateway.simulator.profile import PROFILES
-from policies.principal import Principal
 
-_PROFILE = PROFILES["l4-qwen3-8b"]
 _HONOURED = ("listen", "admin_listen", "admin_key")
-
-
-class AnyKey(Principals):
-    def identify(self, headers: MultiMapping[str]) -> Principal:
-        try:
-            return super().identify(headers)
-        except Unidentified:
-            return self.listed["you"]
 
 
 def main(argv: list[str]) -> int:
@@ -65,7 +48,7 @@ def main(argv: list[str]) -> int:
     else:
         given = settings_from(arguments)
         common = {"request_log": False, **{name: getattr(given, name) for name in _HONOURED}}
-        work = run_race(common) if arguments.scenario == "agents" else _demonstrate(common)
+        work = run_race(common) if arguments.scenario == "agents" else run_mixed(common)
     uvloop.run(_until_stopped(work, arguments.duration))
     return 0
 
@@ -79,18 +62,3 @@ async def _until_stopped(work: Coroutine[Any, Any, None], duration_s: float | No
         loop.call_later(duration_s, task.cancel)
     with suppress(asyncio.CancelledError):
         await task
-
-
-async def _demonstrate(common: dict[str, Any]) -> None:
-    async with SimulatedReplica(_PROFILE) as first, SimulatedReplica(_PROFILE, seed=1) as second:
-        values: dict[str, Any] = {
-            "replicas": f"{first.url},{second.url}",
-            "target_ttft": "2s",
-            "target_tpot": "100ms",
-            **common,
-        }
-        principals = AnyKey(Path(__file__).with_name("principals.toml"))
-        async with running(Settings(**values), principals) as gateway, asyncio.TaskGroup() as tasks:
-            tasks.create_task(send_traffic([gateway.endpoint.url]))
-            with suppress(BrokenPipeError):  # A script may read the addresses, then just call.
-                await show(gateway, _PROFILE.model)

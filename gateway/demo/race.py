@@ -26,12 +26,12 @@ async def run_race(common: Mapping[str, Any]) -> None:
         values = {"replicas": gated.url, "session_max_wait": agents.MAX_WAIT_S, **common}
         async with (
             running(Settings(**values)) as gateway,
-            open_session() as session,
+            open_session() as http,
             asyncio.TaskGroup() as tasks,
         ):
             turns, players = agents.turns(), []
             for url in bare.url, gateway.endpoint.url:
-                send = HttpSender(session, Endpoint(url, Api.CHAT)).send
+                send = HttpSender(http, Endpoint(url, Api.CHAT)).send
                 players.append(Player(turns, send, retries=Retries(math.inf)))
                 tasks.create_task(players[-1].play(agents.DURATION_S))
             with suppress(BrokenPipeError):

@@ -29,11 +29,11 @@ def wave(seed: int) -> list[Request]:
 
 async def send_traffic(urls: Sequence[str]) -> None:
     """Deal wave after wave among the gateways, until cancelled."""
-    async with open_session() as session, asyncio.TaskGroup() as players:
+    async with open_session() as http, asyncio.TaskGroup() as players:
         for seed in count():
             requests = wave(seed)
             for index, url in enumerate(urls):
-                sender = HttpSender(session, Endpoint(url, Api.CHAT, identities=_IDENTITIES))
+                sender = HttpSender(http, Endpoint(url, Api.CHAT, identities=_IDENTITIES))
                 player = Player(requests[index :: len(urls)], sender.send)
                 players.create_task(player.play(cutoff_s=3 * WAVE_S))
             await asyncio.sleep(WAVE_S)

@@ -145,8 +145,10 @@ class Front:
     def _list_models(self, call: Call, name: str) -> None:
         principal, _ = self._intake.accepted(call)
         if not name:
-            call.answer(200, orjson.dumps(listing(self._watcher.models(principal), call.dialect)))
-        elif card := self._watcher.card(name, principal):
+            call.answer(
+                200, orjson.dumps(listing(self._watcher.cards.all(principal), call.dialect))
+            )
+        elif card := self._watcher.cards.named(name, principal):
             call.answer(200, orjson.dumps(shaped(card, call.dialect)))
         else:
             raise Refused(Reason.UNKNOWN_MODEL, _NO_SUCH_MODEL)

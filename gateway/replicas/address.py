@@ -3,7 +3,7 @@
 import re
 from base64 import b64encode
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from ipaddress import ip_address
 from urllib.parse import SplitResult, parse_qsl, quote, unquote_to_bytes, urlsplit
 
@@ -45,6 +45,10 @@ class Address:
     def name(self) -> str:
         """Return the replica's identity, which does not depend on how its URL was spelled."""
         return authority(self.ip or self.host, self.port) + self.path_prefix
+
+    def at(self, ip: str) -> "Address":
+        """Return the replica at one of the addresses that its name resolves to."""
+        return replace(self, follow_dns=False, ip=ip)
 
     def __str__(self) -> str:
         return f"{'dns+' * self.follow_dns}{'https' if self.tls else 'http'}://{self.name}"

@@ -4,7 +4,7 @@ from typing import Any
 
 import orjson
 
-from gateway.proxy.failures import ENGINE_ERROR, TURNED_AWAY, failure_in
+from gateway.proxy.failures import ENGINE_ERROR, NOT_IMPLEMENTED, TURNED_AWAY, failure_in
 from gateway.proxy.routes import CHAT, COMPLETIONS, EMBEDDINGS, Route
 from gateway.proxy.scanners import EventScanner
 from gateway.proxy.usage import parse
@@ -19,7 +19,6 @@ _REQUESTS: dict[Route, dict[str, Any]] = {
     COMPLETIONS: {"prompt": "Hi", **_TWO_TOKENS},
     EMBEDDINGS: {"input": "Hi"},
 }
-_NOT_SERVED = 501
 
 
 async def send_canary(client: Client, model: str) -> Canary:
@@ -35,7 +34,7 @@ async def send_canary(client: Client, model: str) -> Canary:
             return Canary.PASSED
         if status in TURNED_AWAY:
             return Canary.UNANSWERED
-        if status >= ENGINE_ERROR and status != _NOT_SERVED:
+        if status >= ENGINE_ERROR and status != NOT_IMPLEMENTED:
             result = Canary.FAILED
             if began:  # Before a 200, it may only be llama.cpp's way to refuse the route.
                 break

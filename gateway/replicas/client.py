@@ -30,7 +30,7 @@ class Client:
         self._timeout_s = timeout_s
         scheme = "https" if endpoint.tls else "http"
         self._base = f"{scheme}://{authority(endpoint.host, endpoint.port)}{endpoint.path_prefix}"
-        self._session: aiohttp.ClientSession | None = None
+        self._http: aiohttp.ClientSession | None = None
 
     async def get(self, path: str) -> tuple[int, bytes]:
         return await self._request("GET", path, None)
@@ -39,9 +39,9 @@ class Client:
         return await self._request("POST", path, json)
 
     async def _request(self, method: str, path: str, json: bytes | None) -> tuple[int, bytes]:
-        self._session = self._session or self._open()
+        self._http = self._http or self._open()
         try:
-            async with self._session.request(
+            async with self._http.request(
                 method,
                 URL(self._base + path, encoded=True),
                 data=json,
@@ -63,9 +63,9 @@ class Client:
 
     async def aclose(self) -> None:
         """Hang up. A later request connects afresh, and so looks the host up again."""
-        session, self._session = self._session, None
-        if session:
-            await session.close()
+        http, self._http = self._http, None
+        if http:
+            await http.close()
 
     def _open(self) -> aiohttp.ClientSession:
         headers = {"Host": self._endpoint.host_header, "Accept-Encoding": "identity"}

@@ -1,14 +1,13 @@
-"""The replicas behind a `dns+` name."""
+"""The IP addresses behind a `dns+` name."""
 
 import asyncio
 import socket
-from dataclasses import replace
 
 from gateway.replicas.address import Address
 from gateway.replicas.client import ProbeError
 
 
-async def resolve(address: Address) -> list[Address]:
+async def resolve(address: Address) -> list[str]:
     loop = asyncio.get_running_loop()
     try:
         records = await loop.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)
@@ -16,5 +15,4 @@ async def resolve(address: Address) -> list[Address]:
         raise ProbeError(f"Its name does not resolve: {error.strerror}.") from None
     # A dual-stack pod has an address of each family, and counting both would double its knee.
     records = [record for record in records if record[0] == socket.AF_INET] or records
-    ips = sorted({str(record[4][0]) for record in records})
-    return [replace(address, follow_dns=False, ip=ip) for ip in ips]
+    return sorted({str(record[4][0]) for record in records})

@@ -24,15 +24,15 @@ class Discovery:
     engine: Engine
     cards: list[Card]
     size: Size
-    readings: dict[Rank, EngineStats]
+    stats_by_rank: dict[Rank, EngineStats]
 
     @property
-    def reading(self) -> EngineStats:
-        return self.readings[None]
+    def stats(self) -> EngineStats:
+        return self.stats_by_rank[None]
 
     @property
     def has_metrics(self) -> bool:
-        return self.reading != EngineStats()
+        return self.stats != EngineStats()
 
     @property
     def models(self) -> tuple[str, ...]:
@@ -131,13 +131,13 @@ class Probe:
                 # A late or missing answer erases nothing that is known.
                 size = fresh if fresh.kv_tokens or not size.kv_tokens else size
                 self._size_is_fresh = True
-        self.found = Discovery(engine, cards, size, _readings(engine, size, page))
+        self.found = Discovery(engine, cards, size, _stats_by_rank(engine, size, page))
         return self.found
 
     async def read(self) -> dict[Rank, EngineStats]:
         """Return the load of the engine that was discovered, or raise `ProbeError`."""
         found = self.found
-        return _readings(found.engine, found.size, await self._metrics(found.engine))
+        return _stats_by_rank(found.engine, found.size, await self._metrics(found.engine))
 
     async def heartbeat(self, timeout_s: float) -> bool:
         """Return whether the engine has just taken a step."""
@@ -148,7 +148,7 @@ class Probe:
                 status, _ = await client.get(path)
             except ProbeError:
                 return False
-        self._lacks_heartbeat = status != 200 and not _is_passing(status)
+        self._lacks_heartbeat = status != 200 and not _is_transient(status)
         return status == 200
 
     def _share(self, total: int | None, rank: Rank) -> int | None:
@@ -174,7 +174,7 @@ class Probe:
                 "or add ?api_key=KEY to its URL."
             )
         if status != 200:
-            hint = "It is loading or busy." if _is_passing(status) else "Is the URL right?"
+            hint = "It is loading or busy." if _is_transient(status) else "Is the URL right?"
             raise ProbeError(f"It answered /v1/models with {status}. {hint}")
         listed = _json_object(body).get("data")
         cards = [
@@ -189,7 +189,7 @@ class Probe:
     async def _require_ready(self, engine: Engine) -> None:
         if path := engine.health_path:
             status, _ = await self._get(path)
-            if status >= 500 and _is_passing(status):
+            if status >= 500 and _is_transient(status):
                 raise ProbeError(
                     f"It answered {path} with {status}, so it is not ready.", Trouble.UNREADY
                 )
@@ -202,19 +202,19 @@ class Probe:
 
     async def _optional(self, path: str) -> bytes:
         status, body = await self._get(path)
-        if _is_passing(status):
+        if _is_transient(status):
             raise ProbeError(f"It answered {path} with {status}.")
         return body if status == 200 else b""
 
 
-def _readings(engine: Engine, size: Size, page: MetricsPage) -> dict[Rank, EngineStats]:
-    readings: dict[Rank, EngineStats] = {None: engine.read(page)}
+def _stats_by_rank(engine: Engine, size: Size, page: MetricsPage) -> dict[Rank, EngineStats]:
+    stats_by_rank: dict[Rank, EngineStats] = {None: engine.read(page)}
     for rank, label in enumerate(size.rank_labels):
-        readings[rank] = engine.read_rank(page.where(engine.rank_label, label))
-    return readings
+        stats_by_rank[rank] = engine.read_rank(page.where(engine.rank_label, label))
+    return stats_by_rank
 
 
-def _is_passing(status: int) -> bool:
+def _is_transient(status: int) -> bool:
     """Tell a failure that may pass from a route that is not there, which llama.cpp gives 501."""
     return status == 429 or (status >= 500 and status != 501)
 

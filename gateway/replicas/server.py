@@ -29,7 +29,7 @@ class _Watch(Protocol):
 
     def publish(self) -> None: ...
 
-    def observe(self, reading: EngineStats) -> None: ...
+    def observe(self, stats: EngineStats) -> None: ...
 
     def cancel_checks(self) -> None: ...
 
@@ -116,9 +116,9 @@ class Server(Generic[_W]):
                 self._observe({})
         ranks = self.probe.ranks
         try:
-            readings = (await self.probe.discover()).readings
+            stats_by_rank = (await self.probe.discover()).stats_by_rank
         except ProbeError as error:
-            readings = {}
+            stats_by_rank = {}
             self.problem = str(error)
             output_at = max(watch.output_at for watch in self.watches.values())
             self.reach.missed(error.trouble, self.probe.heard_at, output_at, self._loop.time())
@@ -128,8 +128,8 @@ class Server(Generic[_W]):
         if self.probe.ranks != ranks:
             self._on_new_ranks()
         self.publish()
-        self._observe(readings)
+        self._observe(stats_by_rank)
 
-    def _observe(self, readings: Mapping[Rank, EngineStats]) -> None:
+    def _observe(self, stats_by_rank: Mapping[Rank, EngineStats]) -> None:
         for rank, watch in self.watches.items():
-            watch.observe(readings.get(rank, EngineStats()))
+            watch.observe(stats_by_rank.get(rank, EngineStats()))

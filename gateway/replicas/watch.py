@@ -116,10 +116,10 @@ class Watch:
             log.info("Replica %s is %s.", self.name, state)
         self._logged_state = state
 
-    def observe(self, reading: EngineStats) -> None:
+    def observe(self, stats: EngineStats) -> None:
         self._health.has_heartbeat = self._has_heartbeat
-        self._health.observe(reading, self.probe.slots(self.rank), self._loop.time())
-        self._gate.observe(self.name, reading)
+        self._health.observe(stats, self.probe.slots(self.rank), self._loop.time())
+        self._gate.observe(self.name, stats)
 
     def cancel_checks(self) -> None:
         for check in self._checks.values():

@@ -4,19 +4,18 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Self
 
 from gateway.gate import Gate
 from gateway.replicas import dns
 from gateway.replicas.address import Address
+from gateway.replicas.cards import Cards
 from gateway.replicas.client import ProbeError
-from gateway.replicas.engines.base import Card
 from gateway.replicas.probing import Probing
 from gateway.replicas.server import Server
 from gateway.replicas.watch import Watch
-from policies.principal import ANONYMOUS, Principal
 
 _FIRST_LOOK_S = 0.2
 _ROUNDS_PER_LOOKUP = 2
@@ -30,18 +29,19 @@ class _Followed:
     """A `dns+` entry, and what its last lookup gave."""
 
     address: Address
-    ips: list[str | None] = field(default_factory=list)
+    ips: list[str] = field(default_factory=list)
     problem: str | None = None
     looked_up: asyncio.Event = field(default_factory=asyncio.Event)
 
     @property
     def replicas(self) -> list[Address]:
-        return [replace(self.address, follow_dns=False, ip=ip) for ip in self.ips]
+        return [self.address.at(ip) for ip in self.ips]
 
 
 class Watcher:
     def __init__(self, gate: Gate, addresses: Sequence[Address], probing: Probing) -> None:
         self.replicas: dict[str, Watch] = {}
+        self.cards = Cards(gate.fleet, self.replicas)
         self._gate = gate
         self._probing = probing
         self._addresses = addresses
@@ -88,15 +88,6 @@ class Watcher:
             self._followed[name].address = address
         self._reconcile(ease_in)
 
-    def models(self, principal: Principal = ANONYMOUS) -> list[Card]:
-        """Return a card for each model that a caller may use, then for each exact alias."""
-        listed = self._cards()
-        names = dict.fromkeys([*listed, *self._gate.fleet.names.exact])
-        return [card for name in names if (card := self._card(name, principal, listed))]
-
-    def card(self, name: str, principal: Principal) -> Card | None:
-        return self._card(name, principal, self._cards())
-
     def named(self, name: str) -> list[Watch]:
         """Return the replica of this name, or the ranks of the server that has it."""
         return [each for each in self.replicas.values() if name in (each.name, each.server.name)]
@@ -109,20 +100,6 @@ class Watcher:
                 told &= await self._gate.ledger.set_flag(_drain_flag(watch.name), False)
         self._reconcile()
         return told
-
-    def _cards(self) -> dict[str, Card]:
-        """Return one card for each model, from a replica that is up where there is one."""
-        cards: dict[str, Card] = {}
-        for watch in sorted(self.replicas.values(), key=lambda each: not each.replica.serving):
-            for card in watch.probe.found.cards:
-                cards.setdefault(card["id"], card)
-        return cards
-
-    def _card(self, name: str, principal: Principal, listed: dict[str, Card]) -> Card | None:
-        fleet = self._gate.fleet
-        meant = fleet.meant_by(name) or name
-        is_allowed = fleet.names.grants(principal.models, meant, name)
-        return listed[meant] | {"id": name} if is_allowed and meant in listed else None
 
     def _start(
         self, key: Server[Watch] | _Followed | str, work: Callable[[], Awaitable[None]]
@@ -140,7 +117,7 @@ class Watcher:
     async def _follow(self, followed: _Followed, ease_in: bool) -> None:
         while True:
             try:
-                followed.ips = [each.ip for each in await dns.resolve(followed.address)]
+                followed.ips = await dns.resolve(followed.address)
                 followed.problem = None
             except ProbeError as error:
                 if not followed.problem:
@@ -148,7 +125,9 @@ class Watcher:
                 followed.problem = str(error)
                 # An outage of DNS must not take working replicas with it.
                 followed.ips = [
-                    each.ip for each in followed.replicas if self._servers[each.name].is_healthy
+                    ip
+                    for ip in followed.ips
+                    if self._servers[followed.address.at(ip).name].is_healthy
                 ]
             self._reconcile(ease_in or followed.looked_up.is_set())
             followed.looked_up.set()

@@ -97,8 +97,8 @@ async def test_a_name_that_resolves_only_later_is_picked_up(zone, pods):
 )
 async def test_a_replica_has_one_name_however_dns_lists_it(zone, ips, names):
     zone["svc.test"] = ips
-    found = await dns.resolve(*parse_replicas("dns+http://svc.test"))
-    assert [each.name for each in found] == names
+    (address,) = parse_replicas("dns+http://svc.test")
+    assert [address.at(ip).name for ip in await dns.resolve(address)] == names
 
 
 async def test_a_replica_both_listed_and_resolved_counts_once(pods):

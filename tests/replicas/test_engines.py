@@ -31,7 +31,7 @@ async def test_vllm_has_one_block_less_than_it_reports():
     found = await discover(vllm(pool_tokens=1280))
     assert (found.engine.name, found.models) == ("vLLM", ("m",))
     assert found.size == Size(kv_tokens=1248, block_tokens=32, context_tokens=512)
-    assert found.reading == EngineStats(3, 2, 0.25, 7, 64, 1_500_000)
+    assert found.stats == EngineStats(3, 2, 0.25, 7, 64, 1_500_000)
 
 
 @pytest.mark.parametrize("pool", ['kv_cache_size_tokens="1600"', 'kv_cache_size_tokens="None"'])
@@ -47,7 +47,7 @@ vllm:cache_config_info{{block_size="16",engine="1",{pool},num_gpu_blocks="200"}}
 """
     found = await discover(vllm() | {"/metrics": page})
     assert found.size.kv_tokens == 2 * (1600 - 16)
-    assert found.reading == EngineStats(running=7, kv_used_share=0.5, prefix_hit_tokens_total=5)
+    assert found.stats == EngineStats(running=7, kv_used_share=0.5, prefix_hit_tokens_total=5)
 
 
 @pytest.mark.parametrize("path", ["/server_info", "/get_server_info"])
@@ -60,7 +60,7 @@ async def test_sglang_is_sized_over_its_ranks_and_never_asked_for_health(path):
         found = await discover_at(replica.name)
     assert found.size == Size(96, 18000, 16, 4095, rank_labels=(b"0", b"1"))
     assert found.models == ("m", "lora", "m:lora")
-    assert found.reading == EngineStats()
+    assert found.stats == EngineStats()
     assert "/health" not in replica.asked
 
 
@@ -119,7 +119,7 @@ def test_each_engine_counts_its_steps_and_tokens(page):
 async def test_llamacpp_with_its_default_four_slots_is_taken_to_share_them(slots, kv_tokens):
     found = await discover(llamacpp(slots))
     assert astuple(found.size)[:4] == (slots, kv_tokens, 1, 512)
-    assert (found.models, found.reading) == (("m", "alias"), EngineStats(running=2, waiting=1))
+    assert (found.models, found.stats) == (("m", "alias"), EngineStats(running=2, waiting=1))
 
 
 async def test_llamacpp_is_sized_without_its_metrics():
@@ -132,13 +132,13 @@ async def test_a_simulated_replica_is_read_as_the_engine_it_plays(scheduler, nam
     profile = replace(PROFILES["l4-qwen3-8b"], scheduler=scheduler)
     async with SimulatedReplica(profile) as replica:
         found = await discover_at(replica.url)
-    assert (found.engine.name, astuple(found.reading)[:6]) == (name, (0, 0, 0.0, 0, 0, 0))
+    assert (found.engine.name, astuple(found.stats)[:6]) == (name, (0, 0, 0.0, 0, 0, 0))
     assert 0 <= profile.pool_tokens - found.size.kv_tokens <= profile.block_tokens
 
 
 async def test_any_other_server_needs_only_its_list_of_models():
     found = await discover({"/v1/models": models("someone")})
-    assert (found.engine.name, found.size, found.reading) == (
+    assert (found.engine.name, found.size, found.stats) == (
         "unknown engine",
         Size(),
         EngineStats(),
@@ -231,7 +231,7 @@ tgi_queue_size 2
 tgi_request_generated_tokens_sum 70
 """
     found = await discover(routes | {"/metrics": page})
-    assert found.reading == EngineStats(4, 2, steps_total=33, generated_tokens_total=70)
+    assert found.stats == EngineStats(4, 2, steps_total=33, generated_tokens_total=70)
 
 
 async def test_trtllm_is_read_without_emptying_its_other_metrics():
@@ -246,8 +246,8 @@ trtllm_kv_cache_max_blocks{dp_rank="0",pid="7"} 100.0
     routes = {"/v1/models": models("tensorrt_llm"), "/prometheus/metrics": page}
     async with FakeReplica(routes) as replica:
         found = await discover_at(replica.name)
-    assert (found.size, found.reading) == (Size(64, 3200, 32), EngineStats(3, 1, 0.25))
+    assert (found.size, found.stats) == (Size(64, 3200, 32), EngineStats(3, 1, 0.25))
     assert "/metrics" not in replica.asked
     routes["/prometheus/metrics"] += 'trtllm_kv_cache_max_blocks{dp_rank="1",pid="7"} 100.0\n'
     found = await discover(routes)
-    assert (found.size, found.reading.running) == (Size(None, 6400, 32), None)
+    assert (found.size, found.stats.running) == (Size(None, 6400, 32), None)

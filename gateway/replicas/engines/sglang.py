@@ -80,13 +80,13 @@ class Sglang(Engine):
 
     def read_rank(self, page: MetricsPage) -> EngineStats:
         """Its count of cached tokens names no rank, but its count of tokens by kind does."""
-        reading = self.read(page)
+        stats = self.read(page)
         if not (tokens := _by_mode(page, b"sglang:realtime_tokens_total")):
-            return reading
+            return stats
         return replace(
-            reading,
+            stats,
             prefix_hit_tokens_total=tokens[b"prefill_cache"],
-            prefix_query_tokens_total=reading.prompt_tokens_total,
+            prefix_query_tokens_total=stats.prompt_tokens_total,
         )
 
 
@@ -95,7 +95,7 @@ def _by_mode(page: MetricsPage, name: bytes) -> Counter[bytes | None]:
     largest: dict[tuple[bytes | None, bytes | None], float] = {}
     for sample in page.samples(name):
         labels = sample.labels
-        series = labels.get(b"mode"), labels.get(b"dp_rank")
+        series = labels.get(b"mode"), labels.get(Engine.rank_label)
         largest[series] = max(sample.value, largest.get(series, 0.0))
     totals: Counter[bytes | None] = Counter()
     for (mode, _), value in largest.items():

@@ -1,0 +1,36 @@
+"""The entries of the replicas' `/v1/models` that a principal may see."""
+
+from collections.abc import Mapping
+
+from gateway.replicas.engines.base import Card
+from gateway.replicas.watch import Watch
+from policies.fleet import Fleet
+from policies.principal import Principal
+
+
+class Cards:
+    def __init__(self, fleet: Fleet, watches: Mapping[str, Watch]) -> None:
+        self._fleet = fleet
+        self._watches = watches
+
+    def all(self, principal: Principal) -> list[Card]:
+        """Return a card for each model that it may use, then for each exact alias."""
+        listed = self._listed()
+        names = dict.fromkeys([*listed, *self._fleet.names.exact])
+        return [card for name in names if (card := self._shown(name, principal, listed))]
+
+    def named(self, name: str, principal: Principal) -> Card | None:
+        return self._shown(name, principal, self._listed())
+
+    def _listed(self) -> dict[str, Card]:
+        """Return one card for each model, from a replica that is up where there is one."""
+        cards: dict[str, Card] = {}
+        for watch in sorted(self._watches.values(), key=lambda each: not each.replica.serving):
+            for card in watch.probe.found.cards:
+                cards.setdefault(card["id"], card)
+        return cards
+
+    def _shown(self, name: str, principal: Principal, listed: dict[str, Card]) -> Card | None:
+        meant = self._fleet.meant_by(name) or name
+        is_allowed = self._fleet.names.grants(principal.models, meant, name)
+        return listed[meant] | {"id": name} if is_allowed and meant in listed else None
