@@ -44,11 +44,12 @@ class FollowedFile(Generic[Content]):
         stamp = stamp_of(self.path)
         try:
             content = await self._reread(self.path)
-        except (UsageError, OSError) as error:
-            if str(error) != self.fault:
-                log.error("Keeping the last good %s file. %s", self._kind, error)
-            self.fault = str(error)
-            if isinstance(error, UsageError):  # Failing to start the reader is worth a retry.
+        except Exception as error:  # Or no later change would be read, and nothing would say so.
+            fault = str(error) if isinstance(error, UsageError) else f"{self.path}: {error!r}"
+            if fault != self.fault:
+                log.error("Keeping the last good %s file. %s", self._kind, fault)
+            self.fault = fault
+            if not isinstance(error, OSError):  # Failing to start the reader is worth a retry.
                 self._stamp = stamp
             return
         if stamp == stamp_of(self.path):

@@ -154,6 +154,21 @@ async def test_a_bad_reload_keeps_the_last_good_file_and_a_good_one_replaces_it(
     following.cancel()
 
 
+async def test_a_reader_that_answers_nonsense_is_reported_and_the_file_is_still_followed(
+    path, monkeypatch
+):
+    principals = principals_of(path, SEARCH)
+    following = asyncio.create_task(principals.follow(every_s=0.01))
+    with monkeypatch.context() as patch:  # As when other code was installed in the meantime.
+        patch.setattr("gateway.principals.rereading._CHILD", "print('?')")
+        path.write_text(SEARCH + "weight = 2")
+        await until(lambda: principals.fault or following.done())
+    assert principals.fault.startswith(f"{path}: UnpicklingError")
+    path.write_text(SEARCH + "weight = 30")
+    await until(lambda: principals.listed["search"].weight == 30)
+    following.cancel()
+
+
 async def test_a_large_file_is_reread_whole(path):
     path.write_text("".join(f'[principals.p{n}]\nkeys = ["a{n}", "b{n}"]\n' for n in range(1050)))
     assert await reread_roster(path) == read_roster(path)
