@@ -28,6 +28,8 @@ def terms_of(
         terms[name.upper()] = f"{seconds:g}s" if seconds else "unset"
     terms["MODE"] = settings.mode.value
     terms["QUEUE_ORDER"] = settings.config.order.value
+    # Unlike the same order by default, this turns off the session gate and outranks any target.
+    terms["QUEUE_ORDER=fcfs"] = "set" if settings.config.is_strict else "unset"
     # KNEE and KV_TOKENS count through each replica, so that two spellings of one limit agree.
     replicas = (
         f"{each.name}{_limits(each.knee or settings.knee, each.kv_tokens or settings.kv_tokens)}"

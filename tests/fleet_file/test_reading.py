@@ -121,6 +121,9 @@ def test_gateways_differ_by_limits_and_targets_and_not_by_spelling_or_keys():
         "FLEET_FILE is m (target_ttft 0.5s) here and without targets on another gateway",
         "REPLICAS is a:1 here and a:1 (knee 2) on another gateway",
     ]
+    assert differences(own, [terms(MODEL + "target_ttft = 0.5", queue_order="fcfs")]) == [
+        "QUEUE_ORDER=fcfs is unset here and set on another gateway"
+    ]
 
 
 async def test_check_prints_each_models_targets_and_names_one_that_nobody_serves(capsys):
