@@ -33,7 +33,7 @@ Row = tuple[Sequence[str], float | None]
 _TARGETS = "ttft", "tpot", "itl"
 _NOT_OF_A_REPLICA = (Limit.NONE, Limit.CACHE, Limit.PRINCIPAL, Limit.NO_REPLICA)
 _OF_A_REPLICA: dict[str, tuple[str, Callable[[Replica], float | None]]] = {
-    "replica_up": ("1 if the replica answers.", lambda r: r.info.healthy),
+    "replica_up": ("1 if it answers and does its work.", lambda r: r.info.healthy),
     "replica_draining": ("1 if it takes no new requests.", lambda r: r.info.draining),
     "replica_in_flight": ("Slots taken by all gateways.", lambda r: r.in_flight),
     "replica_knee": ("Configured knee, else the engine's slots.", lambda r: r.info.knee),
@@ -198,7 +198,7 @@ class FleetCollector:
         )
         yield _family(
             "replicas_needed",
-            "Replicas that recent demand would keep busy.",
+            "Replicas that would keep about 95% of recent demand on target.",
             ["model"],
             [([model.name], self._parts.replicas_needed(model)) for model in models],
         )
