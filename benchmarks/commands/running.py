@@ -26,6 +26,21 @@ def kneegate(*arguments: object, settings: Mapping[str, str] | None = None) -> N
     subprocess.run(command, env=environment(settings or {}), stdout=subprocess.DEVNULL, check=True)
 
 
+def cost(command: str, folder: str) -> str:
+    """Run a command in a folder, and return its CPU time and peak memory."""
+    process = subprocess.Popen(
+        [*KNEEGATE, *command.split()],
+        cwd=folder,
+        env=environment({}),
+        stdout=subprocess.DEVNULL,
+    )
+    _, status, usage = os.wait4(process.pid, 0)
+    process.returncode = os.waitstatus_to_exitcode(status)
+    if process.returncode:
+        raise SystemExit(f"kneegate {command} ended with status {process.returncode}")
+    return f"{usage.ru_utime + usage.ru_stime:.1f} s, {usage.ru_maxrss / 1024:,.0f} MB"
+
+
 def summary(run: Path) -> Any:
     return json.loads((run / "summary.json").read_text())
 

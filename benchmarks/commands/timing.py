@@ -1,15 +1,13 @@
 """CPU time and peak memory of the offline commands, on a whole trace or many times that."""
 
 import argparse
-import os
-import subprocess
 from datetime import datetime, timedelta
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import orjson
 
-from benchmarks.commands.running import KNEEGATE, environment, print_header, print_row
+from benchmarks.commands.running import cost, print_header, print_row
 
 ENGINES = {
     "azure_2023_conv.csv": "--profile l4-qwen3-8b",
@@ -43,20 +41,6 @@ def _mooncake_line(line: str, hour: int) -> str:
     row["timestamp"] += hour * 3_600_000
     row["hash_ids"] = [hour * _HASH_IDS_PER_HOUR + each for each in row["hash_ids"]]
     return orjson.dumps(row).decode()
-
-
-def cost(command: str, folder: str) -> str:
-    process = subprocess.Popen(
-        [*KNEEGATE, *command.split()],
-        cwd=folder,
-        env=environment({}),
-        stdout=subprocess.DEVNULL,
-    )
-    _, status, usage = os.wait4(process.pid, 0)
-    process.returncode = os.waitstatus_to_exitcode(status)
-    if process.returncode:
-        raise SystemExit(f"kneegate {command} ended with status {process.returncode}")
-    return f"{usage.ru_utime + usage.ru_stime:.1f} s, {usage.ru_maxrss / 1024:,.0f} MB"
 
 
 def main() -> None:

@@ -29,6 +29,10 @@ class Targets:
     ttft_s: float = 2.0
     tpot_s: float = 0.1
 
+    def allowed_s(self, output_tokens: int) -> float:
+        """Return the time after which an answer of this length can no longer be on target."""
+        return self.ttft_s + output_tokens * self.tpot_s
+
 
 @dataclass(slots=True)
 class Record:

@@ -25,6 +25,7 @@ ABOUT_FILE = "run.json"
 RECORDS_FILE = "records.jsonl"
 ENGINES_FILE = "engines.jsonl"
 SUMMARY_FILE = "summary.json"
+EARLIER = "earlier"
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,13 +81,17 @@ def json_line(item: Record | EngineSample) -> bytes:
 
 def make_room(directory: Path) -> None:
     """Create the directory. An earlier run in it moves to a folder `earlier-N` inside."""
+    set_aside(directory, (ABOUT_FILE, RECORDS_FILE, ENGINES_FILE, SUMMARY_FILE), EARLIER)
+
+
+def set_aside(directory: Path, patterns: Iterable[str], name: str) -> None:
+    """Create the directory, and move what matches into a new folder `name-N` inside it."""
     directory.mkdir(parents=True, exist_ok=True)
-    names = (ABOUT_FILE, RECORDS_FILE, ENGINES_FILE, SUMMARY_FILE)
-    if earlier := [name for name in names if (directory / name).exists()]:
-        aside = next(path for n in count(1) if not (path := directory / f"earlier-{n}").exists())
+    if earlier := [path for pattern in patterns for path in directory.glob(pattern)]:
+        aside = next(path for n in count(1) if not (path := directory / f"{name}-{n}").exists())
         aside.mkdir()
-        for name in earlier:
-            (directory / name).rename(aside / name)
+        for path in earlier:
+            path.rename(aside / path.name)
 
 
 def write_observations(directory: Path, about: About, run: Run) -> None:

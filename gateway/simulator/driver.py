@@ -34,10 +34,14 @@ class Driver:
     @property
     def engine(self) -> Engine:
         """The engine, with it and its jobs brought up to this instant."""
+        self.catch_up()
+        return self._engine
+
+    def catch_up(self) -> None:
+        """Take the repeats that have ended by now."""
         ends = self._step_ends
         if len(ends) > 1 and ends[0] <= (now := self._loop.time()):
             self._repeat(bisect_right(ends, now, hi=len(ends) - 1))
-        return self._engine
 
     @property
     def speed(self) -> float:
@@ -85,7 +89,9 @@ class Driver:
         ends = self._step_ends
         if not ends:
             self._start_step(self._loop.time())
-        elif self.engine and len(ends) > 1:
+            return
+        self.catch_up()
+        if len(ends) > 1:
             del ends[1:]
             self._timer.cancel()
             self._timer = self._loop.call_at(ends[0], self._finish_step)

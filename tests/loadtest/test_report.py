@@ -10,8 +10,9 @@ from xml.etree import ElementTree
 
 from gateway.loadtest.records import NEVER_DUE, EngineSample, Outcome, Record, Targets
 from gateway.loadtest.reports import charts, terminal
-from gateway.loadtest.reports.comparison import Comparison, as_text
+from gateway.loadtest.reports.comparison import Comparison
 from gateway.loadtest.reports.page import report_page
+from gateway.loadtest.reports.tables import as_text
 from gateway.loadtest.runs import About, Run
 
 ODD = "_[red]$\\x^$<b>&模型"

@@ -7,6 +7,7 @@ from statistics import median
 
 import pytest
 
+from gateway.loadtest import reshaping
 from gateway.loadtest.live.prompts import prompt_text, prompt_token_ids
 from gateway.loadtest.schedule import Request
 from gateway.loadtest.synthetic import workloads
@@ -43,8 +44,8 @@ def test_each_user_waits_for_its_own_last_request():
 
 def test_rescaling_changes_rate_lengths_and_prefixes():
     requests = [Request("a", 0, 1000, 10, prefix=(("x", 400), ("y", 600))), Request("b", 8, 9, 1)]
-    assert workloads.at_rate(requests, 1)[1].offset_s == 2
-    assert workloads.resized(requests, 0.5, 2, longest_prompt=300)[0] == Request(
+    assert reshaping.at_rate(requests, 1)[1].offset_s == 2
+    assert reshaping.resized(requests, 0.5, 2, longest_prompt=300)[0] == Request(
         "a", 0, 300, 20, prefix=(("x", 200), ("y", 100))
     )
 

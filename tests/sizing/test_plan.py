@@ -9,8 +9,9 @@ from gateway.loadtest.commands import plan as command
 from gateway.loadtest.commands.plan import main
 from gateway.loadtest.records import Targets
 from gateway.loadtest.schedule import Request, write_schedule
-from gateway.loadtest.sizing import capacity as planning
-from gateway.loadtest.sizing.capacity import Planner, Trial
+from gateway.loadtest.sizing import samples
+from gateway.loadtest.sizing.capacity import Planner
+from gateway.loadtest.sizing.figures import Trial
 from gateway.loadtest.sizing.search import capacity, last_true, last_true_near
 from gateway.loadtest.virtual.fronts import Gateways, NoGateway
 from gateway.simulator.profile import PROFILES, Profile, StepCost
@@ -118,12 +119,12 @@ def test_batch_work_may_wait():
 
 def test_a_long_schedule_is_counted_whole_though_a_sample_guides(plan, monkeypatch):
     monkeypatch.setattr(command, "LONG_REQUESTS", 30)
-    monkeypatch.setattr(planning, "SAMPLE_REQUESTS", 10)
+    monkeypatch.setattr(samples, "SAMPLE_REQUESTS", 10)
     rush = [Request(f"rush{n}", 40 + n / 3, 200, 30) for n in range(7)]
     requests = evenly(1, 33, 200, 30) + rush
     _, out = plan(requests, "--pool-tokens", "512", "--ttft", "500ms")
     unguided = Planner(requests, SMALL_L4, NoGateway(), Targets(0.5), 0.95)
-    guide = replace(unguided, requests=planning.sample(requests))
+    guide = replace(unguided, requests=samples.sample(requests))
     assert guide.replicas_needed() < unguided.replicas_needed()
     assert f"Replicas needed: {unguided.replicas_needed()} " in out and "estimated from 10" in out
 

@@ -12,7 +12,7 @@ from gateway.errors import UsageError
 from gateway.loadtest.commands import compare, plan
 from gateway.loadtest.records import Targets
 from gateway.loadtest.schedule import Request
-from gateway.loadtest.sizing import capacity
+from gateway.loadtest.sizing import samples
 from gateway.loadtest.sizing.capacity import Planner
 from gateway.loadtest.sizing.sessions import SessionPlanner
 from gateway.loadtest.virtual.fronts import NoGateway
@@ -122,7 +122,7 @@ def test_a_hopeless_fleet_is_not_played_out_nor_its_share_kept():
 
 
 def test_inferred_loads_are_near_the_searched_ones_and_take_fewer_trials(monkeypatch):
-    monkeypatch.setattr(capacity, "SAMPLE_REQUESTS", 300)
+    monkeypatch.setattr(samples, "SAMPLE_REQUESTS", 300)
     random, at_s = Random(1), 0.0
     requests = [
         Request(str(n), at_s := at_s + random.expovariate(8), 10, 2 * random.randint(1, 3))
@@ -132,7 +132,7 @@ def test_inferred_loads_are_near_the_searched_ones_and_take_fewer_trials(monkeyp
     for may_infer in (False, True):
         whole = Planner(requests, SERIAL, NoGateway(), Targets(1, 1), 0.9, close=1.13)
         whole.may_infer = may_infer
-        whole.guide = replace(whole, requests=capacity.sample(requests))
+        whole.guide = replace(whole, requests=samples.sample(requests))
         replicas = whole.replicas_needed()
         found.append(([whole.most_load(replicas, s) for s in (0.9, 0.5)], len(whole.trials)))
     (searched, many), (inferred, few) = found
@@ -140,8 +140,8 @@ def test_inferred_loads_are_near_the_searched_ones_and_take_fewer_trials(monkeyp
 
 
 def test_a_sample_of_sessions_keeps_their_turns_together(monkeypatch):
-    monkeypatch.setattr(capacity, "SAMPLE_REQUESTS", 40)
-    part, lead_in = capacity.sample_of_sessions(turns(60, 3, 1))
+    monkeypatch.setattr(samples, "SAMPLE_REQUESTS", 40)
+    part, lead_in = samples.sample_of_sessions(turns(60, 3, 1))
     planner = Planner(part, SERIAL, NoGateway(), Targets(math.inf, 1), 1, lead_in=lead_in)
     assert (len(part), planner.trial(4).good_share) == (60, 1)
     assert sum(request.after is None for request in part) == 21

@@ -13,9 +13,10 @@ from gateway.loadtest.commands import options, playing, reading
 from gateway.loadtest.commands.options import positive, positive_seconds, whole
 from gateway.loadtest.inputs.traces import Workload, read_fleets
 from gateway.loadtest.reports import lab, terminal
-from gateway.loadtest.reports.comparison import Comparison, Table, as_text
+from gateway.loadtest.reports.comparison import Comparison
 from gateway.loadtest.reports.observers import Progress
 from gateway.loadtest.reports.page import report_page
+from gateway.loadtest.reports.tables import Table, as_text
 from gateway.loadtest.retries import SDK_RETRIES
 from gateway.loadtest.rivals import families
 from gateway.loadtest.rivals.race import Case, with_targets

@@ -4,7 +4,6 @@ import argparse
 import asyncio
 from dataclasses import asdict, replace
 from functools import partial
-from itertools import count
 from pathlib import Path
 
 from gateway.errors import UsageError
@@ -15,12 +14,11 @@ from gateway.loadtest.commands.playing import INTERRUPTED_STATUS
 from gateway.loadtest.live.http_sender import Api, Endpoint
 from gateway.loadtest.records import Targets
 from gateway.loadtest.reports import lab
-from gateway.loadtest.reports.comparison import seconds
 from gateway.loadtest.reports.observers import Progress
+from gateway.loadtest.reports.wording import goal
 from gateway.loadtest.schedule import schedule_hash
 from gateway.loadtest.sizing import calibration, verdict
 from gateway.loadtest.sizing.live import LiveReplica, connect
-from gateway.loadtest.sizing.options import add_share
 from gateway.loadtest.sizing.sweep import Load, Point, Sweep
 from gateway.simulator.profile_file import save_profile
 
@@ -39,12 +37,11 @@ def main(argv: list[str]) -> int:
     replica = asyncio.run(connect(endpoint))
     _warm_up(replica, replace(load, rounds=1), targets)
     with options.writing(out):
-        _make_room(out)
+        runs.set_aside(out, (PLOT_FILE, PROFILE_FILE, "users-*-prompt-*"), "sweep")
     print(
         f"Sweeping {replica.endpoint.model} with {load.prompt_tokens:,} tokens in "
         f"and {load.output_tokens:,} out.\n"
-        f"Goal: {arguments.share * 100:g}% get a first token in {seconds(targets.ttft_s)}, "
-        f"then {seconds(targets.tpot_s)} a token.\n\n{verdict.HEADING}",
+        f"{goal(arguments.share, targets)}\n\n{verdict.HEADING}",
         flush=True,
     )
     measure = partial(_measure, replica, targets, out)
@@ -83,15 +80,6 @@ def _warm_up(replica: LiveReplica, load: Load, targets: Targets) -> None:
             f"{replica.endpoint.url} did not answer a first request "
             f"({record.reason or record.outcome}): check --model, --api-key and the lengths"
         )
-
-
-def _make_room(out: Path) -> None:
-    out.mkdir(parents=True, exist_ok=True)
-    if earlier := [*out.glob(PLOT_FILE), *out.glob(PROFILE_FILE), *out.glob("users-*-prompt-*")]:
-        aside = next(path for n in count(1) if not (path := out / f"sweep-{n}").exists())
-        aside.mkdir()
-        for path in earlier:
-            path.rename(aside / path.name)
 
 
 def _measure(replica: LiveReplica, targets: Targets, out: Path, load: Load) -> Point:
@@ -137,7 +125,7 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("--url", type=options.server_url, required=True, help="the engine itself, not a gateway")
     options.add_targets(parser)
-    add_share(parser, "90%")
+    options.add_share(parser, "90%")
     add("--prompt-tokens", type=whole(10**6), default=512, metavar="N", help="of a request (512)")
     add("--output-tokens", type=whole(10**6), default=128, metavar="N", help="of an answer (128)")
     add("--max-users", type=whole(900), default=256, metavar="N", help="stop here (256)")

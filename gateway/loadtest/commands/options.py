@@ -93,6 +93,21 @@ def add_targets(parser: argparse.ArgumentParser, ttft: str = "2s", tpot: str = "
     )
 
 
+def add_share(parser: argparse.ArgumentParser, default: str) -> None:
+    parser.add_argument(
+        "--share",
+        type=_goal_share,
+        default=default,
+        help="how many of the requests must meet both targets (default: %(default)s)",
+    )
+
+
+def _goal_share(text: str) -> float:
+    if not (value := share(text)):
+        raise argparse.ArgumentTypeError("must be more than zero")
+    return value
+
+
 def targets(arguments: argparse.Namespace, default: Targets | None = None) -> Targets:
     default = default or Targets()
     return Targets(arguments.ttft or default.ttft_s, arguments.tpot or default.tpot_s)

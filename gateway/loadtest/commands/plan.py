@@ -12,22 +12,19 @@ from gateway.loadtest.inputs.sources import named
 from gateway.loadtest.inputs.traces import Workload, read_fleets
 from gateway.loadtest.records import Targets
 from gateway.loadtest.reports import charts, lab, terminal
-from gateway.loadtest.reports.comparison import seconds
+from gateway.loadtest.reports.wording import goal, seconds
 from gateway.loadtest.retries import Retries
 from gateway.loadtest.rivals.race import with_targets
 from gateway.loadtest.sessions import has_sessions
 from gateway.loadtest.sizing.capacity import (
     CLIFF_SHARE,
-    LONG_REQUESTS,
     MOST_LOAD,
     MOST_REPLICAS,
     Planner,
-    Trial,
-    sample,
-    sample_of_sessions,
 )
-from gateway.loadtest.sizing.options import add_share
+from gateway.loadtest.sizing.figures import Trial
 from gateway.loadtest.sizing.pools import Pools, larger_pools
+from gateway.loadtest.sizing.samples import LONG_REQUESTS, sample, sample_of_sessions
 from gateway.loadtest.virtual.fronts import Front, Gateways, NoGateway
 from gateway.simulator.profile_file import add_profile_arguments, profile_from_arguments
 from policies.config import Config, Mode
@@ -72,10 +69,7 @@ def _plan(workload: Workload, arguments: argparse.Namespace) -> int:
         f"{reading.describe(workload)}"
         f"Simulated: {len(judged):,} requests over {seconds(span_s)}, "
         f"on {profile.model}, {way_in}.\n"
-        f"Goal: {arguments.share * 100:g}% get a first token in "
-        f"{seconds(targets.ttft_s)}, then {seconds(targets.tpot_s)} a token."
-        + " Batch work may wait for its first."
-        * has_batch,
+        f"{goal(arguments.share, targets)}{' Batch work may wait for its first.' * has_batch}",
         end="\n\n",
         flush=True,
     )
@@ -195,9 +189,9 @@ def _needed(planner: Planner, replicas: int) -> str:
 
 
 def _margins(planner: Planner, replicas: int) -> list[str]:
-    goal, cliff = (_load(planner.most_load(replicas, s)) for s in (planner.share, CLIFF_SHARE))
+    held, cliff = (_load(planner.most_load(replicas, s)) for s in (planner.share, CLIFF_SHARE))
     return [
-        f"They hold the goal up to {goal} this load.",
+        f"They hold the goal up to {held} this load.",
         f"The cliff, where under {CLIFF_SHARE:.0%} are on target, is at {cliff}.",
     ]
 
@@ -246,7 +240,7 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("files", type=Path, nargs="+", metavar="FILE", help=reading.FILES)
     options.add_targets(parser)
-    add_share(parser, "95%")
+    options.add_share(parser, "95%")
     add(
         "--replicas",
         type=options.whole(MOST_REPLICAS),

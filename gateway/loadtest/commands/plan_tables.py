@@ -3,11 +3,12 @@
 from collections import Counter
 from dataclasses import replace
 
-from gateway.loadtest.reports.comparison import seconds
 from gateway.loadtest.reports.terminal import table_text
+from gateway.loadtest.reports.wording import seconds
 from gateway.loadtest.rivals.race import with_targets
 from gateway.loadtest.sessions import has_sessions
-from gateway.loadtest.sizing.capacity import Planner, Trial
+from gateway.loadtest.sizing.capacity import Planner
+from gateway.loadtest.sizing.figures import Trial
 from gateway.loadtest.sizing.pools import Pools
 from gateway.loadtest.sizing.sessions import MOST_SESSIONS, SessionPlanner
 from gateway.loadtest.virtual.fronts import Front, Gateways

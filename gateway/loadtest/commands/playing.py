@@ -11,7 +11,8 @@ from gateway.loadtest import answers, runs
 from gateway.loadtest.commands import options
 from gateway.loadtest.inputs.traces import read_schedule
 from gateway.loadtest.records import Targets
-from gateway.loadtest.reports.comparison import Comparison, as_text
+from gateway.loadtest.reports.comparison import Comparison
+from gateway.loadtest.reports.tables import as_text
 from gateway.loadtest.retries import SDK_RETRIES, Retries
 from gateway.loadtest.schedule import Request
 from gateway.loadtest.trial import Terms

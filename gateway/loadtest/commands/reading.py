@@ -10,8 +10,8 @@ from gateway.loadtest.inputs.columns import Reading
 from gateway.loadtest.inputs.dates import Period, period
 from gateway.loadtest.inputs.timestamps import TIME_UNITS_S, unix_unit
 from gateway.loadtest.inputs.traces import Workload
-from gateway.loadtest.reports.comparison import seconds
 from gateway.loadtest.reports.terminal import printable
+from gateway.loadtest.reports.wording import seconds
 
 HOUR_S = 3600.0
 FILES = "a schedule, a trace, or any number of logs and directories of logs"

@@ -7,9 +7,10 @@ from pathlib import Path
 from gateway.errors import UsageError
 from gateway.loadtest.commands import options
 from gateway.loadtest.reports import lab
-from gateway.loadtest.reports.comparison import Comparison, as_text
+from gateway.loadtest.reports.comparison import Comparison
 from gateway.loadtest.reports.page import report_page
-from gateway.loadtest.runs import ABOUT_FILE, read_run
+from gateway.loadtest.reports.tables import as_text
+from gateway.loadtest.runs import ABOUT_FILE, EARLIER, read_run
 
 
 def main(argv: list[str]) -> int:
@@ -67,7 +68,7 @@ def _runs_in(path: Path) -> list[Path]:
     if (path / ABOUT_FILE).is_file():
         return [path]
     folders = {file.parent for file in path.rglob(ABOUT_FILE)}
-    current = [folder for folder in folders if not folder.name.startswith("earlier-")]
+    current = [folder for folder in folders if not folder.name.startswith(f"{EARLIER}-")]
     if not current:
         raise UsageError(f"{path}: no run here; give the --out of `load` or `replay`")
     return sorted(current, key=lambda folder: (folder.parent, folder.name.zfill(4)))

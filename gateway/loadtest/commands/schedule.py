@@ -8,7 +8,7 @@ from pathlib import Path
 from statistics import median_low
 
 from gateway.errors import UsageError
-from gateway.loadtest import sessions
+from gateway.loadtest import reshaping, sessions
 from gateway.loadtest.answers import with_length
 from gateway.loadtest.commands import answer_flags, reading
 from gateway.loadtest.commands.options import (
@@ -135,19 +135,19 @@ def _import(arguments: argparse.Namespace) -> list[Request]:
         block_tokens=arguments.block_tokens,
         prompts=arguments.prompts,
     )
-    requests = workloads.with_pauses_up_to(
+    requests = reshaping.with_pauses_up_to(
         read_workload(arguments.traces, how).requests, arguments.longest_pause
     )
     if arguments.rate:
         try:
-            requests = workloads.at_rate(requests, arguments.rate)
+            requests = reshaping.at_rate(requests, arguments.rate)
         except ValueError as error:
             raise UsageError(f"--rate: {error}; use --spacing") from None
     if arguments.duration:
-        requests = workloads.until(requests, arguments.duration)
+        requests = reshaping.until(requests, arguments.duration)
     if limit := arguments.max_tokens:
         requests = [replace(request, max_tokens=limit) for request in requests]
-    return workloads.resized(
+    return reshaping.resized(
         requests, arguments.prompt_scale, arguments.output_scale, arguments.longest_prompt
     )
 

@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from html import escape
 
 from gateway.loadtest.records import Outcome, Record
-from gateway.loadtest.reports import charts
-from gateway.loadtest.reports import comparison as compared
-from gateway.loadtest.reports.comparison import GROUPINGS, OUTCOME_NAMES, Comparison, Table
+from gateway.loadtest.reports import charts, tables
+from gateway.loadtest.reports.comparison import GROUPINGS, Comparison, verdict
+from gateway.loadtest.reports.tables import OUTCOME_NAMES, Table
 from gateway.loadtest.runs import Run
 
 _MOST_POINTS = 400
@@ -66,23 +66,23 @@ def _section(comparison: Comparison) -> str:
         *_engine_charts(comparison),
         *(_group_chart(comparison, kind) for kind in kinds),
     ]
-    percentiles_note = _note(compared.PERCENTILES_NOTE)
+    percentiles_note = _note(tables.PERCENTILES_NOTE)
     return "\n".join(
         [
             _element("h2", comparison.full_title),
             _note(comparison.terms),
-            f'<p class="verdict">{"<br>".join(map(escape, compared.verdict(comparison)))}</p>',
+            f'<p class="verdict">{"<br>".join(map(escape, verdict(comparison)))}</p>',
             f'<div class="plots">{"".join(plots)}</div>',
             _details(
                 "All figures",
-                _table(compared.overall_table(comparison)),
+                _table(tables.overall_table(comparison)),
                 percentiles_note,
-                *map(_note, compared.reasons(comparison)),
+                *map(_note, tables.reasons(comparison)),
             ),
             *(
                 _details(
                     f"By {comparison.heading(kind)}",
-                    _table(compared.group_table(comparison, kind)),
+                    _table(tables.group_table(comparison, kind)),
                     percentiles_note,
                 )
                 for kind in kinds

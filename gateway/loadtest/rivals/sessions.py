@@ -144,7 +144,8 @@ class _Programs:
 
     def _tick(self) -> None:
         for name, resident in self._resident.items():
-            if resident and self._replicas[name].engine:  # Reading it brings its jobs up to date.
+            if resident:
+                self._replicas[name].catch_up()
                 for session in resident:
                     session.tokens = session.job.known_tokens if session.job else session.tokens
         if self._paused:

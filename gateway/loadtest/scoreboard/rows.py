@@ -12,11 +12,12 @@ from gateway.loadtest import sessions
 from gateway.loadtest.answers import Answers, shaped, undeclared
 from gateway.loadtest.inputs.traces import read_lengths, read_schedule, read_sessions
 from gateway.loadtest.records import Targets
+from gateway.loadtest.reshaping import at_rate
 from gateway.loadtest.retries import Retries
 from gateway.loadtest.rivals.race import Case
 from gateway.loadtest.schedule import Request
 from gateway.loadtest.synthetic.rates import Window, bursty, read_rates
-from gateway.loadtest.synthetic.workloads import Lengths, Traffic, at_rate, generate, poisson
+from gateway.loadtest.synthetic.workloads import Lengths, Traffic, generate, poisson
 from gateway.loadtest.trial import Terms
 from gateway.simulator.profile import PROFILES, Profile
 

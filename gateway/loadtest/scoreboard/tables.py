@@ -6,7 +6,7 @@ from math import inf
 from statistics import median
 
 from gateway.loadtest.reports import terminal
-from gateway.loadtest.reports.comparison import seconds
+from gateway.loadtest.reports.wording import seconds
 from gateway.loadtest.rivals.families import CUT_OFF, NAMES, STICKY, describe
 from gateway.loadtest.scoreboard.board import (
     DEFAULTS,

@@ -1,15 +1,15 @@
 """Replays one schedule on more replicas, and at more load, to find what is enough."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import accumulate
 
 from gateway.loadtest.player import Player
-from gateway.loadtest.records import Outcome, Record, Targets
+from gateway.loadtest.records import Record, Targets
 from gateway.loadtest.retries import Retries
 from gateway.loadtest.runs import Run
 from gateway.loadtest.schedule import Request
+from gateway.loadtest.sizing.figures import Trial, trial_of
 from gateway.loadtest.sizing.search import capacity, last_true_near
 from gateway.loadtest.trial import Observer, Terms
 from gateway.loadtest.virtual.fronts import Front
@@ -20,31 +20,9 @@ CLIFF_SHARE = 0.5
 MOST_REPLICAS = 1024
 MOST_LOAD = 32
 
-SAMPLE_REQUESTS = 1500
-LONG_REQUESTS = 3 * SAMPLE_REQUESTS
-
-LONGEST_PAUSE_S = 300.0
-"""A session that has been idle for longer is not counted among those that are open."""
-
-_STRETCHES = 5
 _LOADS = (1 / MOST_LOAD, MOST_LOAD)
 _NEAR_CLIFF = 0.15
 _NEAR_MISS = 0.1  # A fleet this far short of the goal is played out, since its share may be shown.
-
-_Span = tuple[float | None, float | None]
-
-
-@dataclass(frozen=True, slots=True)
-class Trial:
-    good_share: float
-    most_open: int
-    refused_share: float = 0.0
-    hit_rate: float = 0.0
-    """The share of the answered prompts' tokens that were found in a cache."""
-    longest_wait_s: float = 0.0
-    """For a first token or a last refusal, from the first try. Batch work is left out."""
-    mean_latency_s: float = 0.0
-    most_sessions: int = 0
 
 
 class _Misses(Observer):
@@ -108,7 +86,7 @@ class Planner:
         if load != 1:
             requests = [replace(r, offset_s=r.offset_s / load) for r in requests]
         records = self.play(requests, replicas, last_chance_s(requests, self.targets), observer)
-        trial = _trial(requests[self.lead_in :], records[self.lead_in :], self.targets)
+        trial = trial_of(requests[self.lead_in :], records[self.lead_in :], self.targets)
         if not observer.interrupted:
             self.trials[replicas, load] = trial
             self.on_trial(self, replicas, load, trial)
@@ -200,39 +178,6 @@ class Planner:
         return min(start or 1, MOST_LOAD)
 
 
-def sample(requests: Sequence[Request]) -> list[Request]:
-    """Return evenly spaced stretches of a schedule, joined end to end."""
-    kept: dict[str, Request] = {}
-    length, joined_s = SAMPLE_REQUESTS // _STRETCHES, 0.0
-    for number in range(_STRETCHES):
-        start = (2 * number + 1) * len(requests) // (2 * _STRETCHES) - length // 2
-        shift_s = joined_s - requests[start].offset_s
-        for request in requests[start : start + length]:
-            if all(earlier in kept for earlier in request.awaited):
-                kept[request.id] = replace(request, offset_s=request.offset_s + shift_s)
-        joined_s = requests[start + length].offset_s + shift_s
-    return list(kept.values()) if joined_s else []
-
-
-def sample_of_sessions(requests: Sequence[Request]) -> tuple[list[Request], int]:
-    """Return one stretch from the middle, and how many of its first requests only lead in.
-
-    Short stretches would cut sessions off, and with them the memory that they hold.
-    """
-    lead_in = SAMPLE_REQUESTS // 2
-    start = (len(requests) - SAMPLE_REQUESTS) // 2 - lead_in
-    stretch = requests[start : start + lead_in + SAMPLE_REQUESTS]
-    ids, first_s = {request.id for request in stretch}, stretch[0].offset_s
-    kept = [
-        replace(request, offset_s=request.offset_s - first_s)
-        if ids.issuperset(request.awaited)
-        else replace(request, offset_s=request.offset_s - first_s, after=None, also_after=())
-        for request in stretch
-    ]
-    begun = sum(request.after is None for request in kept[lead_in:])
-    return kept if stretch[lead_in].offset_s > first_s and begun > _STRETCHES else [], lead_in
-
-
 def last_chance_s(requests: Sequence[Request], targets: Targets) -> float | None:
     """Return when nothing can be on target any more, so a backlog need not be played out.
 
@@ -240,42 +185,4 @@ def last_chance_s(requests: Sequence[Request], targets: Targets) -> float | None
     """
     if any(request.after is not None or request.is_batch for request in requests):
         return None
-    return max(r.offset_s + targets.ttft_s + r.output_tokens * targets.tpot_s for r in requests)
-
-
-def _trial(requests: Sequence[Request], records: Sequence[Record], targets: Targets) -> Trial:
-    answered = [record for record in records if record.outcome is Outcome.COMPLETED]
-    waits_s = (
-        record.ttft_s or record.latency_s or 0.0
-        for request, record in zip(requests, records, strict=True)
-        if not request.is_batch
-    )
-    return Trial(
-        good_share=sum(record.is_good(targets) for record in answered) / len(records),
-        most_open=_most_at_once((r.dispatched_s, r.ended_s) for r in records),
-        refused_share=sum(r.outcome is Outcome.REJECTED for r in records) / len(records),
-        hit_rate=sum(r.cached_tokens or 0 for r in answered)
-        / max(1, sum(r.prompt_tokens for r in answered)),
-        longest_wait_s=max(waits_s, default=0.0),
-        mean_latency_s=sum(r.latency_s or 0.0 for r in answered) / max(1, len(answered)),
-        most_sessions=_most_at_once(_lives_s(requests, records)),
-    )
-
-
-def _lives_s(requests: Sequence[Request], records: Sequence[Record]) -> Iterator[_Span]:
-    """Yield each turn's part of its session's life, with the pause before it unless long."""
-    ends_s: dict[str | None, float | None] = {record.id: record.ended_s for record in records}
-    for request, record in zip(requests, records, strict=True):
-        since_s, planned_s = ends_s.pop(request.after, None), record.planned_s
-        is_alive = since_s and planned_s and planned_s - since_s <= LONGEST_PAUSE_S
-        yield since_s if is_alive else record.dispatched_s, record.ended_s
-
-
-def _most_at_once(spans_s: Iterable[_Span]) -> int:
-    changes = [
-        (at_s, change)
-        for span_s in spans_s
-        for at_s, change in zip(span_s, (1, -1), strict=True)
-        if at_s is not None
-    ]
-    return max(accumulate(change for _, change in sorted(changes)), default=0)
+    return max(r.offset_s + targets.allowed_s(r.output_tokens) for r in requests)

@@ -33,7 +33,7 @@ class LiveReplica:
     always_reset: bool = True
 
     async def run(self, load: Load, targets: Targets, observer: Observer | None = None) -> Run:
-        allowed_s = targets.ttft_s + load.output_tokens * targets.tpot_s
+        allowed_s = targets.allowed_s(load.output_tokens)
         terms = Terms(targets, timeout_s=max(_SHORTEST_TIMEOUT_S, _PATIENCE * allowed_s))
         async with open_session() as session:
             self.always_reset &= await self._reset_cache(session)

@@ -7,7 +7,8 @@ from statistics import fmean
 
 from gateway.loadtest.records import Outcome
 from gateway.loadtest.sessions import Session, session_loop, split
-from gateway.loadtest.sizing.capacity import LONGEST_PAUSE_S, Planner
+from gateway.loadtest.sizing.capacity import Planner
+from gateway.loadtest.sizing.figures import LONGEST_PAUSE_S
 from gateway.loadtest.sizing.search import capacity
 
 MOST_SESSIONS = 4096
@@ -63,7 +64,7 @@ class SessionPlanner:
         for request, record in zip(requests, records, strict=True):
             if record.planned_s is None or record.planned_s < warm_s:
                 continue
-            allowed_s = targets.ttft_s + request.output_tokens * targets.tpot_s
+            allowed_s = targets.allowed_s(request.output_tokens)
             has_ended = record.outcome not in (Outcome.IN_FLIGHT, Outcome.NOT_DISPATCHED)
             if has_ended or record.planned_s + allowed_s < duration_s:
                 verdicts.append(record.is_good(targets))

@@ -1,7 +1,7 @@
 """What a sweep found, as a table, sentences and plots."""
 
 from gateway.loadtest.reports import charts
-from gateway.loadtest.reports.comparison import seconds
+from gateway.loadtest.reports.wording import seconds
 from gateway.loadtest.sizing.sweep import Cause, Point, Sweep, cause_of_misses
 from policies.engine import ReplicaInfo
 

@@ -6,8 +6,7 @@ from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from random import Random
 
-from gateway.loadtest.answers import with_length
-from gateway.loadtest.prefixes import SYSTEM_TEXT, cut
+from gateway.loadtest.prefixes import SYSTEM_TEXT
 from gateway.loadtest.schedule import DEFAULT_CLASS, DEFAULT_PRINCIPAL, Prefix, Request
 
 _LONGEST_SIGMAS = 3.0
@@ -124,42 +123,3 @@ def closed_loop(requests: Sequence[Request], users: int, think_s: float = 0.0) -
         )
         for index, request in enumerate(requests)
     ]
-
-
-def at_rate(requests: Sequence[Request], rate: float) -> list[Request]:
-    """Stretch time so that `rate` requests, or conversations, start each second on average."""
-    starts_s = [request.offset_s for request in requests if request.after is None]
-    if not (span_s := max(starts_s)):
-        raise ValueError("all requests start at once, so they have no rate to change")
-    stretch = len(starts_s) / rate / span_s
-    return [replace(r, offset_s=round(r.offset_s * stretch, 6)) for r in requests]
-
-
-def until(requests: Sequence[Request], duration_s: float) -> list[Request]:
-    """Keep what starts before `duration_s`."""
-    return [request for request in requests if request.offset_s < duration_s]
-
-
-def with_pauses_up_to(requests: Sequence[Request], longest_s: float) -> list[Request]:
-    return [replace(r, think_s=longest_s) if r.think_s > longest_s else r for r in requests]
-
-
-def resized(
-    requests: Sequence[Request],
-    prompt_scale: float = 1.0,
-    output_scale: float = 1.0,
-    longest_prompt: float = math.inf,
-) -> list[Request]:
-    """Scale the lengths and cut long prompts short. Prefixes scale along, and limits stay."""
-    is_unscaled = prompt_scale == output_scale == 1
-
-    def resize(request: Request) -> Request:
-        if is_unscaled and request.prompt_tokens <= longest_prompt:
-            return with_length(request, request.output_tokens)
-        prompt_tokens = max(1, round(min(request.prompt_tokens * prompt_scale, longest_prompt)))
-        scaled = ((text, round(tokens * prompt_scale)) for text, tokens in request.prefix)
-        prefix = cut(tuple(run for run in scaled if run[1]), prompt_tokens)
-        request = replace(request, prompt_tokens=prompt_tokens, prefix=prefix)
-        return with_length(request, max(1, round(request.output_tokens * output_scale)))
-
-    return [resize(request) for request in requests]
