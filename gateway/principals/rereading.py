@@ -6,21 +6,27 @@ through the GIL. So a child process parses, and the result is unpickled a little
 
 import asyncio
 import io
+import os
 import pickle
 import sys
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 
 from gateway.errors import UsageError
 from gateway.principals.file import Roster, read_roster
+from policies.principal import Principal
 
 _ENTRIES_AT_A_TIME = 100
 _CHILD = "from gateway.principals.rereading import write_roster; write_roster()"
+# The child runs whatever is installed by now, and a pickle gives values by their place.
+_FIELDS = " ".join(field.name for kind in (Roster, Principal) for field in fields(kind))
 
 
 async def reread_roster(path: Path) -> Roster:
     child = await asyncio.create_subprocess_exec(
-        sys.executable, "-P", "-c", _CHILD, path, stdout=asyncio.subprocess.PIPE
+        *(sys.executable, "-P", "-c", _CHILD, path, _FIELDS),
+        stdout=asyncio.subprocess.PIPE,
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
     )
     output, _ = await child.communicate()
     if child.returncode:
@@ -38,8 +44,11 @@ async def reread_roster(path: Path) -> Roster:
 
 
 def write_roster() -> None:
+    path = Path(sys.argv[1])
     try:
-        roster = read_roster(Path(sys.argv[1]))
+        if sys.argv[2:] != [_FIELDS]:
+            raise UsageError(f"{path}: another version has been installed; restart the gateway")
+        roster = read_roster(path)
     except UsageError as error:
         pickle.dump(error, sys.stdout.buffer)
         return

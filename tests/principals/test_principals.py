@@ -159,7 +159,7 @@ async def test_a_reader_that_answers_nonsense_is_reported_and_the_file_is_still_
 ):
     principals = principals_of(path, SEARCH)
     following = asyncio.create_task(principals.follow(every_s=0.01))
-    with monkeypatch.context() as patch:  # As when other code was installed in the meantime.
+    with monkeypatch.context() as patch:
         patch.setattr("gateway.principals.rereading._CHILD", "print('?')")
         path.write_text(SEARCH + "weight = 2")
         await until(lambda: principals.fault or following.done())
@@ -167,6 +167,13 @@ async def test_a_reader_that_answers_nonsense_is_reported_and_the_file_is_still_
     path.write_text(SEARCH + "weight = 30")
     await until(lambda: principals.listed["search"].weight == 30)
     following.cancel()
+
+
+async def test_a_reader_of_another_version_asks_for_a_restart(path, monkeypatch):
+    principals = principals_of(path, SEARCH)
+    monkeypatch.setattr("gateway.principals.rereading._FIELDS", "name weight")
+    await principals.reload()
+    assert principals.fault == f"{path}: another version has been installed; restart the gateway"
 
 
 async def test_a_large_file_is_reread_whole(path):
