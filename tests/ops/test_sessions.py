@@ -41,6 +41,9 @@ async def test_sessions_show_in_metrics_sentence_and_page_only_once_there_are_so
         await page.goto(bench.admin.endpoint.url)
         await expect(page.locator("#finding")).to_contain_text("Nothing limits the fleet")
         await expect(page.locator("#sessions")).to_be_hidden()
+        limited_by = page.locator("#replicas td:nth-child(5)")
+        await expect(limited_by).to_have_text("nothing")
+        await expect(page.locator("#principals th:nth-child(7)")).to_have_text("Completed")
         scrape = await bench.scrape()
         assert (scrape("sessions_resident"), scrape("session_turns_total")) == (None, 0)
 
@@ -59,6 +62,7 @@ async def test_sessions_show_in_metrics_sentence_and_page_only_once_there_are_so
         )
         cells = page.locator("#sessions td:nth-child(n + 3)")
         await expect(cells).to_have_text(["9", "8", "6", "21.4 s", "88%"])
+        await expect(limited_by).to_have_text("sessions' cache")
 
 
 @pytest.mark.parametrize(

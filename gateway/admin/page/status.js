@@ -82,6 +82,7 @@ function aims({ order, targets, has_targets }) {
   return `${order} order · ${shown || (has_targets ? "targets by principal" : "no targets")}`;
 }
 
+const isJudged = (queues) => queues.some((q) => q.has_targets);
 const aimsDiffer = (queues) => new Set(queues.map(aims)).size > 1;
 
 function showSetup(status) {
@@ -110,13 +111,12 @@ function showProblems({ other_findings, problems }) {
 }
 
 function showTiles({ history, queues, running, waiting }) {
-  const judged = queues.some((q) => q.has_targets);
   show(
     byId("tiles"),
     tile("Running", "busy", [...history.running, running], whole),
     tile("Waiting", "busy", [...history.waiting, waiting], whole),
     tile("Completed / s", "fine", rates(history.completed), tenths),
-    judged ? tile("On target / s", "fine", rates(history.good), tenths) : "",
+    isJudged(queues) ? tile("On target / s", "fine", rates(history.good), tenths) : "",
     tile("Refused / s", "warning", rates(history.refused), tenths),
     tile("Failed / s", "critical", rates(history.failed), tenths),
   );
@@ -165,14 +165,16 @@ function againstPool({ kv_used_tokens: used, kv_forecast_tokens: forecast, kv_po
   return [bar(pool, { forecast, used }), small(figures)];
 }
 
-function showReplicas({ replicas }) {
+function showReplicas({ replicas, queues }) {
+  const crowded = queues.filter((q) => q.sessions?.waiting).map((q) => q.model);
+  const isCrowded = (r) => r.state === "up" && r.models.some((model) => crowded.includes(model));
   const troubledFirst = replicas.toSorted((a, b) => (a.state === "up") - (b.state === "up"));
   table("replicas", troubledFirst, (r) => r.name, {
     Replica: (r) => [r.name, small(r.problem ?? [r.engine, ...r.models].join(" · "))],
     State: (r) => toned(r.state, r.drained_by_hand ? "drained by hand" : r.state),
     "In flight": againstKnee,
     "KV tokens": againstPool,
-    "Limited by": (r) => LIMITS[r.limit] ?? r.limit,
+    "Limited by": (r) => (r.limit === "none" && isCrowded(r) ? LIMITS.cache : (LIMITS[r.limit] ?? r.limit)),
     "Engine queue": (r) => whole(r.engine_waiting),
     "Retractions / min": ({ retractions_last_minute: count }) =>
       count > 1 ? toned("warning", whole(count)) : whole(count),
@@ -210,7 +212,7 @@ function budgetLeft({ budgets }) {
   return [left, small(`of ${brief(limit)} ${name.replaceAll("_", " ")}`)];
 }
 
-function showPrincipals({ mode, principals, principals_not_shown: more }) {
+function showPrincipals({ mode, queues, principals, principals_not_shown: more }) {
   const unanswered = (p) => p.refused + p.failed;
   const worstFirst = principals.toSorted((a, b) => unanswered(b) - unanswered(a) || a.name.localeCompare(b.name));
   table("principals", worstFirst, (p) => `${p.class} ${p.name}`, {
@@ -224,7 +226,7 @@ function showPrincipals({ mode, principals, principals_not_shown: more }) {
     }),
     Failed: (p) => alarming("critical", p.failed),
     Admitted: (p) => whole(p.admitted),
-    "On target": (p) => whole(p.good),
+    [isJudged(queues) ? "On target" : "Completed"]: (p) => whole(p.good),
     "Mean wait": (p) => time(p.mean_wait_s),
     "Tokens in": (p) => whole(p.prompt_tokens),
     "Tokens out": (p) => whole(p.output_tokens),
