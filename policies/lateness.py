@@ -37,7 +37,8 @@ def ended_on_target(ticket: Ticket, used: Usage, now: float) -> bool:
 def is_overdue(ticket: Ticket, now: float) -> bool:
     """Whether an open request can no longer be on target, for want of a first token."""
     demand, (ttft_s, tpot_s, _) = ticket.request.demand, ticket.targets
-    unseen_tokens = 0 if ticket.waiting or demand.streamed else demand.max_new_tokens or math.inf
+    most_tokens = math.inf if demand.max_new_tokens is None else max(1, demand.max_new_tokens)
+    unseen_tokens = 0 if ticket.waiting or demand.streamed else most_tokens
     allowed_s = first_output_allowed_s(ttft_s, tpot_s, unseen_tokens, ticket.request.is_batch)
     return ticket.first_token_at is None and now - ticket.arrived_at > allowed_s
 
