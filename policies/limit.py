@@ -15,3 +15,7 @@ class Limit(StrEnum):
     OTHER_TRAFFIC = "other_traffic"  # The engine is full of requests that no gateway counts.
     PRINCIPAL = "principal"  # Its principal's own limits.
     NO_REPLICA = "no_replica"
+
+
+FOR_TARGETS = Limit.TIME_PER_TOKEN, Limit.FIRST_TOKEN, Limit.PACING, Limit.FAIR_SHARE
+"""SLO admission's own. Time alone may lift them, and they may not hold the next request."""

@@ -11,7 +11,7 @@ from policies.admission import Admission
 from policies.claims import Counters, Denial
 from policies.config import Config
 from policies.lifecycle import Outcome, State
-from policies.limit import Limit
+from policies.limit import FOR_TARGETS, Limit
 from policies.model import Model
 from policies.placement import eligible
 from policies.refusal import Reason, Refused
@@ -19,7 +19,6 @@ from policies.scheduler import expiry
 from policies.ticket import Ticket, Usage, Verdict
 
 _NO_LIMITS = Limit.NONE, Limit.NO_REPLICA
-_PASS_WITH_TIME = Limit.TIME_PER_TOKEN, Limit.FIRST_TOKEN, Limit.PACING, Limit.FAIR_SHARE
 
 
 class Observing(Admission):
@@ -116,7 +115,7 @@ class Observing(Admission):
         verdict = self._lines[ticket.model].pop(ticket)
         model = self.fleet.model_of(ticket)
         is_overloaded = (model.replicas_needed or 0) > len(model.serving)
-        if verdict.held_by in _PASS_WITH_TIME and not is_overloaded:
+        if verdict.held_by in FOR_TARGETS and not is_overloaded:
             now = min(now, ticket.deadline, ticket.arrived_at + (ticket.targets.ttft_s or math.inf))
         elif now >= ticket.deadline and not ticket.request.is_batch:
             now, verdict.refusal = ticket.deadline, expiry(verdict.held_by)[0]

@@ -12,7 +12,7 @@ from policies.config import Config
 from policies.dispatch import Dispatcher
 from policies.fleet import Fleet
 from policies.lifecycle import State
-from policies.limit import Limit
+from policies.limit import FOR_TARGETS, Limit
 from policies.model import Model
 from policies.own_limits import OwnLimits
 from policies.placement import eligible
@@ -23,7 +23,6 @@ from policies.sizing import resized
 from policies.ticket import Ticket, Tier
 
 _MOST_PASSED = 3  # Lanes whose head SLO admission holds back, before the rest are taken to be too.
-_SLO_LIMITS = {Limit.TIME_PER_TOKEN, Limit.FIRST_TOKEN, Limit.PACING, Limit.FAIR_SHARE}
 _TIMEOUT = Reason.QUEUE_TIMEOUT, "No replica had room in time."
 _EXPIRIES = {
     Limit.PRINCIPAL: (Reason.CONCURRENCY_BUDGET, "Your other requests are still running."),
@@ -134,7 +133,7 @@ class Scheduler:
             ticket.held_by = model.held_by = _limit_on(ticket, model)
             self.wake_at = min(self.wake_at, now + self._dispatcher.slo.retry_in_s(ticket))
             may_be_passed = ticket.tier is not Tier.FIRST and len(passed) < _MOST_PASSED
-            if ticket.is_confined or (may_be_passed and ticket.held_by in _SLO_LIMITS):
+            if ticket.is_confined or (may_be_passed and ticket.held_by in FOR_TARGETS):
                 model.queue.hold(lane := model.queue.lane_of(ticket))
                 passed.append((model, lane))
                 heads = self._heads(models, now)
