@@ -201,9 +201,11 @@ class Watcher:
             names.add(watch.name)
             self._drop(watch)
         log.info("Replica %s has left.", server.name)
-        # The next pod to get its address is another replica.
-        for flag in set(map(_drain_flag, names)) & self._gate.ledger.flags:
-            await self._gate.ledger.set_flag(flag, False)
+        # The next pod to get its address is another replica. One that was listed by name stays
+        # drained, since other gateways may have yet to read the fleet file.
+        if server.probe.address.ip:
+            for flag in set(map(_drain_flag, names)) & self._gate.ledger.flags:
+                await self._gate.ledger.set_flag(flag, False)
 
 
 def _drain_flag(name: str) -> str:

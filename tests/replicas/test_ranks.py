@@ -90,8 +90,12 @@ async def test_ranks_outlast_missing_metrics_and_follow_a_restart():
         await until(lambda: not seen(watcher, limits))
 
 
-async def test_a_drain_names_a_rank_or_its_whole_server():
-    async with FakeReplica(vllm_with(0, 1)) as server, watching(server.url) as (gate, watcher):
+async def test_a_drain_names_a_rank_or_its_whole_server(zone):
+    zone["svc.test"] = ["127.0.0.1"]
+    async with (
+        FakeReplica(vllm_with(0, 1)) as server,
+        watching(f"dns+http://svc.test:{server.port}") as (gate, watcher),
+    ):
         await until(lambda: seen(watcher, limits))
         for name, drained, up in ("@1", True, [0]), ("", True, []), ("", False, [0, 1]):
             await watcher.set_drained(server.name + name, drained)

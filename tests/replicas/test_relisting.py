@@ -1,5 +1,6 @@
+from gateway.ledger.memory import MemoryLedger
 from gateway.replicas.address import parse_replicas
-from tests.replicas.fakes import FakeReplica, vllm, watching
+from tests.replicas.fakes import FakeReplica, after_rounds, vllm, watching
 from tests.support.gateways import until
 from tests.support.replica import MockReplica
 
@@ -16,3 +17,19 @@ async def test_a_followed_name_comes_changes_its_knee_without_a_gap_and_goes(zon
         assert (replica.serving, replica.info.knee, watcher.problems) == (True, 8, {})
         watcher.relist(parse_replicas(other.url))
         await until(lambda: list(gate.fleet.replicas) == [other.name])
+
+
+async def test_a_drain_holds_for_the_others_when_one_gateway_stops_listing_the_replica():
+    ledger = MemoryLedger()
+    async with (
+        FakeReplica(vllm()) as drained,
+        MockReplica() as other,
+        watching(drained.url, ledger) as (_, first),
+        watching(drained.url, ledger) as (_, second),
+    ):
+        await first.set_drained(drained.name, True)
+        await until(lambda: second[drained.name].state == "draining")
+        first.relist(parse_replicas(other.url))
+        await until(lambda: drained.name not in first.replicas)
+        await after_rounds(drained, 2)
+        assert second[drained.name].state == "draining"
