@@ -135,11 +135,13 @@ def test_a_learned_limit_on_sequences_falls_and_rises():
 def test_the_pool_of_a_sliding_window_model_is_learned_from_its_use(front, prompt_tokens):
     profile = replace(L4, pool_tokens=16_000, window_tokens=512, window_layers=5)
     traffic = Traffic(Lengths(prompt_tokens, 0.1), Lengths(200, 0.3), max_tokens=4096)
-    requests = chats(4 if prompt_tokens == 200 else 0.4, 150, traffic)
+    # Long prompts are seldom retracted, and a tenth of that says something only in a long run.
+    rate, duration_s = (4, 150) if prompt_tokens == 200 else (0.4, 900)
+    requests = chats(rate, duration_s, traffic)
     ours, alone = (
         replay(requests, [profile], each, count_gaps=False) for each in (front, NoGateway())
     )
-    later = [sample for sample in ours.samples if 40 < sample.at_s < 150]
+    later = [sample for sample in ours.samples if 40 < sample.at_s < duration_s]
     assert later[-1].retractions - later[0].retractions <= alone.samples[-1].retractions / 10
     assert fmean(sample.waiting for sample in later) < 0.5
 

@@ -41,7 +41,7 @@ def test_slice_below_the_knee_kneegate_costs_little():
 
 
 def test_slice_past_the_knee_kneegate_and_the_reference_beat_the_tuned_cap():
-    targets, harm, cap, alone = shares(4, 80, "targets", "harm", CAP, NO_GATEWAY)
+    targets, harm, cap, alone = shares(4, 240, "targets", "harm", CAP, NO_GATEWAY)
     assert min(targets, harm) > 1.4 * cap > 2 * alone
 
 
