@@ -44,29 +44,21 @@ def print_table(comparisons: Iterable[Comparison], data: Path, seeds: Sequence[i
 
 
 def trade(data: Path, seeds: Sequence[int]) -> str:
-    """Return the plot of output against the longest wait, as SVG."""
-    series = {}
+    """Return the plots of output and of the longest wait against the setting, as SVG."""
+    outputs, waits = {}, {}
     for load in (1.5, 2):
+        name = f"{load:g}× the knee"
         cases = [board("agents-long", load).case(data, seed) for seed in seeds]
-        points = [medians(with_max_wait(wait_s), cases) for wait_s in _MAX_WAITS_S]
-        series[f"{load:g}× the knee"] = [(p.longest_wait_s, p.output_tokens_per_s) for p in points]
-    lines = charts.lines(
-        "Output against the longest wait, simulated; each point has its SESSION_MAX_WAIT",
-        series,
-        "longest wait for a first token, in seconds",
-        "output tokens a second",
-        dots=True,
+        found = {wait_s: medians(with_max_wait(wait_s), cases) for wait_s in _MAX_WAITS_S}
+        outputs[name] = [(wait_s, each.output_tokens_per_s) for wait_s, each in found.items()]
+        waits[name] = [(wait_s, each.longest_wait_s) for wait_s, each in found.items()]
+    setting = "SESSION_MAX_WAIT, in seconds"
+    return charts.svg(
+        charts.lines("Output, simulated", outputs, setting, "tokens a second", dots=True),
+        charts.lines("The longest wait for a first token", waits, setting, "seconds", dots=True),
+        columns=2,
+        width_in=4.2,
     )
-
-    def labelled(axes: "charts.Axes") -> None:
-        lines(axes)
-        for points, colour, rise in zip(series.values(), charts.COLOURS, (6, -13), strict=False):
-            for wait_s, point in zip(_MAX_WAITS_S, points, strict=True):
-                place = {"xytext": (0, rise), "textcoords": "offset points", "ha": "center"}
-                axes.annotate(f"{wait_s} s", point, color=colour, fontsize=8, **place)
-        axes.set_ylim(top=1.08 * axes.get_ylim()[1])
-
-    return charts.svg(labelled, width_in=7.5)
 
 
 def main() -> None:

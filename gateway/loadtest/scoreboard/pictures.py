@@ -7,12 +7,16 @@ from statistics import median
 from gateway.loadtest.reports import charts
 from gateway.loadtest.rivals.families import NO_GATEWAY, STICKY
 from gateway.loadtest.scoreboard import tables
-from gateway.loadtest.scoreboard.board import RowResult
+from gateway.loadtest.scoreboard.board import TARGETS, RowResult
 from gateway.loadtest.scoreboard.figures import Figures
 from gateway.loadtest.scoreboard.hindsight import KNEE_SHARE
 from gateway.loadtest.scoreboard.rows import ROWS
 
 _LOAD = "load, as a multiple of the knee"
+_HEADLINES = {
+    "chat-h100": "Chat: a 32B model on 4 H100s, simulated",
+    "agents-long": "Agents: a 70B model on 8 H100s, simulated",
+}
 
 
 def plots(results: Sequence[RowResult]) -> dict[str, str]:
@@ -30,6 +34,9 @@ def plots(results: Sequence[RowResult]) -> dict[str, str]:
             for result in agents
             for label, (read, _) in tables.AGENT_FIGURES.items()
         ]
+    headlines = [result for result in results if result.name in _HEADLINES]
+    if len(headlines) == len(_HEADLINES) and TARGETS in results[0].cells[0].ours:
+        grids["headline.svg"] = list(map(_headline, headlines))
     drawn = {
         name: charts.svg(*grid, columns=min(3, len(grid)), width_in=4.6, height_in=3.2)
         for name, grid in grids.items()
@@ -44,6 +51,20 @@ def plots(results: Sequence[RowResult]) -> dict[str, str]:
             bars = charts.bars(f"Capacity with {KNEE_SHARE:.0%} on target, simulated", loads, _LOAD)
             drawn["scoreboard-capacity.svg"] = charts.svg(bars, height_in=1.4 + 0.8 * len(loads))
     return drawn
+
+
+def _headline(result: RowResult) -> charts.Chart:
+    """The README's picture, in words and units that need no other page."""
+    closed_loop = ROWS[result.name].closed_loop
+    series: dict[str, list[tuple[float, float]]] = {}
+    for load, cells in sorted(result.columns.items()):
+        shown = {"kneegate": TARGETS, "best tuned rival": tables.best_rival(cells)}
+        shown |= {who: who for who in ((NO_GATEWAY, STICKY) if closed_loop else (NO_GATEWAY,))}
+        for name, who in shown.items():
+            series.setdefault(name, []).append((load * result.knee, tables.goodput(cells, who)))
+    x_label = "users at once" if closed_loop else "requests sent a second"
+    y_label = "answers on target a second"
+    return charts.lines(_HEADLINES[result.name], series, x_label, y_label, dots=True)
 
 
 def _on_target(result: RowResult) -> charts.Chart:

@@ -1,0 +1,23 @@
+from dataclasses import replace
+from xml.etree import ElementTree
+
+from gateway.loadtest.rivals.families import NAMES
+from gateway.loadtest.scoreboard import pictures
+from gateway.loadtest.scoreboard.board import Cell, RowResult
+from gateway.loadtest.scoreboard.figures import figures_of
+from gateway.loadtest.scoreboard.hindsight import Best
+from gateway.loadtest.scoreboard.rows import ROWS
+from gateway.loadtest.virtual.fronts import NoGateway
+
+
+def test_the_readmes_picture_is_drawn_only_with_both_chat_and_agents():
+    case = replace(ROWS["equal"], duration_s=10, least_requests=0).case(None, 2, seed=1)
+    figures = figures_of(case, case.play(NoGateway()))
+    cell = Cell(1, 4, 1, {"targets": figures}, dict.fromkeys(NAMES, Best({}, figures)))
+    chat, agents = (RowResult(name, 4, [cell]) for name in ("chat-h100", "agents-long"))
+
+    assert "headline.svg" not in pictures.plots([chat])
+    svg = ElementTree.fromstring(pictures.plots([chat, agents])["headline.svg"])
+    texts = [each.strip() for each in svg.itertext()]
+    assert texts.count("best tuned rival") == 2 and texts.count("sticky sessions") == 1
+    assert {"requests sent a second", "users at once"} <= set(texts)
