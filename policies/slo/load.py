@@ -1,7 +1,7 @@
 """One model's demand, held against what its replicas can do."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from statistics import fmean
 
 from policies.claims import Counters, hold_alone
@@ -14,6 +14,7 @@ from policies.slo.costs import Work
 from policies.slo.floor import Floor
 from policies.slo.price import Prices
 from policies.slo.shape import Shape
+from policies.slo.staffing import replicas_needed
 from policies.ticket import Size
 
 # These three bound the CPU that it takes.
@@ -35,14 +36,16 @@ class Load:
         self._model, self._counters = model, counters
         self._weighed_at = -math.inf
 
+    @property
+    def _costs(self) -> Work:
+        return self.fastest.meter.costs.each_s if self.fastest else Work()
+
     def work_s(self, shape: Shape) -> float:
-        return (
-            shape.work(self.fastest.meter.costs.each_s, *self._limits)[0] if self.fastest else 0.0
-        )
+        return shape.work(self._costs, *self._limits)[0] if self.fastest else 0.0
 
     def least_token_s(self, size: Size) -> float:
         """Return a request's time for a token, alone on the fastest replica."""
-        costs = self.fastest.meter.costs.each_s if self.fastest else Work()
+        costs = self._costs
         return costs.steps + costs.own_step_s(size.sequences, size.prompt_tokens)
 
     def weigh(self, batches: Mapping[Replica, Batch], now: float) -> None:
@@ -70,9 +73,17 @@ class Load:
             serving, {s: n * total / (asked or 1) for s, n in self.prices.by_tpot.items()}
         )
         self.is_shedding &= self.share > 1
-        self._model.replicas_needed = total / tuning.SAFE_LOAD
+        self._model.replicas_needed = self._replicas_needed(total, known)
         # Each gateway takes the part of the capacity that its part of the demand is.
         self.prices.set(tuning.PRICED_FROM * capacity * (asked / total if asked and total else 1))
+
+    def _replicas_needed(self, busy: float, replicas: Iterable[Replica]) -> float:
+        shapes, costs = self.prices.typical(_TYPICAL_ARRIVALS), self._costs
+        prompts = [(shape.prompt_tokens, shape.cached_tokens) for shape in shapes]
+        prefill_s = sum([costs.prefill_s(tokens - cached, cached) for tokens, cached in prompts])
+        decoding = 1 - prefill_s / (sum(map(self.work_s, shapes)) or 1)
+        knee = max([replica.learned_knee or math.inf for replica in replicas])
+        return replicas_needed(busy, knee, decoding, self.prices.arrived_at)
 
     def _compare(self, known: Mapping[Replica, Batch]) -> float:
         """Find the fastest replica and each one's knee. Return their mean speed beside it."""

@@ -34,6 +34,10 @@ class Prices:
     def is_outdated(self) -> bool:
         return 8 * self._unmeasured > len(self._arrivals)
 
+    @property
+    def arrived_at(self) -> list[float]:
+        return [at for at, _, _ in self._arrivals]
+
     def typical(self, most: int) -> list[Shape]:
         return [shape for _, _, shape in self._arrivals][:: len(self._arrivals) // most + 1]
 

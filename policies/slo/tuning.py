@@ -43,8 +43,8 @@ MARGIN_STEPS = 2.0
 PRICED_FROM = 0.85
 """The share of the capacity from which room has a price. Arrivals are uneven, so it is under 1."""
 
-SAFE_LOAD = 0.9
-"""The share of the capacity at which about 95% are on target: 0.75 to 1.05 over the scoreboard."""
+ON_TARGET = 0.95
+"""The share of requests that `replicas_needed` is to keep on target, as `plan` does by default."""
 
 DEMAND_MEMORY_S = 30.0
 """About the life of a long request. A fleet cannot follow faster changes."""

@@ -133,8 +133,8 @@ def test_a_knee_stays_a_ceiling_and_the_gauges_say_what_is_needed():
 
     replay(requests, [L4], front, observer=Watching())
     assert max(running for running, _, _ in seen) == 5
-    # Two a second, each 8.8 s in one of five slots.
-    assert seen[110][1:] == pytest.approx((5, 2 * 8.8 / 5 / 0.9), rel=0.05)
+    # Two a second, each 8.8 s in one of five slots, keep 3.5 busy.
+    assert seen[110][1:] == pytest.approx((5, 4.2), rel=0.05)
 
 
 @pytest.mark.parametrize("service_class", ServiceClass)
