@@ -83,3 +83,21 @@ def test_what_cannot_be_counted_is_refused(tmp_path, text, flags, message):
     (tmp_path / "file").write_text(text)
     with pytest.raises(UsageError, match=message):
         main([str(tmp_path / "file"), *flags])
+
+
+@pytest.mark.parametrize(
+    ("table", "flags"),
+    [
+        ("start_time,prompt_tokens,output_tokens\n46402.5,70,7\n", ["--time-unit", "days"]),
+        (
+            "time,total_ms,outcome,prompt_tokens,output_tokens\n"
+            "1800014400,900,completed,70,7\nTotal,900,,70,7\n",
+            [],
+        ),
+    ],
+)
+def test_a_log_keeps_its_day_and_sums_through_a_spreadsheet(tmp_path, capsys, table, flags):
+    (tmp_path / "log.csv").write_text(table)
+    main([str(tmp_path / "log.csv"), "--csv", "--by", "day", *flags])
+    [row] = csv.DictReader(io.StringIO(capsys.readouterr().out))
+    assert (row["day"], row["requests"], row["prompt_tokens"]) == ("2027-01-15", "1", "70")

@@ -2,13 +2,14 @@
 
 import argparse
 import math
+from collections.abc import Callable
 from datetime import UTC, datetime, tzinfo
 
 from gateway.errors import UsageError
 from gateway.loadtest.commands.options import positive_seconds
 from gateway.loadtest.inputs.columns import Reading
 from gateway.loadtest.inputs.dates import Period, period
-from gateway.loadtest.inputs.timestamps import TIME_UNITS_S, unix_unit
+from gateway.loadtest.inputs.timestamps import TIME_UNITS_S, is_dated
 from gateway.loadtest.inputs.traces import Workload
 from gateway.loadtest.reports.terminal import printable
 from gateway.loadtest.reports.wording import seconds
@@ -29,6 +30,10 @@ def add_arguments(parser: argparse.ArgumentParser, busiest: str) -> None:
         help=f"keep the busiest stretch of a log that is this long (default: {busiest})",
     )
     add("--answered-only", action="store_true", help="leave out what a log shows as unanswered")
+    add_timestamps(add)
+
+
+def add_timestamps(add: Callable[..., object]) -> None:
     add("--time-unit", choices=TIME_UNITS_S, help="of a timestamp column that holds numbers")
     add("--time-marks", choices=("arrival", "end"), help="what the timestamp is the time of")
 
@@ -82,7 +87,7 @@ def describe(workload: Workload) -> str:
         text += f" for {', '.join(workload.models)}"
     if logged.is_part:
         began = seconds(logged.began_s)
-        if unix_unit(logged.began_s) == "s":
+        if is_dated(logged.began_s):
             began = f"{datetime.fromtimestamp(logged.began_s, UTC):%Y-%m-%d %H:%M} UTC"
         text += f". The busiest stretch, from {began}, has {logged.requests:,}"
     if logged.replicas:

@@ -15,7 +15,7 @@ from gateway.loadtest.commands import reading
 from gateway.loadtest.inputs.columns import Reading
 from gateway.loadtest.inputs.logs.entry import Entry, Fate
 from gateway.loadtest.inputs.sources import named, read_sources
-from gateway.loadtest.inputs.timestamps import unix_unit
+from gateway.loadtest.inputs.timestamps import is_dated
 from gateway.loadtest.inputs.traces import noting
 from gateway.loadtest.reports.terminal import printable
 
@@ -32,7 +32,8 @@ _Totals = dict[tuple[str, str, str], Counter[str]]
 def main(argv: list[str]) -> int:
     arguments = _parser().parse_args(argv)
     with noting(arguments.logs) as notes:
-        entries = read_sources(arguments.logs, Reading(time_marks=arguments.time_marks), notes)
+        how = Reading(time_unit=arguments.time_unit, time_marks=arguments.time_marks)
+        entries = read_sources(arguments.logs, how, notes)
         if isinstance(entries, list):
             raise UsageError(f"{named(arguments.logs)} is a schedule or trace, and no request log")
         totals = _totals(entries, arguments)
@@ -49,7 +50,7 @@ def _totals(entries: Iterable[Entry], arguments: argparse.Namespace) -> _Totals:
     totals: _Totals = defaultdict(Counter)
     for entry in entries:
         at_s = entry.ended_s or entry.arrived_s
-        if unix_unit(at_s) != "s":
+        if not is_dated(at_s):
             raise UsageError(
                 f"{named(arguments.logs)} has no dates that can be read in only one way"
             )
@@ -59,7 +60,7 @@ def _totals(entries: Iterable[Entry], arguments: argparse.Namespace) -> _Totals:
             and arguments.principal in (None, entry.principal)
             and arguments.model in (None, entry.model)
         ):
-            period = datetime.fromtimestamp(at_s, zone).strftime(pattern)
+            period = pattern and datetime.fromtimestamp(at_s, zone).strftime(pattern)
             counts = totals[period, entry.principal, entry.model or ""]
             counts["requests"] += 1
             counts[_OUTCOMES[entry.fate]] += 1
@@ -121,6 +122,6 @@ def _parser() -> argparse.ArgumentParser:
     add("--principal", metavar="NAME", help="count only this principal")
     add("--model", metavar="NAME", help="count only this model")
     add("--timezone", type=_zone, default=UTC, metavar="ZONE", help="of days and dates (UTC)")
-    add("--time-marks", choices=("arrival", "end"), help="what an export's timestamp is of")
+    reading.add_timestamps(add)
     reading.add_dates(parser)
     return parser

@@ -128,7 +128,8 @@ def _source(path: Path, notes: Notes) -> Source:
     if not first_rows:
         raise NoTable(f"{path}: there are no requests in it")
     if gateway.has_its_columns(columns):
-        return Source(path, Kind.GATEWAY_LOG, chain(first_rows, rows))
+        rows = (row for row in chain(first_rows, rows) if not _says_total(row.cells.get("time")))
+        return Source(path, Kind.GATEWAY_LOG, rows)
     if not exports.has_their_columns(columns):  # Its first error may come late.
         first_rows += islice(rows, MAX_REQUESTS)
         columns = columns_of(first_rows)
@@ -188,8 +189,11 @@ def _entries(sources: Iterable[Source], reading: Reading, notes: Notes) -> Itera
 
 
 def _without_totals(rows: list[Row]) -> list[Row]:
-    labels = {str(cell).lower().strip(":") for row in rows[-1:] for cell in row.cells.values()}
-    if len(rows) < 2 or labels.isdisjoint({"total", "totals", "grand total", "sum"}):
+    if len(rows) < 2 or not any(map(_says_total, rows[-1].cells.values())):
         return rows
     *prompts, last = (row.tokens("prompt_tokens", MAX_TOKENS * MAX_LINES) for row in rows)
     return rows[:-1] if last == sum(prompts) else rows
+
+
+def _says_total(cell: object) -> bool:
+    return str(cell).lower().strip(":") in ("total", "totals", "grand total", "sum")

@@ -20,6 +20,7 @@ _DAY_FIRST = (*_NAMED_MONTHS, "%d %m %Y", "%d %m %y")
 _MONTH_FIRST = (*_NAMED_MONTHS, "%m %d %Y", "%m %d %y")
 _LONGEST_STAMP = 60
 _UNIX_TIMES_S = range(10**9, 4 * 10**9)
+_SERIAL_OF_1970 = 25_569  # A spreadsheet counts its days from 1900.
 
 
 Clock = tuple[float, list[float]]
@@ -36,17 +37,23 @@ def clock(rows: list[Row], name: str, unit: str | None) -> Clock:
         raise rows[0].error(f"{name} holds Unix times in {shown}, not in {unit}")
     if (unit := unit or unix_unit(first)) is None:
         raise rows[0].error(
-            f"the unit of {name} is unknown: name the column offset_s or offset_ms, "
-            "or give it with `kneegate schedule import --time-unit`"
+            f"the unit of {name} is unknown: name the column offset_s or offset_ms, or give it "
+            "with `kneegate schedule import --time-unit`. A spreadsheet's dates are in days"
         )
     unit_s = TIME_UNITS_S[unit]
-    return first * unit_s, [round((value - first) * unit_s, 6) for value in values]
+    start = first - _SERIAL_OF_1970 if unit == "days" and first > _SERIAL_OF_1970 else first
+    return start * unit_s, [round((value - first) * unit_s, 6) for value in values]
+
+
+def is_dated(time_s: float) -> bool:
+    """Whether this is a Unix time of this era, and not seconds from some other start."""
+    return int(time_s) in _UNIX_TIMES_S
 
 
 def unix_unit(value: float) -> str | None:
     """Return the unit in which the value is a Unix time of this era, if there is one."""
     units = ("s", "ms", "us", "ns")
-    return next((unit for unit in units if int(value * TIME_UNITS_S[unit]) in _UNIX_TIMES_S), None)
+    return next((unit for unit in units if is_dated(value * TIME_UNITS_S[unit])), None)
 
 
 def _dates(rows: list[Row], name: str) -> Clock:
