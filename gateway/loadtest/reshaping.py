@@ -7,6 +7,7 @@ from dataclasses import replace
 from gateway.loadtest.answers import with_length
 from gateway.loadtest.prefixes import cut
 from gateway.loadtest.schedule import Request
+from gateway.loadtest.sessions import in_order
 
 
 def at_rate(requests: Sequence[Request], rate: float) -> list[Request]:
@@ -19,8 +20,12 @@ def at_rate(requests: Sequence[Request], rate: float) -> list[Request]:
 
 
 def until(requests: Sequence[Request], duration_s: float) -> list[Request]:
-    """Keep what starts before `duration_s`."""
-    return [request for request in requests if request.offset_s < duration_s]
+    """Keep what starts before `duration_s`, and waits for nothing that starts later."""
+    kept: set[str] = set()
+    for request in in_order(requests):
+        if request.offset_s < duration_s and kept.issuperset(request.awaited):
+            kept.add(request.id)
+    return [request for request in requests if request.id in kept]
 
 
 def with_pauses_up_to(requests: Sequence[Request], longest_s: float) -> list[Request]:

@@ -31,7 +31,7 @@ def split(requests: Sequence[Request]) -> list[Session]:
     """Group a schedule's requests into sessions."""
     groups: list[list[Request]] = []
     group_of: dict[str, list[Request]] = {}
-    for request in _in_order(requests):
+    for request in in_order(requests):
         if request.after is None or request.regardless:
             groups.append(group := [])
         else:
@@ -45,7 +45,8 @@ def split(requests: Sequence[Request]) -> list[Session]:
     return [Session(tuple(group), common) for group in groups]
 
 
-def _in_order(requests: Sequence[Request]) -> Iterator[Request]:
+def in_order(requests: Sequence[Request]) -> Iterator[Request]:
+    """Yield each request after those that it awaits."""
     by_id = {request.id: request for request in requests}
     order = TopologicalSorter({request.id: request.awaited for request in requests})
     return map(by_id.__getitem__, order.static_order())

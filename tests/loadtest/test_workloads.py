@@ -50,6 +50,12 @@ def test_rescaling_changes_rate_lengths_and_prefixes():
     )
 
 
+def test_a_shortened_schedule_keeps_no_turn_whose_earlier_turn_is_cut():
+    early, late = Request("a", 1, 9, 9), Request("b", 20, 9, 9)
+    turns = [Request(f"{id}+", 0, 9, 9, after=id) for id in ("a", "b", "b+")]
+    assert [r.id for r in reshaping.until([*turns, early, late], 10)] == ["a+", "a"]
+
+
 @pytest.mark.parametrize("tokens", [lambda *a: prompt_text(*a).split(), prompt_token_ids])
 def test_prompts_have_their_length_and_share_what_is_planned(tokens):
     traffic = Traffic(Lengths(100), Lengths(10), shared_tokens=40, turns=2, follow_up=Lengths(5))
