@@ -52,6 +52,14 @@ def test_replicas_and_cliff_are_those_of_the_arithmetic():
     assert goal < cliff
 
 
+def test_the_search_for_the_cliff_begins_between_loads_that_were_tried():
+    planner = Planner([], SERIAL, NoGateway(), Targets(), share=0.95, close=1.13)
+    for load, share in {1: 1.0, 1.1: 0.9, 2: 0.6, 2.2: 0.4}.items():
+        planner.trials[1, load] = Trial(share, most_open=1)
+    assert planner.most_load(1, 0.5) == pytest.approx(2.1)
+    assert len(planner.trials) == 4
+
+
 def test_count_known_to_be_enough_bounds_the_answer_when_a_larger_one_dips():
     planner = Planner(evenly(2.5, 100), SERIAL, NoGateway(), Targets(1, 1), share=0.95)
     planner.trial(3)

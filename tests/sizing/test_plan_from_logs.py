@@ -108,6 +108,32 @@ def test_the_sessions_carried_are_those_of_the_arithmetic():
     assert SessionPlanner(planner, 1).carried(2, guess=5) == pytest.approx(2 * 14, rel=0.12)
 
 
+def test_a_large_fleet_carries_sessions_as_a_few_replicas_do(monkeypatch):
+    played = []
+
+    def good_share(self, replicas, users):
+        played.append(replicas)
+        return 1 - users / replicas / 20
+
+    monkeypatch.setattr(SessionPlanner, "_good_share", good_share)
+    search = SessionPlanner(Planner([], SERIAL, NoGateway(), Targets(), share=0.5), 1)
+    assert search.carried(40, guess=380) == pytest.approx(400, abs=5)
+    assert search.carried(80, guess=1) == pytest.approx(800, abs=10)
+    assert played == [4, 4]
+
+
+def test_many_sessions_get_no_margins_on_larger_pools_unless_asked(
+    tmp_path, serial, capsys, monkeypatch
+):
+    monkeypatch.setattr(plan, "LONG_REQUESTS", 30)
+    monkeypatch.setattr(SessionPlanner, "carried", lambda *_: 1)
+    lines = [served(10 * s + 2 * n, 10, 2, session=f"s{s}") for s in range(6) for n in range(2)]
+    for flags in [], ["--whole"]:
+        plan.main([str(log_file(tmp_path, lines)), *serial, *flags])
+        out = capsys.readouterr().out
+        assert "The cliff" in out and ("their cliff" in out) == bool(flags)
+
+
 def test_a_lead_in_is_played_but_not_judged():
     requests = [Request(f"early{n}", 0, 10, 2) for n in range(5)]
     requests += [Request("held", 1, 10, 2), Request("free", 9, 10, 2)]
@@ -130,11 +156,11 @@ def test_inferred_loads_are_near_the_searched_ones_and_take_fewer_trials(monkeyp
     ]
     found = []
     for may_infer in (False, True):
-        whole = Planner(requests, SERIAL, NoGateway(), Targets(1, 1), 0.9, close=1.13)
+        whole = Planner(requests, SERIAL, NoGateway(), Targets(1, 1), 0.98, close=1.13)
         whole.may_infer = may_infer
         whole.guide = replace(whole, requests=samples.sample(requests))
         replicas = whole.replicas_needed()
-        found.append(([whole.most_load(replicas, s) for s in (0.9, 0.5)], len(whole.trials)))
+        found.append(([whole.most_load(replicas, s) for s in (0.98, 0.5)], len(whole.trials)))
     (searched, many), (inferred, few) = found
     assert inferred == pytest.approx(searched, rel=0.06) and few < many
 

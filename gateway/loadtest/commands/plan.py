@@ -30,11 +30,13 @@ from gateway.simulator.profile_file import add_profile_arguments, profile_from_a
 from policies.config import Config, Mode
 
 _NO_GATEWAY = NoGateway()
-_OBSERVING = Gateways(Config(mode=Mode.OBSERVE))
+# Readings would be half of its work, and they matter little where nobody is held back.
+_OBSERVING = Gateways(Config(mode=Mode.OBSERVE), reading_every_s=10)
 
 _LEAD_IN_S = 300.0
 _TURN_RETRIES = 10  # With no end to them, a backlog would cost its square to play.
 _CLOSE_IF_LONG = 1.13
+_GATEWAY_COST = 3  # A request takes about so many times as long to play behind one.
 _LONG_SESSIONS = "Its sessions overlap already, so closer arrivals would add little load."
 _MOST_OVERLAP = 0.25
 _NO_RATE = "All requests start at once, so there is no rate to raise toward a cliff."
@@ -113,7 +115,9 @@ def _print_size(sized: Pools, replicas: int, has_rate: bool, is_plotted: bool) -
     else:
         margins = _margins(planner, replicas)
     print(*margins, "", sep="\n", flush=True)
-    print(terminal.table_text(_pool_table(sized, replicas, has_rate)))
+    # The sessions that larger pools carry say as much as their margins, for far fewer trials.
+    with_margins = has_rate and not (planner.may_infer and has_sessions(planner.requests))
+    print(terminal.table_text(_pool_table(sized, replicas, with_margins)))
     if sized.sampled:
         print(
             f"The larger pools are estimated from {len(sized.planners[0].requests):,} "
@@ -128,8 +132,10 @@ def _sessions_overlap(planner: Planner, replicas: int) -> bool:
 
 
 def _pools(whole: Planner, arguments: argparse.Namespace) -> Pools:
-    if len(requests := whole.requests) > LONG_REQUESTS:
+    requests = whole.requests
+    if len(requests) * (_GATEWAY_COST if isinstance(whole.front, Gateways) else 1) > LONG_REQUESTS:
         whole.close, whole.may_infer = _CLOSE_IF_LONG, not (arguments.whole or arguments.plot)
+    if len(requests) > LONG_REQUESTS:
         part, lead_in = (
             sample_of_sessions(requests) if has_sessions(requests) else (sample(requests), 0)
         )
@@ -196,10 +202,10 @@ def _margins(planner: Planner, replicas: int) -> list[str]:
     ]
 
 
-def _pool_table(pools: Pools, replicas: int, has_rate: bool) -> list[list[str]]:
+def _pool_table(pools: Pools, replicas: int, with_margins: bool) -> list[list[str]]:
     table = [["pool, tokens", "replicas needed"]]
-    shares = (pools.whole.share, CLIFF_SHARE) if has_rate else ()
-    if has_rate:
+    shares = (pools.whole.share, CLIFF_SHARE) if with_margins else ()
+    if with_margins:
         table[0] += [f"{replicas} hold the goal to", "their cliff"]
     for planner in pools.planners:
         needed = str(pools.replicas_needed(planner) or "-")

@@ -1,7 +1,7 @@
 """Replays one schedule on more replicas, and at more load, to find what is enough."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 
 from gateway.loadtest.player import Player
@@ -142,7 +142,10 @@ class Planner:
         start = self._start(replicas, share)
         close = self.close if share >= self.share else self.close**2
         stride = close if self.guide else 1.5
-        return capacity({start: measure(start)}, share, _LOADS, measure, stride, close)
+        known = dict(self.curve(replicas))
+        if start not in known and not _straddles(known.values(), share):
+            known[start] = measure(start)
+        return capacity(known, share, _LOADS, measure, stride, close)
 
     def _inferred_load(self, replicas: int, share: float) -> float | None:
         """Spare trials, where those that were made already come close to the answer."""
@@ -176,6 +179,10 @@ class Planner:
         if guide and (guides := guide.most_load(replicas, self.share)):
             start *= guide.most_load(replicas, share) / guides
         return min(start or 1, MOST_LOAD)
+
+
+def _straddles(shares: Collection[float], share: float) -> bool:
+    return bool(shares) and min(shares) < share <= max(shares)
 
 
 def last_chance_s(requests: Sequence[Request], targets: Targets) -> float | None:

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property, partial
 from statistics import fmean
 
 from gateway.loadtest.records import Outcome
@@ -13,6 +13,8 @@ from gateway.loadtest.sizing.search import capacity
 
 MOST_SESSIONS = 4096
 
+_MOST_REPLICAS_PLAYED = 4
+_CLOSE = 1.13
 _TURNS_A_USER = 24
 _LONGEST_TRIAL_S = 1200.0
 _WARMING_PART = 1 / 3
@@ -24,19 +26,28 @@ class SessionPlanner:
 
     planner: Planner
     mean_latency_s: float
-    _shares: dict[tuple[int, int], float] = field(default_factory=dict, init=False)
+    _carried: dict[int, float] = field(default_factory=dict, init=False)
 
     def carried(self, replicas: int, guess: float) -> int:
-        """Return the most sessions at once, up to `MOST_SESSIONS`, with which the goal is met."""
+        """Return the most sessions at once, up to `MOST_SESSIONS`, with which the goal is met.
+
+        Of a large fleet only a few replicas are played, and the rest are taken to carry as many.
+        """
+        played = min(replicas, _MOST_REPLICAS_PLAYED)
+        if played not in self._carried:
+            self._carried[played] = self._search(played, guess * played / replicas)
+        return min(MOST_SESSIONS, math.floor(self._carried[played] * replicas / played + 0.01))
+
+    def _search(self, replicas: int, guess: float) -> float:
+        good_share = cache(partial(self._good_share, replicas))
 
         def measure(users: float) -> float:
-            if (key := (replicas, round(users))) not in self._shares:
-                self._shares[key] = self._good_share(*key)
-            return self._shares[key]
+            return good_share(round(users))
 
-        start = min(max(guess, 1), MOST_SESSIONS)
-        most = capacity({start: measure(start)}, self.planner.share, (1, MOST_SESSIONS), measure)
-        return math.floor(most + 0.01)
+        start, bounds = min(max(guess, 1), MOST_SESSIONS), (1, MOST_SESSIONS)
+        return capacity(
+            {start: measure(start)}, self.planner.share, bounds, measure, _CLOSE, _CLOSE
+        )
 
     @cached_property
     def _sessions(self) -> list[Session]:

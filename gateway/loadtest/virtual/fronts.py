@@ -27,7 +27,6 @@ from policies.principal import ANONYMOUS, Principal, ServiceClass
 from policies.refusal import Refused
 from policies.ticket import Ticket, Usage
 
-_READING_EVERY_S = 1.0
 _BYTES_PER_TOKEN = 4
 
 
@@ -84,6 +83,8 @@ class Gateways:
     plain_cap: bool = False
     names_sessions: bool = True
     """As `load` does, by `x-session-id`. Otherwise the gates go by the prompts alone."""
+    reading_every_s: float = 1.0
+    """How often the gates read each replica. `serve` does so each second."""
     ledgers: Callable[[], Sequence[Ledger]] = lambda: [MemoryLedger()]
     on_gate: Callable[[Gate], object] = lambda gate: None
 
@@ -92,7 +93,7 @@ class Gateways:
         for gate in gates:
             for index, (name, replica) in enumerate(replicas.items()):
                 gate.update(name, self._info(index, replica))
-            _watch(gate, replicas)
+            _watch(gate, replicas, self.reading_every_s)
             self.on_gate(gate)
         return _Relay(self, gates, replicas).send
 
@@ -113,7 +114,7 @@ class Gateways:
         )
 
 
-def _watch(gate: Gate, replicas: Mapping[str, Driver]) -> None:
+def _watch(gate: Gate, replicas: Mapping[str, Driver], every_s: float) -> None:
     for name, replica in replicas.items():
         stats = replica.stats()
         reading = EngineStats(
@@ -128,7 +129,7 @@ def _watch(gate: Gate, replicas: Mapping[str, Driver]) -> None:
             generated_tokens_total=stats.generated_tokens,
         )
         gate.observe(name, reading)
-    asyncio.get_running_loop().call_later(_READING_EVERY_S, _watch, gate, replicas)
+    asyncio.get_running_loop().call_later(every_s, _watch, gate, replicas, every_s)
 
 
 class _Relay:
