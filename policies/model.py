@@ -61,9 +61,10 @@ class Model:
         if principal.target_ttft_s or principal.target_tpot_s:
             own = Targets(principal.target_ttft_s, principal.target_tpot_s)
             ticket.targets = own.over(self.targets)
-        # Under a first-token target, waiting on a cautious guess would be a certain miss.
-        if (hopeful := ticket.targets.ttft_s is not None) and not self.by_goodput:
+        if ticket.targets.ttft_s and not self.by_goodput:
             self._set_order(self.config.order_under(ticket.targets.ttft_s))
+        # Under a first-token target, waiting on a cautious guess would be a certain miss.
+        hopeful = ticket.targets.ttft_s is not None and not ticket.request.is_batch
         habits, clip = self._habits[principal.name], self.config.max_new_tokens_clip
         size = ticket.size = size_of(demand, habits, clip, self._longest_tokens, hopeful)
         tokens = float(size.prompt_tokens // demand.prompts + (demand.max_new_tokens or 0))

@@ -48,14 +48,16 @@ def try_on(
 
     urgency = 1 - max(0.0, spare_s - case.moment_s) / shape.ttft_s
     tpot_s, kept = shape.tpot_s, case.load.kept.get(replica)
-    if kept and kept.tpot_s != shape.class_tpot_s and not ticket.is_aged(now):
+    if kept and kept.tpot_s != shape.class_tpot_s:
         if not (is_last_moment or standing.is_batch or standing.is_turn):
             return Limit.TIME_PER_TOKEN
         if kept.tpot_s < tpot_s:
             tpot_s, standing = kept.tpot_s, standing.yielding(kept.load)
+    # Batch work leaves room at its peak too: it is let in by the hundred, and then grows.
+    held_tokens = max(batch.pool_tokens, replica.forecast_tokens if standing.is_batch else 0)
     fullness = max(
         batch.fullness(tpot_s),
-        batch.pool_tokens / max(1.0, usable_tokens),
+        held_tokens / max(1.0, usable_tokens),
         replica.in_flight / (replica.slots or math.inf),
     )
     if (most := standing.most_harm(fullness, urgency)) < 0:
