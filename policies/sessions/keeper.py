@@ -56,9 +56,8 @@ class Sessions:
         """Whether it is a turn of a session that matters, or is likelier than not to begin one."""
         if not (self.matter and ticket.session) or ticket.request.only_replica:
             return False
-        if ticket.is_return or ticket.request.session_name or ticket.session.phase is Phase.COLD:
-            return True
-        return self.worth.first_turns_return
+        is_cold = ticket.session.phase is Phase.COLD
+        return ticket.is_return or is_cold or self.worth.first_turns_return
 
     def arrive(self, ticket: Ticket, now: float) -> None:
         if ticket.size.prompt_tokens < tuning.LEAST_TOKENS or not ticket.request.demand.prefix:
@@ -67,7 +66,9 @@ class Sessions:
         if session.number is None or self.config.is_strict:
             session.number = ticket.number
         ticket.number, ticket.is_return = session.number, session.turns > 0
-        if session.phase is not Phase.COLD and self.keeps(ticket):
+        # A name is enough to be held, but not to be kept: anyone can give one.
+        is_named = self.matter and ticket.request.session_name and not ticket.request.only_replica
+        if session.phase is not Phase.COLD and (is_named or self.keeps(ticket)):
             self._place(ticket, session, now)
         if session.phase is Phase.COLD:
             place = self.line.join(session)

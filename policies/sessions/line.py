@@ -72,7 +72,7 @@ class Line:
     def retry_after_s(self, session: Session, max_age_s: float, now: float) -> float:
         """A client that obeys is waiting here again, well within its age, when its turn comes."""
         place = self.places.get(session)
-        wait_s = place.starts_at - now - max_age_s / 2 if place and not place.is_entitled else 0
+        wait_s = place.starts_at - now - max_age_s / 2 if place else 0
         return min(LONGEST_HINT_S, max(ROUND_S, wait_s))
 
     def note_read(self, replica: str, read_s: float, now: float) -> None:
