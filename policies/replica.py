@@ -105,6 +105,7 @@ class Replica:
         retractions = self._increase("retractions", stats.retractions_total) or 0
         self.retractions += retractions
         self.pool.note_retractions(retractions, now)
+        self._increase("prompts", stats.prompt_tokens_total)  # Not every engine counts hits.
         hit_tokens = self._increase("hits", stats.prefix_hit_tokens_total)
         query_tokens = self._increase("queries", stats.prefix_query_tokens_total)
         self.cache.observe(hit_tokens, query_tokens, now)

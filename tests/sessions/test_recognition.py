@@ -102,9 +102,10 @@ def test_a_retry_goes_before_those_who_came_while_it_was_away():
     assert (retry.replica, newcomer.replica) == ("a", None)
 
 
-def test_a_replica_that_has_restarted_is_known_to_be_cold(caller):
+@pytest.mark.parametrize("counter", ["prefix_hit_tokens_total", "prompt_tokens_total"])
+def test_a_replica_that_has_restarted_is_known_to_be_cold(caller, counter):
     for total in (50_000, 0):
-        caller.desk.observe("a", EngineStats(prefix_hit_tokens_total=total))
+        caller.desk.observe("a", EngineStats(**{counter: total}))
     assert caller.send(SYSTEM, b"more").expected_cached_tokens == 0
 
 
