@@ -17,7 +17,8 @@ _standing = attrgetter("tier", "cost", "number")
 
 Place = tuple[Tier, int, str | None]
 """A waiting ticket's tier, cost and home."""
-Rank = tuple[int, bool, float, int, int]
+Rank = tuple[float, ...]
+"""It is compared by identity, which mypyc keeps only for a tuple of no fixed length."""
 
 
 @dataclass(slots=True, eq=False)

@@ -121,7 +121,7 @@ class Cache:
         if not (prefix and prefix[0] in blocks):
             return 0
         known = known_blocks(prefix, blocks)
-        size_bytes: float = BLOCK_ENDS[known - 1]
+        size_bytes = float(BLOCK_ENDS[known - 1])
         if ticket.session and (last := blocks[prefix[known - 1]]) is ticket.session.context:
             size_bytes = last.cached_bytes if known == len(last.prefix) else size_bytes
         tokens, most = int(size_bytes * ticket.tokens_per_byte), ticket.size.prompt_tokens - 1

@@ -51,7 +51,7 @@ class Residents:
     def drop(self, session: Session) -> None:
         """Leave its context to be evicted."""
         if tenants := self.cached.pop(session, None):
-            tenants.contexts.pop(session).worth = 0
+            tenants.contexts.pop(session).worth = 0.0
 
     def set_worth(self, session: Session, worth: float) -> None:
         if tenants := self.cached.get(session):
