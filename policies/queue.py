@@ -17,8 +17,7 @@ _standing = attrgetter("tier", "cost", "number")
 
 Place = tuple[Tier, int, str | None]
 """A waiting ticket's tier, cost and home."""
-Rank = tuple[float, ...]
-"""It is compared by identity, which mypyc keeps only for a tuple of no fixed length."""
+Rank = tuple[int, bool, float, int, int]
 
 
 @dataclass(slots=True, eq=False)
@@ -44,7 +43,8 @@ class Queue:
         return self._size
 
     def __iter__(self) -> Iterator[Ticket]:
-        return (ticket for lane in self.lanes.values() for ticket in lane.tickets)
+        for lane in self.lanes.values():
+            yield from lane.tickets
 
     def add(self, ticket: Ticket) -> None:
         lane = self.lanes.setdefault(_lane_key(ticket), Lane())
@@ -81,7 +81,7 @@ class Queue:
     def next_lane(self) -> Lane | None:
         while self._turns:
             rank, _, lane = self._turns[0]
-            if lane.rank is rank:
+            if lane.rank == rank:
                 return lane
             heappop(self._turns)
         return None
@@ -133,19 +133,13 @@ class Queue:
         if (head := lane.tickets[0]).tier is Tier.COLD:
             return
         served = self._served_by(head.request.principal.name) if self.fair else 0.0
-        lane.rank = (
-            head.tier,
-            head.request.is_batch,
-            served,
-            head.cost,
-            head.number,
-        )
+        lane.rank = head.tier, head.request.is_batch, served, head.cost, head.number
         heappush(self._turns, (lane.rank, id(lane), lane))
         if len(self._turns) + len(self._served) > 8 * len(self.lanes) + 1024:
             self._forget()
 
     def _forget(self) -> None:
-        self._turns = [turn for turn in self._turns if turn[2].rank is turn[0]]
+        self._turns = [(lane.rank, id(lane), lane) for lane in self.lanes.values() if lane.rank]
         heapify(self._turns)
         waiting = {name for name, _, _ in self.lanes}
         self._served = {name: served for name, served in self._served.items() if name in waiting}

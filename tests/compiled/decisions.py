@@ -6,9 +6,9 @@ Compiled code can differ in silence: it keeps no tuple's identity, and makes a l
 import hashlib
 from dataclasses import replace
 
-from gateway.loadtest.fronts import Gateways
-from gateway.loadtest.replay import replay
-from gateway.loadtest.workloads import Lengths, Traffic, generate, poisson
+from gateway.loadtest.synthetic.workloads import Lengths, Traffic, generate, poisson
+from gateway.loadtest.virtual.fronts import Gateways
+from gateway.loadtest.virtual.replay import replay
 from gateway.simulator.profile import PROFILES
 from policies.config import Config, Mode, Order
 from policies.principal import Principal, ServiceClass
