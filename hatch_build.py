@@ -25,8 +25,8 @@ _COMPILED = (
     "policies/slo/*.py",
 )
 _INTERPRETED = (
-    # Their objects are pickled, which those of a compiled class cannot be.
-    *(f"gateway/proxy/{name}.py" for name in ("body", "errors", "form", "routes")),
+    # Their objects are pickled, which those of a compiled class mostly cannot be.
+    *(f"gateway/proxy/{name}.py" for name in ("errors", "routes")),
     *(f"policies/{name}.py" for name in ("config", "engine", "principal", "refusal")),
     # They would gain nothing.
     *(f"gateway/proxy/{name}.py" for name in ("decoding", "port", "tls", "tokenizer", "worker")),

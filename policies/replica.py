@@ -21,6 +21,7 @@ class Replica:
     def __init__(self, name: str, counters: Counters, eased_from: float | None = None) -> None:
         self.name = name
         self.info = ReplicaInfo()
+        self.serving = False
         self.stats = EngineStats()
         self.retractions = 0  # Since this gateway first read it.
         self.running: dict[Ticket, None] = {}  # In order of admission.
@@ -55,10 +56,6 @@ class Replica:
         return min(filter(None, (self.info.knee, self._slots.count)), default=None)
 
     @property
-    def serving(self) -> bool:
-        return self.info.healthy and not self.info.draining
-
-    @property
     def forecast_tokens(self) -> int:
         """Return the future peak of all gateways' requests."""
         return self._counters.held(self.pool.counter)
@@ -84,11 +81,9 @@ class Replica:
 
     def update(self, info: ReplicaInfo, now: float) -> None:
         self.info = info
-        plannable = 1 - info.kv_spare_share
+        self.serving = info.healthy and not info.draining
         self.cache.pool_tokens = info.kv_tokens
-        self.pool.is_capped = info.kv_tokens_is_set
-        self.pool.reported_tokens = info.kv_tokens and math.ceil(info.kv_tokens * plannable)
-        self.pool.block_tokens = info.block_tokens
+        self.pool.update(info)
         if self._eased_from is not None and not info.healthy:
             self._eased_from = now
         self._set_knee(now)

@@ -48,6 +48,10 @@ class Form(Body):
         self.clips = 0
         self._boundary = b"--" + found[2].encode()
 
+    def __getnewargs__(self) -> tuple[str]:
+        """Compiled, it is unpickled through `__init__`."""
+        return (self._content_type.decode(),)
+
     @property
     def content_type(self) -> bytes:
         return self._content_type

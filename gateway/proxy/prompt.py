@@ -3,7 +3,7 @@
 import json
 import re
 from array import array
-from typing import Any, NamedTuple
+from typing import Any, Final, NamedTuple
 
 import orjson
 from zlib_ng.zlib_ng import crc32
@@ -11,10 +11,11 @@ from zlib_ng.zlib_ng import crc32
 from gateway.proxy.body import Body
 from gateway.proxy.errors import Fault, Rejected
 
-MAX_DEPTH = 64
+# Compiled code need not look up what is `Final`, and a long conversation asks thousands of times.
+MAX_DEPTH: Final = 64
 MAX_PROMPTS = 16384
 
-_MEDIA_TYPES = frozenset(
+_MEDIA_TYPES: Final = frozenset(
     {
         "audio",
         "audio_embeds",
@@ -39,14 +40,16 @@ _MEDIA_TYPES = frozenset(
 _MEDIA_FIELDS = _MEDIA_TYPES | {
     *("data", "detail", "file_data", "file_id", "file_url", "filename", "source", "url", "uuid")
 }
-_SEALS = frozenset({"encrypted_content", "signature"})
-_LABELS = frozenset(
+_SEALS: Final = frozenset({"encrypted_content", "signature"})
+_LABELS: Final = frozenset(
     {"call_id", "id", "media_type", "status", "tool_call_id", "tool_use_id", "type", "uuid"}
 )
-_LONGEST_LABEL = 64  # A template may print a label, so a longer one is text.
-_MAY_NOT_BE_TEXT = _SEALS | _LABELS | _MEDIA_TYPES | {"multimodal_data", "role"}
-_JSON_FIELDS = frozenset({"arguments", "tools"})
-_ROLES = {role: role[0].encode() for role in ("assistant", "developer", "system", "tool", "user")}
+_LONGEST_LABEL: Final = 64  # A template may print a label, so a longer one is text.
+_MAY_NOT_BE_TEXT: Final = _SEALS | _LABELS | _MEDIA_TYPES | {"multimodal_data", "role"}
+_JSON_FIELDS: Final = frozenset({"arguments", "tools"})
+_ROLES: Final = {
+    role: role[0].encode() for role in ("assistant", "developer", "system", "tool", "user")
+}
 
 # Claude Code opens its system prompt with a line that changes on every request. vLLM drops it.
 _BILLING_LINE = re.compile(rb"x-anthropic-billing-header[^\n]{0,256}(?:\n|\Z)")
@@ -110,7 +113,7 @@ class Prompt:
         self.messages += len(value)
         self._body.spend(len(value))
         for message in value:
-            if type(message) is not dict:
+            if not isinstance(message, dict):
                 self.add_content(message)
             elif len(message) == 2 and "content" in message and (mark := _mark_of(message)):
                 self.parts.append(mark)
@@ -154,15 +157,15 @@ class Prompt:
         self.token_ids += sum(len(prompt) for prompt in prompts if isinstance(prompt, list))
 
     def add_content(self, value: Any, depth: int = 0) -> None:
-        if type(value) is str:
+        if isinstance(value, str):
             self._add_text(value)
             return
         if depth > MAX_DEPTH:
             raise Rejected(Fault.MALFORMED, f"The prompt is nested over {MAX_DEPTH} deep.")
         self.is_plain = False
-        if type(value) is dict:
+        if isinstance(value, dict):
             self._add_object(value, depth)
-        elif type(value) is list:
+        elif isinstance(value, list):
             self._body.spend(len(value))
             for item in value:
                 self.add_content(item, depth + 1)
@@ -205,7 +208,7 @@ class Prompt:
         except UnicodeEncodeError:  # Half a surrogate pair.
             text = value.encode(errors="replace")
         self.texts.append(text)
-        if "x-" <= value < "x." and (billing := _BILLING_LINE.match(text)):
+        if value.startswith("x-") and (billing := _BILLING_LINE.match(text)):
             text = text[billing.end() :]
         self.parts.append(text)
 
@@ -215,14 +218,14 @@ class Prompt:
         if "uuid" in members:
             self.names_media = True
         kind = members.get("type")
-        if type(kind) is str and kind in _MEDIA_TYPES:
+        if isinstance(kind, str) and kind in _MEDIA_TYPES:
             self.add_media({n: m for n, m in members.items() if n in _MEDIA_FIELDS} or None)
             members = {n: m for n, m in members.items() if n not in _MEDIA_FIELDS}
-        if mark := "role" in members and _mark_of(members):
+        if mark := _mark_of(members) if "role" in members else None:
             self.parts.append(mark)
         for name in sorted(members):  # Their order means nothing to an engine.
             member = members[name]
-            if type(member) is str:
+            if isinstance(member, str):
                 if name not in _MAY_NOT_BE_TEXT:
                     self._add_text(member)
                     continue
@@ -260,4 +263,4 @@ class Prompt:
 def _mark_of(message: dict[str, Any]) -> bytes | None:
     """Return what stands for its role in the fingerprint."""
     role = message.get("role")
-    return _ROLES.get(role) if type(role) is str else None
+    return _ROLES.get(role) if isinstance(role, str) else None

@@ -7,9 +7,10 @@ peak, which is mostly lower, and higher when answers outlive their forecasts.
 import math
 
 from policies.claims import Counters, Hold, hold_alone
+from policies.engine import ReplicaInfo
 from policies.kv.forecast import forecast_kv_tokens, held_kv_tokens
 from policies.kv.pool_scale import PoolScale
-from policies.ticket import Ticket
+from policies.ticket import Size, Ticket
 
 _CAUTION_HALF_LIFE_S = 60.0
 _NEARLY_FULL = 0.9
@@ -18,20 +19,16 @@ _NEARLY_FULL = 0.9
 class KvPool:
     def __init__(self, name: str, counters: Counters) -> None:
         self.counter = f"kv:{name}"
-        self.reported_tokens: int | None = None
-        self.is_capped = False  # The operator gave the size, so it is never taken as larger.
+        self.tokens: int | None = None  # As reported, and corrected by the engine's readings.
         self.block_tokens = 1
         self.shares_prefixes = False
+        self._reported_tokens: int | None = None
+        self._is_capped = False  # The operator gave the size, so it is never taken as larger.
         self._scale = PoolScale()
         self._counters = counters
         self._claimed: dict[Ticket, int] = {}
         self._claimed_tokens = self._correction_tokens = 0
         self._caution = self._caution_at = 0.0
-
-    @property
-    def tokens(self) -> int | None:
-        scale = min(1.0, self._scale.scale) if self.is_capped else self._scale.scale
-        return self.reported_tokens and math.ceil(self.reported_tokens * scale)
 
     @property
     def room_tokens(self) -> float:
@@ -40,15 +37,17 @@ class KvPool:
             return room
         return math.inf
 
+    def update(self, info: ReplicaInfo) -> None:
+        plannable = 1 - info.kv_spare_share
+        self._reported_tokens = info.kv_tokens and math.ceil(info.kv_tokens * plannable)
+        self._is_capped, self.block_tokens = info.kv_tokens_is_set, info.block_tokens
+        self._rescale()
+
     def claim(self, ticket: Ticket) -> Hold:
-        tokens, most = (
-            ticket.size.kv_tokens + ticket.size.sequences * (self.block_tokens - 1),
-            self.tokens,
-        )
-        return Hold(self.counter, min(tokens, most or tokens), most)
+        return Hold(self.counter, self._tokens_for(ticket.size), self.tokens)
 
     def add(self, ticket: Ticket) -> None:
-        tokens = self._claimed[ticket] = self.claim(ticket).amount
+        tokens = self._claimed[ticket] = self._tokens_for(ticket.size)
         self._claimed_tokens += tokens
 
     def remove(self, ticket: Ticket, now: float, awaited: bool) -> None:
@@ -67,12 +66,13 @@ class KvPool:
 
     def note_use(self, used_share: float, started_share: float) -> None:
         """Take the engine's reading. Other gateways' requests hold no more than their forecast."""
-        if pool := self.reported_tokens:
+        if pool := self._reported_tokens:
             least, most = held_kv_tokens(self._claimed, self.block_tokens)
             most += (
                 self._counters.held(self.counter) - self._claimed_tokens - self._correction_tokens
             )
             self._scale.observe(used_share, least / pool, max(least, most * started_share) / pool)
+            self._rescale()
 
     def reforecast(self, now: float, always: bool = False) -> None:
         """The peak takes a sort, so between readings it is skipped while there is room to spare."""
@@ -84,6 +84,14 @@ class KvPool:
                 self._claimed, quantile, self.block_tokens, self.shares_prefixes
             )
             self._correct(min(tokens, peak) - self._claimed_tokens, now)
+
+    def _tokens_for(self, size: Size) -> int:
+        tokens = size.kv_tokens + size.sequences * (self.block_tokens - 1)
+        return self.tokens if self.tokens and self.tokens < tokens else tokens
+
+    def _rescale(self) -> None:
+        scale = min(1.0, self._scale.scale) if self._is_capped else self._scale.scale
+        self.tokens = self._reported_tokens and math.ceil(self._reported_tokens * scale)
 
     def _correct(self, tokens: int, now: float) -> None:
         if tokens != self._correction_tokens:

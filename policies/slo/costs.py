@@ -6,13 +6,14 @@ They drift mostly together, as when a GPU's clock drops, and only slowly apart.
 """
 
 import math
+from dataclasses import dataclass
 from operator import mul
-from typing import NamedTuple
 
 from policies.slo import tuning
 
 
-class Work(NamedTuple):
+@dataclass(slots=True)
+class Work:
     steps: float = 0.0
     decoded_tokens: float = 0.0
     read_tokens: float = 0.0  # KV tokens held, summed over the steps.
@@ -21,19 +22,26 @@ class Work(NamedTuple):
     attention_pairs: float = 0.0
     round_trips: float = 0.0
 
+    @property
+    def terms(self) -> list[float]:
+        return [
+            *(self.steps, self.decoded_tokens, self.read_tokens),
+            *(self.prompts, self.prefill_tokens, self.attention_pairs, self.round_trips),
+        ]
+
     # Where the fields are what each amount costs:
 
     def own_step_s(self, sequences: float, held_tokens: float) -> float:
         """Return what some sequences add to a step that runs anyway."""
         return self.decoded_tokens * sequences + self.read_tokens * held_tokens
 
-    def prefill_s(self, new_tokens: float, cached_tokens: float = 0) -> float:
+    def prefill_s(self, new_tokens: float, cached_tokens: float = 0.0) -> float:
         token_s = self.prefill_tokens + self.attention_pairs * (cached_tokens + new_tokens / 2)
         return self.prompts + new_tokens * token_s
 
 
 # Where to start, in steps. Only the proportions matter, and each may be off several-fold.
-_GUESS = Work(1.0, 1 / 300, 1 / 150_000, 0.2, 1 / 250, 1 / 6_000_000, 0.5)
+_GUESS = Work(1.0, 1 / 300, 1 / 150_000, 0.2, 1 / 250, 1 / 6_000_000, 0.5).terms
 _FARTHEST_FROM_GUESS = 7.0  # As a logarithm. A cost near zero could never be seen to grow.
 _TERMS = range(len(_GUESS))
 
@@ -46,19 +54,17 @@ class Costs:
         self._covariance = [[1.0 + (i == j) for j in _TERMS] for i in _TERMS]
 
     def learn(self, work: Work, took_s: float) -> None:
-        if took_s <= 0 or not any(work):
+        if took_s <= 0 or not any(amounts := work.terms):
             return
-        expected_s = sum(map(mul, work, self.each_s))
+        expected_s = sum(map(mul, amounts, self.each_s.terms))
         # An engine may pause, as to compile, but never runs far faster than it can.
         if not self.samples or took_s < expected_s / 4:
-            self._set([math.log(took_s / sum(map(mul, work, _GUESS))) for _ in _TERMS])
+            self._set([math.log(took_s / sum(map(mul, amounts, _GUESS))) for _ in _TERMS])
             self._covariance = Costs()._covariance
             expected_s = took_s
         self.samples += 1
 
-        shares = [
-            amount * each_s / expected_s for amount, each_s in zip(work, self.each_s, strict=True)
-        ]
+        shares = [each_s / expected_s for each_s in map(mul, amounts, self.each_s.terms)]
         surprise = math.log(took_s / expected_s)
         leverage = [sum(map(mul, row, shares)) for row in self._covariance]
         variance = sum(map(mul, leverage, shares)) + tuning.SAMPLE_NOISE**2

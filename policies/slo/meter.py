@@ -69,9 +69,8 @@ class Meter:
 
     def set_batch(self, sequences: float, held_tokens: float) -> None:
         self.sequences, self.held_tokens = sequences, held_tokens
-        self.token_s = self.costs.each_s.steps + self.costs.each_s.own_step_s(
-            sequences, held_tokens
-        )
+        costs = self.costs.each_s
+        self.token_s = costs.steps + costs.own_step_s(sequences, held_tokens)
 
     def first_token_s(self, prefill_s: float, token_s: float) -> float:
         """Return the time to a first token, behind so much prefill."""

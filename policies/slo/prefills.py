@@ -19,20 +19,13 @@ class Prefills:
     def __init__(self) -> None:
         self.unread: list[Prefill] = []
         self.read_at = 0.0  # When the last one was.
-
-    def spans(self) -> list[tuple[float, float]]:
-        """Return when each is expected to begin and end."""
-        spans, end = [], self.read_at
-        for prefill in self.unread:
-            start = max(end, prefill.sent_at)
-            spans.append((start, end := start + prefill.seconds))
-        return spans
+        self._spans: list[tuple[float, float]] = []  # When each is expected to begin and end.
 
     def backlog_s(self, now: float) -> float:
-        return max(0.0, self.spans()[-1][1] - now) if self.unread else 0.0
+        return max(0.0, self._plan()[-1][1] - now) if self.unread else 0.0
 
     def busy_s(self, since: float, now: float) -> float:
-        return sum([max(0.0, min(end, now) - max(start, since)) for start, end in self.spans()])
+        return sum([max(0.0, min(end, now) - max(start, since)) for start, end in self._plan()])
 
     def unbegun_s(self, lag_s: float, now: float) -> float:
         """Return the prefill that a prompt sent now might share a step with."""
@@ -48,15 +41,24 @@ class Prefills:
 
     def read_unseen(self, grace_s: float, now: float) -> list[Prefill]:
         """Take as read what is well overdue: its first token may never be shown here."""
-        spans = self.spans()
-        overdue = [end for start, end in spans if 2 * end - start + grace_s < now]
+        overdue = [end for start, end in self._plan() if 2 * end - start + grace_s < now]
         return self._pop(len(overdue), overdue[-1]) if overdue else []
 
     def cancel(self, owner: Ticket) -> bool:
         kept = [prefill for prefill in self.unread if prefill.owner is not owner]
-        cancelled, self.unread = len(kept) < len(self.unread), kept
+        cancelled, self.unread, self._spans = len(kept) < len(self.unread), kept, []
         return cancelled
+
+    def _plan(self) -> list[tuple[float, float]]:
+        """Return every span. Only those of new prompts need working out, until one leaves."""
+        spans = self._spans
+        while len(spans) < len(self.unread):
+            prefill = self.unread[len(spans)]
+            start = max(spans[-1][1] if spans else self.read_at, prefill.sent_at)
+            spans.append((start, start + prefill.seconds))
+        return spans
 
     def _pop(self, count: int, at: float) -> list[Prefill]:
         read, self.unread, self.read_at = self.unread[:count], self.unread[count:], at
+        self._spans = []
         return read

@@ -1,13 +1,14 @@
 """How much of a replica a request takes, by the costs that were learned."""
 
 import math
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from policies.kv.lengths import AnswerLengths
 from policies.slo.costs import Work
 
 
-class Shape(NamedTuple):
+@dataclass(slots=True)
+class Shape:
     prompt_tokens: int
     cached_tokens: int  # On the replica that has the most of it.
     sequences: int

@@ -33,7 +33,7 @@ def test_events_in_one_burst_are_no_sample():
 @pytest.mark.parametrize("size", [{"choices": 100}, {"prompts": 100, "limit": 0}])
 def test_an_idle_replica_takes_many_sequences_at_once(size):
     desk = KnownDesk()
-    desk.batch().meter.costs.each_s = COSTS._replace(decoded_tokens=0.001)
+    desk.batch().meter.costs.each_s = replace(COSTS, decoded_tokens=0.001)
     assert desk.send(**size).replica
 
 
@@ -95,6 +95,6 @@ def test_a_distant_retry_does_not_put_off_a_nearer_one():
 def test_nobody_waits_beside_an_idle_replica_for_a_speed_that_none_has():
     desk = KnownDesk(knee=1)
     running, waiting = desk.begin(20), desk.send()
-    desk.batch().meter.costs.each_s = COSTS._replace(steps=0.2)
+    desk.batch().meter.costs.each_s = replace(COSTS, steps=0.2)
     desk.finish(running)
     assert waiting.replica
