@@ -22,7 +22,11 @@ from policies.sessions.notes import Notes
 from policies.slo.expected_harm import ExpectedHarm
 from policies.ticket import Ticket, Tier, Usage
 
-_SHUTTING_DOWN = "This gateway is shutting down."
+SHUTTING_DOWN = "This gateway is shutting down."
+
+
+def untaken() -> Refused:
+    return Refused(Reason.NO_REPLICA, "No replica took the request.", NO_REPLICA_RETRY_S)
 
 
 class Admission:
@@ -52,7 +56,7 @@ class Admission:
         if not ticket.deadline:
             ticket.number, ticket.arrived_at = next(self._numbers), now
         if self.draining:
-            raise Refused(Reason.DRAINING, _SHUTTING_DOWN, 1.0)
+            raise Refused(Reason.DRAINING, SHUTTING_DOWN, 1.0)
         waits_from = now if ticket.passed_over else ticket.arrived_at
         model, ticket.is_renamed, ticket.passed_over = self.fleet.choose_for(ticket)
         config = model.config if model.name else self.fleet.config_of(request.demand.model)
@@ -90,7 +94,7 @@ class Admission:
         if not serving:
             ticket.tried = ()  # It waits for whichever comes back.
         elif has_failed and not eligible(ticket, serving):
-            raise Refused(Reason.NO_REPLICA, "No replica took the request.", NO_REPLICA_RETRY_S)
+            raise untaken()
         self.scheduler.enter(ticket)
 
     def fall_back(self, ticket: Ticket, refusal: Refused, now: float) -> bool:
@@ -189,7 +193,7 @@ class Admission:
     def refuse_all(self, now: float) -> None:
         for model in self.scheduler.waiting_models:
             for ticket in list(model.queue)[::-1]:
-                self.scheduler.refuse(ticket, Reason.DRAINING, _SHUTTING_DOWN, now)
+                self.scheduler.refuse(ticket, Reason.DRAINING, SHUTTING_DOWN, now)
 
     def _charge(self, ticket: Ticket, model: Model, now: float) -> None:
         if not model.can_hold(ticket):

@@ -128,10 +128,6 @@ class Call:
             self._hold(held_bytes - self._kept_bytes)
             self._kept_bytes = held_bytes
 
-    async def drained(self) -> None:
-        """Wait until the caller has read most of what was sent, or has gone."""
-        await self.connection.drain()
-
     def answer(self, status: int, body: bytes, headers: bytes = b"") -> None:
         self.begin(status, JSON_TYPE + headers, len(body))
         self.send(b"" if self.request.method == "HEAD" else body, last=True)

@@ -102,7 +102,7 @@ class Downstream(asyncio.BufferedProtocol):
             await self._readable
         return self.take(most_bytes)
 
-    async def drain(self) -> None:
+    async def drained(self) -> None:
         """Wait until the write buffer is under its low-water mark, or the caller has gone."""
         if self._writable:
             await self._writable.wait()

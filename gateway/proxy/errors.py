@@ -42,6 +42,7 @@ _STATUS = {
 REJECTIONS = [
     fault for fault in Fault if fault not in (Fault.REPLICA_FAILED, Fault.REPLICA_TIMEOUT)
 ]
+SILENCE = "The replica sent nothing for too long."
 
 _TYPES = {
     400: "invalid_request_error",

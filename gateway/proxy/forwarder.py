@@ -6,7 +6,7 @@ import errno
 from gateway.admin.recorder import Recorder
 from gateway.gate import Gate
 from gateway.proxy.call import Call
-from gateway.proxy.errors import Fault, error_event
+from gateway.proxy.errors import SILENCE, Fault, error_event
 from gateway.proxy.failures import ENGINE_ERROR, NOT_IMPLEMENTED, TURNED_AWAY, message_in
 from gateway.proxy.headers import model_named, rate_limits
 from gateway.proxy.outbound import Outbound
@@ -203,7 +203,7 @@ def _tell_of_break(call: Call, relay: Relay, end: End) -> None:
     """Once an answer has begun, its unfinished framing tells even a caller who reads no events."""
     fault, message = {
         End.BROKEN: (Fault.REPLICA_FAILED, "The replica broke off before its answer ended."),
-        End.SILENT: (Fault.REPLICA_TIMEOUT, "The replica sent nothing for too long."),
+        End.SILENT: (Fault.REPLICA_TIMEOUT, SILENCE),
         End.CUT_SHORT: (Fault.REPLICA_FAILED, "The gateway shut down before the answer ended."),
     }[end]
     if not relay.has_told_caller:

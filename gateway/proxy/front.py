@@ -27,6 +27,7 @@ from gateway.proxy.worker import Worker
 from gateway.replicas.watcher import Watcher
 from gateway.settings import Settings
 from gateway.tracing import tracer_from
+from policies.admission import SHUTTING_DOWN
 from policies.refusal import Reason, Refused
 
 _CALLER_LEFT = 499  # As nginx logs it.
@@ -136,7 +137,7 @@ class Front:
             if self.ready and not self._gate.admission.draining:
                 call.answer(200, b'{"status":"ok"}')
             else:
-                call.refuse(Reason.DRAINING, "This gateway is shutting down.", None)
+                call.refuse(Reason.DRAINING, SHUTTING_DOWN, None)
         elif method in ("GET", "HEAD") and f"{path}/".startswith(f"{_MODELS}/"):
             self._list_models(call, path[len(_MODELS) + 1 :])
         else:
@@ -165,7 +166,7 @@ class Front:
         transport.set_write_buffer_limits(high=0)
         try:
             async with asyncio.timeout(self._stall_timeout_s):
-                await call.drained()
+                await call.connection.drained()
         except TimeoutError:
             call.abort()
         if not transport.is_closing():

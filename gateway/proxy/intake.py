@@ -74,8 +74,9 @@ class Intake:
         received_bytes = body.size
         owner = principal.name if self._principals else None
         tokenizers = self._tokenizers if route.takes_slot else None
+        texts_bytes = MAX_PENDING_BYTES if tokenizers else 0
         demand, texts, has_closed_adapter, name, ask, previous_id = await self._worker.run(
-            read, body, route, owner, principal.models, MAX_PENDING_BYTES if tokenizers else 0
+            principal.name, read, body, route, owner, principal.models, texts_bytes
         )
         if has_closed_adapter:
             raise Refused(Reason.UNKNOWN_MODEL, "No such adapter is served to you.")

@@ -82,7 +82,7 @@ class Outbound:
 
     async def _edit(self, edit: Callable[..., None], *arguments: object) -> None:
         self._need_body()
-        await self.worker.run(edit, self.body, *arguments)
+        await self.worker.run(self.holding.principal, edit, self.body, *arguments)
         if not self.holding.try_hold_body(self.body.size):  # It may have grown.
             raise no_room()
 

@@ -200,7 +200,7 @@ class Relay:
             self.ended.set_result(end)
 
     async def _resume_when_drained(self) -> None:
-        await self._call.drained()
+        await self._call.connection.drained()
         self._draining = None
         self._replica.unread.discard(self._ticket)
         self.heard_at = self._loop.time()

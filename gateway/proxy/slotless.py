@@ -8,7 +8,7 @@ from weakref import WeakValueDictionary
 
 from gateway.gate import Gate
 from gateway.proxy.call import Call
-from gateway.proxy.errors import Fault
+from gateway.proxy.errors import SILENCE, Fault
 from gateway.proxy.headers import model_named, to_caller
 from gateway.proxy.outbound import Outbound
 from gateway.proxy.pool import ConnectionPool
@@ -16,7 +16,7 @@ from gateway.proxy.upstream import Connection, declared_bytes
 from gateway.replicas.watch import Watch
 from gateway.replicas.watcher import Watcher
 from gateway.settings import Settings
-from policies.model import NO_REPLICA_RETRY_S
+from policies.admission import SHUTTING_DOWN, untaken
 from policies.refusal import Reason, Refused
 from policies.replica import Replica
 
@@ -68,7 +68,7 @@ class Slotless:
     async def forward(self, call: Call, outbound: Outbound) -> None:
         """Each of these is safe to send twice. Raises `Refused` or `Rejected`."""
         if self._gate.admission.draining:
-            raise Refused(Reason.DRAINING, "This gateway is shutting down.", 1.0)
+            raise Refused(Reason.DRAINING, SHUTTING_DOWN, 1.0)
         named = b""
         if outbound.route.names_response:
             replicas = self._keepers(outbound.ticket.request.only_replica)
@@ -89,7 +89,7 @@ class Slotless:
                 if watch and await self._try(call, outbound, watch, seeks):
                     return
         call.headers = b""
-        raise Refused(Reason.NO_REPLICA, "No replica took the request.", NO_REPLICA_RETRY_S)
+        raise untaken()
 
     def _keepers(self, home: str | None) -> list[Replica]:
         """Without principals, a response that this gateway never saw is sought everywhere."""
@@ -123,14 +123,14 @@ class Slotless:
             call.send(data, last)
             while not last:
                 async with asyncio.timeout(self._settings.stall_timeout):
-                    await call.drained()
+                    await call.connection.drained()
                 data, last = await answer.read(silence_s)
                 call.send(data, last)
         except OSError as error:
             if call.status:
                 call.abort()
             elif isinstance(error, TimeoutError):
-                call.refuse(Fault.REPLICA_TIMEOUT, "The replica sent nothing for too long.", None)
+                call.refuse(Fault.REPLICA_TIMEOUT, SILENCE, None)
             else:
                 raise
         finally:

@@ -15,6 +15,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, TypeVar
+from weakref import WeakValueDictionary
 
 from gateway.proxy.body import MAX_PUNCTUATION, UNLIMITED_STEPS, Body, Bytes, OutOfSteps
 from gateway.proxy.errors import Fault, Rejected
@@ -33,14 +34,20 @@ log = logging.getLogger(__name__)
 
 
 class Worker:
-    """The process starts when it is first needed, and takes one body at a time."""
+    """The process starts when it is first needed, and takes one body at a time.
+
+    Principals take turns at it, so one's many bodies keep another's waiting for only one of them.
+    """
 
     def __init__(self) -> None:
         self._turn = asyncio.Lock()
+        self._own_turns = WeakValueDictionary[str, asyncio.Lock]()
         self._thread = ThreadPoolExecutor(max_workers=1)
         self._process: subprocess.Popen[bytes] | None = None
 
-    async def run(self, job: Callable[..., Result], body: Body, *arguments: object) -> Result:
+    async def run(
+        self, principal: str, job: Callable[..., Result], body: Body, *arguments: object
+    ) -> Result:
         """Return `job(body, *arguments)`. A job that runs out of steps is begun anew."""
         size, body.steps_left = body.size, MOST_STEPS_ON_LOOP
         try:
@@ -53,9 +60,9 @@ class Worker:
         except OutOfSteps:
             pass
         result: Result
-        result, edited = await asyncio.wrap_future(
-            self._thread.submit(self._ask, job, body, arguments)
-        )
+        async with self._own_turns.setdefault(principal, asyncio.Lock()):
+            asking = self._thread.submit(self._ask, job, body, arguments)
+            result, edited = await asyncio.wrap_future(asking)
         if edited is not None:
             body.set_pieces(edited)
         return result

@@ -62,7 +62,7 @@ async def test_long_work_on_a_small_body_leaves_the_loop_and_ends_alike(worker, 
     limited.steps_left = MOST_STEPS_ON_LOOP
     with pytest.raises(OutOfSteps):
         read(limited, *arguments)
-    expected, got = read(here, *arguments), await worker.run(read, there, *arguments)
+    expected, got = read(here, *arguments), await worker.run("a", read, there, *arguments)
     assert there.text == here.text
     assert got == expected._replace(
         demand=expected.demand._replace(body_bytes=got.demand.body_bytes)
@@ -71,13 +71,13 @@ async def test_long_work_on_a_small_body_leaves_the_loop_and_ends_alike(worker, 
 
 async def test_a_refusal_comes_back_whole(worker):
     with pytest.raises(Rejected, match="whole number") as refusal:
-        await worker.run(read, body_of(chat(LARGE, max_tokens="x")), CHAT, None, None, 0)
+        await worker.run("a", read, body_of(chat(LARGE, max_tokens="x")), CHAT, None, None, 0)
     assert refusal.value.reason is Fault.MALFORMED
 
 
 async def test_a_caller_who_leaves_does_not_give_its_result_to_the_next(worker):
     def ask(model):
-        return worker.run(read, body_of(chat(LARGE, model=model)), CHAT, None, None, 0)
+        return worker.run("a", read, body_of(chat(LARGE, model=model)), CHAT, None, None, 0)
 
     leaving, staying = asyncio.create_task(ask("a")), asyncio.create_task(ask("b"))
     await asyncio.sleep(0)
@@ -85,15 +85,26 @@ async def test_a_caller_who_leaves_does_not_give_its_result_to_the_next(worker):
     assert (await staying).demand.model == "b"
 
 
+async def test_principals_take_turns_at_the_process(worker):
+    served = []
+
+    async def ask(principal):
+        await worker.run(principal, process_id, body_of(chat(LARGE)))
+        served.append(principal)
+
+    await asyncio.gather(*map(ask, "aaab"))
+    assert served == list("abaa")
+
+
 async def test_the_process_outlasts_a_signal_to_drain_and_is_replaced_if_killed(worker):
     body = body_of(chat(LARGE))
-    first = await worker.run(process_id, body)
+    first = await worker.run("a", process_id, body)
     os.kill(first, signal.SIGTERM)
-    assert await worker.run(process_id, body) == first != os.getpid()
+    assert await worker.run("a", process_id, body) == first != os.getpid()
     with pytest.raises(Rejected) as refusal:
-        await worker.run(die, body)
+        await worker.run("a", die, body)
     assert refusal.value.reason.status == 503
-    assert await worker.run(process_id, body) not in (first, os.getpid())
+    assert await worker.run("a", process_id, body) not in (first, os.getpid())
 
 
 async def test_a_large_body_reaches_its_replica_with_every_edit():
