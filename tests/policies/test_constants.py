@@ -1,6 +1,7 @@
 """The constants of SLO admission that no test of a single rule holds. Costs are as in test_harm."""
 
 import math
+from dataclasses import replace
 
 import pytest
 
@@ -87,5 +88,5 @@ def test_one_sample_that_is_a_little_off_moves_the_costs_far_less():
 
 def test_one_cost_that_changes_by_itself_is_followed_however_long_it_stood():
     costs = taught(Costs(), COSTS, 1000)
-    taught(costs, COSTS._replace(prefill_tokens=0.002), 200)
+    taught(costs, replace(COSTS, prefill_tokens=0.002), 200)
     assert costs.each_s.prefill_s(400) - costs.each_s.prompts == pytest.approx(0.8, rel=0.05)
