@@ -98,3 +98,13 @@ def test_nobody_waits_beside_an_idle_replica_for_a_speed_that_none_has():
     desk.batch().meter.costs.each_s = replace(COSTS, steps=0.2)
     desk.finish(running)
     assert waiting.replica
+
+
+def test_hidden_reasoning_is_not_learned_as_a_delay_that_makes_everyone_late():
+    desk = KnownDesk()
+    for hidden_s in [1.5] * 3 + [3] * 9 + [4.5] * 27:
+        ticket = desk.send(prompt=1)
+        desk.now += hidden_s
+        desk.stream(ticket, 1)
+        desk.finish(ticket)
+    assert desk.batch().meter.delay_s < CONFIG.target_ttft_s / 2
