@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 
 from gateway.ledger.memory import MemoryLedger
+from gateway.loadtest.rivals.limits import Cap
 from gateway.loadtest.schedule import Request
 from gateway.loadtest.synthetic import workloads
 from gateway.loadtest.synthetic.workloads import Lengths, Traffic
@@ -52,8 +53,8 @@ def test_a_principal_is_held_to_its_limit():
 def test_a_plain_cap_lets_the_pool_overflow():
     requests = workloads.generate([0] * 12, [Traffic(Lengths(2000), Lengths(900))])
     plain, forecast = (
-        replay(requests, [L4], Gateways(knee=12, plain_cap=plain_cap)).summary.engines.retractions
-        for plain_cap in (True, False)
+        replay(requests, [L4], front).summary.engines.retractions
+        for front in (Cap(cap=12), Gateways(knee=12))
     )
     assert plain > forecast == 0
 

@@ -35,18 +35,9 @@ class Front(Protocol):
         """Set up on the running loop, and return the way in."""
 
 
-async def answer(
-    replica: Driver,
-    request: Request,
-    record: Record,
-    clock: Clock,
-    on_prefilled: Callable[[], object] | None = None,
-) -> Outcome:
-    """Run a request on a replica. `on_prefilled` is called at its first token, shown or not."""
-    running = SimulatedAnswer(request)
-    if on_prefilled:
-        running.at_token(1, on_prefilled)
-    return await running.run(replica, record, clock)
+async def answer(replica: Driver, request: Request, record: Record, clock: Clock) -> Outcome:
+    """Run a request on a replica."""
+    return await SimulatedAnswer(request).run(replica, record, clock)
 
 
 class NoGateway:
@@ -72,7 +63,6 @@ class Gateways:
 
     `knee` and `kv_tokens` hold for every replica, or are given for each. Pools are discovered
     unless given. With `streamed` off the gates see no tokens, but the records still do.
-    With `plain_cap` they know no pools and no prefixes, which leaves least connections under a cap.
     """
 
     config: Config = field(default_factory=Config)
@@ -80,7 +70,6 @@ class Gateways:
     kv_tokens: int | Sequence[int | None] | None = None
     principals: Mapping[str, Principal] = field(default_factory=dict)
     streamed: bool = True
-    plain_cap: bool = False
     names_sessions: bool = True
     """As `load` does, by `x-session-id`. Otherwise the gates go by the prompts alone."""
     reading_every_s: float = 1.0
@@ -106,7 +95,7 @@ class Gateways:
             models=("replayed",),
             healthy=True,
             knee=knee,
-            kv_tokens=None if self.plain_cap else kv_tokens or replica.profile.pool_tokens,
+            kv_tokens=kv_tokens or replica.profile.pool_tokens,
             kv_tokens_is_set=kv_tokens is not None,
             reserves_output=replica.profile.scheduler == "sglang",
             block_tokens=replica.profile.block_tokens,
@@ -184,7 +173,7 @@ class _Relay:
             text_bytes=prompt_bytes,
             forced=request.forced,
             body_bytes=prompt_bytes,
-            prefix=() if self._setup.plain_cap else self._fingerprint(request.prompt_runs),
+            prefix=self._fingerprint(request.prompt_runs),
             prefix_bytes=prompt_bytes,
         )
         principal = self._setup.principals.get(request.principal, ANONYMOUS)
