@@ -162,6 +162,16 @@ def test_compare_runs_three_rules_on_two_loads_and_names_the_price(capsys):
     assert "src=" not in page and page.count("href=") == page.count('href="#')
 
 
+def test_a_report_leaves_out_repetitions_of_an_earlier_and_longer_series(monkeypatch):
+    made("users --users 1 --each 1")
+    for repeat in "3", "2":
+        replay_command.main(["s.jsonl", "--repeat", repeat, "--out", "run"])
+    monkeypatch.setattr(report, "report_page", lambda comparisons: str([*comparisons[0].runs]))
+    report.main(["run"])
+    assert Path("report.html").read_text() == "['run #1', 'run #2']"
+    assert Path("run/3/earlier-1/records.jsonl").is_file()
+
+
 def test_a_report_says_which_of_its_runs_are_simulated(capsys):
     requests = [Request("a", 0, 100, 3)]
     store("model", requests)

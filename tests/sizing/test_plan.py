@@ -74,12 +74,12 @@ def test_too_few_replicas_have_no_margin():
 
 
 def test_larger_pool_saves_replicas_where_memory_binds(plan, tmp_path):
-    flags = ["--pool-tokens", "512", "--ttft", "500ms", "--plot", str(tmp_path / "plan.svg")]
+    flags = ["--pool-tokens", "512", "--ttft", "500ms", "--plot", str(tmp_path / "new/plan.svg")]
     status, out = plan(evenly(3, 60, 200, 30), *flags)
     needed = dict(re.findall(r"^([\d,]+) +(\d+) ", out, re.MULTILINE))
     assert (status, needed) == (0, {"512": "3", "1,024": "2", "2,048": "1"})
     assert "Replicas needed: 3" in out
-    assert "pool of 2,048" in ElementTree.parse(tmp_path / "plan.svg").getroot().itertext()
+    assert "pool of 2,048" in ElementTree.parse(tmp_path / "new/plan.svg").getroot().itertext()
 
 
 def test_a_knee_of_one_costs_replicas(plan):

@@ -104,8 +104,7 @@ def _test(own: Workload | None, profile: Profile, arguments: argparse.Namespace)
             print(f"\n{as_text(comparisons[0])}", end="\n\n")
             interrupted = _is_interrupted(comparisons[0])
     page = arguments.out / "report.html"
-    with options.writing(page):
-        page.write_text(report_page(comparisons, overview), encoding="utf-8")
+    options.write_text(page, report_page(comparisons, overview))
     print(f"Plots, and every repetition: {page}")
     return playing.INTERRUPTED_STATUS if interrupted else 0
 

@@ -99,8 +99,7 @@ def _conclude(sweep: Sweep, replica: LiveReplica, out: Path) -> None:
     print("", *verdict.findings(sweep, replica.info, replica.endpoint.url), "", sep="\n")
     if not replica.always_reset:
         print("The replica would not reset its cache, so each run relied on new prompts alone.")
-    with options.writing(out):
-        (out / PLOT_FILE).write_text(verdict.plot(sweep), encoding="utf-8")
+    options.write_text(out / PLOT_FILE, verdict.plot(sweep))
     print(f"Plot: {out / PLOT_FILE}", flush=True)
 
 

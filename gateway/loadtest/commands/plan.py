@@ -100,8 +100,7 @@ def _plan(workload: Workload, arguments: argparse.Namespace) -> int:
             gains = plan_tables.enforcing(planner, unheld, present, arguments.knee)
             print(f"\n{gains}", flush=True)
     if replicas and arguments.plot:
-        with options.writing(arguments.plot):
-            arguments.plot.write_text(_plot(sized, replicas), encoding="utf-8")
+        options.write_text(arguments.plot, _plot(sized, replicas))
     return 0 if replicas else 1
 
 

@@ -100,12 +100,15 @@ def repetitions(
     """Yield a directory that is ready for each repetition, and what to record of it."""
     name = arguments.name or arguments.out.resolve().name
     settings |= recorded(terms(arguments))
+    with options.writing(out := arguments.out):
+        earlier = (file.parent for file in out.glob(f"*/{runs.ABOUT_FILE}"))
+        for directory in out, *(folder for folder in earlier if folder.name.isdecimal()):
+            runs.make_room(directory)  # Or a report would mix earlier repetitions with these.
     for number in range(1, arguments.repeat + 1):
-        directory, about = arguments.out, runs.About(name, schedule_sha256, simulated, {**settings})
-        with options.writing(directory):
-            runs.make_room(directory)
-            if arguments.repeat > 1:
-                directory, about = directory / str(number), replace(about, name=f"{name} #{number}")
+        directory, about = out, runs.About(name, schedule_sha256, simulated, {**settings})
+        if arguments.repeat > 1:
+            directory, about = out / str(number), replace(about, name=f"{name} #{number}")
+            with options.writing(directory):
                 runs.make_room(directory)
         yield directory, about
 

@@ -57,9 +57,7 @@ def main(argv: list[str]) -> int:
         {label: about for label, (about, _) in labelled.items()},
     )
     print(as_text(comparison))
-    with options.writing(arguments.out):
-        arguments.out.parent.mkdir(parents=True, exist_ok=True)
-        arguments.out.write_text(report_page([comparison]), encoding="utf-8")
+    options.write_text(arguments.out, report_page([comparison]))
     print(f"Plots: {arguments.out}")
     return 0
 

@@ -138,8 +138,9 @@ def _of_one_fleet(
         rows = [row for row in rows if str(row.cells.get("model")) == model]
         entries = [entry for entry in entries if entry.model == model]
     elif len(models) > 1 and not is_schedule:
-        note = f"requests to {len(models)} models are taken as one's (see --model): {names}"
-        print(f"{named(paths)}: {note}", file=sys.stderr)
+        note = f"requests to {len(models)} models are taken as one's: {names}"
+        advice = "`kneegate schedule import --model` keeps one"
+        print(f"{named(paths)}: {note}. {advice}", file=sys.stderr)
     if entries:
         return _of_log(entries, reading, lead_in_s)
     requests = sorted(tables.requests_of(rows, reading), key=attrgetter("offset_s"))
