@@ -19,6 +19,7 @@ _NOTABLE_SHARE = 0.1  # Of requests. The alerts draw the same line.
 _CRITICAL_SHARE = 0.5
 _LEAST_SESSION_HIT_SHARE = 0.5
 _NAMES_SHOWN = 3
+_KEPT_FROM_BATCH = "the room that is left is kept for interactive requests"
 _WHAT_HAPPENED = {
     Fate.FAILED: "failed",
     Fate.SHED: "{were} refused",
@@ -156,7 +157,8 @@ def _of_sessions(symptoms: ModelSymptoms) -> Iterator[Finding]:
 def _of_waiting(symptoms: ModelSymptoms) -> Finding:
     cause = causes.of_delay(symptoms.limit, symptoms)
     if symptoms.only_batch_waits and symptoms.serving and not symptoms.silent:
-        cause = cause._replace(remedy="nothing needs doing")
+        why = _KEPT_FROM_BATCH if cause.name == Limit.FAIR_SHARE else cause.why
+        cause = Cause(cause.name, why, "nothing needs doing")
         finding = _because("Only batch requests wait,", cause, Severity.BUSY, Counter())
         return replace(finding, share=0.0)  # Any harm comes before that.
     return _because("Requests wait", cause, Severity.BUSY, symptoms.waiting)

@@ -126,3 +126,8 @@ def test_any_harm_has_a_finding_that_names_who_is_hit_whatever_else_holds(seed):
     assert "nothing needs doing" not in findings[0].sentence
     if harms.total() >= symptoms.service.served:
         assert findings[0].severity >= WARNING
+
+
+def test_batch_work_that_leaves_room_is_not_said_to_be_past_its_share():
+    found = finding(waiting=WAITING, only_batch_waits=True, limit=Limit.FAIR_SHARE)
+    assert "kept for interactive requests: nothing needs doing" in found.sentence
