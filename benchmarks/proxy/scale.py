@@ -14,12 +14,13 @@ import uvloop
 
 from benchmarks.commands.running import print_header, print_row
 from benchmarks.proxy import processes
-from benchmarks.proxy.load import answered, open_streams, wrk
+from benchmarks.proxy.load import CHAT, answered, open_streams, wrk
 from benchmarks.proxy.measures import request_us, steady_request_us, token_us
 from benchmarks.proxy.processes import Server, kneegate, principals, redis, replicas
 
 _CORES = sorted(os.sched_getaffinity(0), reverse=True)
 _ROOMY = {"kv_tokens": 10**9, "queue_size": 20_000}
+_SHORT_TURNS = [CHAT | {"messages": CHAT["messages"] * times} for times in range(8, 18)]
 
 
 def features() -> None:
@@ -73,6 +74,15 @@ def size() -> None:
         with kneegate(ports) as server:
             request_us(server, 2)
             row("256 replicas", request_us(server, 3), small_us, server)
+        with kneegate(two, **processes.TARGETS) as server:
+            few_us = request_us(server, 3)
+        with kneegate(ports, **processes.TARGETS) as server:
+            request_us(server, 2)
+            row("256 replicas, with targets", request_us(server, 3), few_us, server)
+        with kneegate(two) as server:
+            few_us = request_us(server, 3, turns=_SHORT_TURNS, sessions=64)
+            many_us = request_us(server, 10, turns=_SHORT_TURNS, sessions=10_000)
+            row("10,000 sessions", many_us, few_us, server)
         with principals(10_000) as file, kneegate(two, principals_file=file) as server:
             one_us = request_us(server, 3)
             row("10,000 principals", request_us(server, 3, keys=10_000), one_us, server)
