@@ -1,8 +1,8 @@
 """CPU per request and per token, latency, start and memory, beside other proxies.
 
-    python -m benchmarks.proxy.peers [--peers DIR]
+    python -m benchmarks.proxy.peers [--peers DIR] [--litellm PROGRAM]
 
-DIR holds a virtualenv for each peer, named smg, vllm-router and litellm.
+DIR holds a virtualenv for each peer, named smg and vllm-router.
 """
 
 import argparse
@@ -23,13 +23,14 @@ _ROUNDS = 3
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peers", type=Path, metavar="DIR")
-    peers = parser.parse_args().peers
+    parser.add_argument("--litellm", type=Path, metavar="PROGRAM")
+    arguments = parser.parse_args()
     processes.keep_off_the_proxys_core()
     with ExitStack() as stack:
         ports = stack.enter_context(processes.replicas())
         starters = {"kneegate": processes.kneegate(ports), "HAProxy": processes.haproxy(ports)}
-        if peers:
-            starters |= processes.rust_routers(peers, ports)
+        if arguments.peers:
+            starters |= processes.rust_routers(arguments.peers, ports)
         rows = _interleaved(starters, ports[0], stack)
     print_header(
         *("Proxy", "µs per request", "µs per token", "Added latency, median (ms)", "P99 (ms)"),
@@ -37,9 +38,9 @@ def main() -> None:
     )
     for name, row in rows.items():
         print_row(name, *row)
-    if peers:
+    if arguments.litellm:
         with processes.replicas() as ports:
-            starter = processes.litellm(peers / "litellm/bin/litellm", ports)
+            starter = processes.litellm(arguments.litellm, ports)
             print_row("LiteLLM", *_litellm(starter))
 
 
