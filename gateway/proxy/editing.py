@@ -1,6 +1,6 @@
 """The edits to a body: asking for usage, and keeping callers from the scheduler and each other."""
 
-from typing import NamedTuple
+from collections.abc import Callable
 
 from gateway.proxy.body import Body, Json
 from gateway.proxy.routes import Route
@@ -36,6 +36,9 @@ STEERING_FIELDS = frozenset(
     }
 )
 _MAY_STEER = STEERING_FIELDS | {"sampling_params", "vllm_xargs"}
+
+UsageAsk = Callable[[Body], None]
+"""The edit that makes a stream report its usage."""
 
 
 def drop_steering(body: Body, document: Json) -> None:
@@ -82,16 +85,13 @@ def scope_media_names(body: Body, route: Route, owner: str) -> None:
     body.rewrite(lambda document: scope([*map(document.get, route.prompt_fields)]))
 
 
-class UsageAsk(NamedTuple):
-    """The edit that makes a stream report its usage."""
+def add_usage_option(body: Body) -> None:
+    body.append(b'"stream_options":{"include_usage":true}')
 
-    has_options: bool  # Whether the body has a `stream_options` of the caller's.
 
-    def make(self, body: Body) -> None:
-        if self.has_options:
-            body.rewrite(_include_usage)
-        else:
-            body.append(b'"stream_options":{"include_usage":true}')
+def set_usage_option(body: Body) -> None:
+    """Change the `stream_options` that the caller gave."""
+    body.rewrite(_include_usage)
 
 
 def _include_usage(document: Json) -> None:
@@ -105,8 +105,8 @@ def usage_ask(document: Json, route: Route) -> UsageAsk | None:
     if not (document.get("stream") and route.usage_is_optional and is_on(document["stream"])):
         return None
     if "stream_options" not in document:
-        return UsageAsk(has_options=False)
+        return add_usage_option
     options = document["stream_options"] or {}
     if isinstance(options, dict) and not is_on(options.get("include_usage")):
-        return UsageAsk(has_options=True)
+        return set_usage_option
     return None

@@ -125,23 +125,27 @@ class Forwarder:
         self._relays.add(relay)
         try:
             connection.send(outbound.encode(replica), relay)
-            return relay, await relay.ended
-        except asyncio.CancelledError:
-            if not ticket.request.demand.streamed and (
-                lag_s := replica.engine.unstreamed_hangup_lag_s
-            ):
-                await relay.outlast_caller(lag_s)
-            # Clients hang up on a stream's last event or on an error, before the replica does.
-            if isinstance(relay.scanner, EventScanner) and relay.scanner.is_over:
-                outcome = _judge(relay, replica)
-            else:
-                outcome = Outcome.CANCELLED
-            self._finish(outbound, replica, relay, outcome)
-            raise
+            try:
+                return relay, await relay.ended
+            except asyncio.CancelledError:
+                pass  # Compiled code cannot wait inside `except`.
+            await self._end_without_caller(outbound, replica, relay)
+            raise asyncio.CancelledError
         finally:
             self._relays.remove(relay)
             replica.unread.discard(ticket)
             self._pool.give_back(replica.name, connection, self._loop.time())
+
+    async def _end_without_caller(self, outbound: Outbound, replica: Watch, relay: Relay) -> None:
+        lag_s = replica.engine.unstreamed_hangup_lag_s
+        if lag_s and not outbound.ticket.request.demand.streamed:
+            await relay.outlast_caller(lag_s)
+        # Clients hang up on a stream's last event or on an error, before the replica does.
+        if isinstance(relay.scanner, EventScanner) and relay.scanner.is_over:
+            outcome = _judge(relay, replica)
+        else:
+            outcome = Outcome.CANCELLED
+        self._finish(outbound, replica, relay, outcome)
 
     def _conclude(
         self, call: Call, outbound: Outbound, replica: Watch, relay: Relay, end: End

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from gateway.proxy.body import Body, Bytes
-from gateway.proxy.editing import UsageAsk, set_rank
+from gateway.proxy.editing import UsageAsk, add_usage_option, set_rank
 from gateway.proxy.memory import Holding, no_room
 from gateway.proxy.routes import Route
 from gateway.proxy.worker import Worker
@@ -42,11 +42,11 @@ class Outbound:
     async def suit(self, replica: Watch) -> None:
         """Make the edits that this replica needs."""
         if (ask := self.usage_ask) and not replica.engine.reports_usage_unasked:
-            if ask.has_options:
-                await self._edit(ask.make)
-            else:  # That takes no time, whatever the body's size.
+            if ask is add_usage_option:  # That takes no time, whatever the body's size.
                 self._need_body()
-                ask.make(self.body)
+                ask(self.body)
+            else:
+                await self._edit(ask)
             self.usage_ask, self.hide_usage = None, True
         if self.route.has_sampling_params and replica.endpoint.rank_header != self.rank_header:
             self.rank_header = replica.endpoint.rank_header

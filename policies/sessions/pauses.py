@@ -31,7 +31,7 @@ class Pauses:
 
     @property
     def count(self) -> float:
-        return len(self._began_at) + sum(self._ended)
+        return sum(self._ended) + len(self._began_at)
 
     def begin(self, session: object, now: float) -> None:
         self._began_at[session] = now

@@ -81,7 +81,7 @@ class Load:
         shapes, costs = self.prices.typical(_TYPICAL_ARRIVALS), self._costs
         prompts = [(shape.prompt_tokens, shape.cached_tokens) for shape in shapes]
         prefill_s = sum([costs.prefill_s(tokens - cached, cached) for tokens, cached in prompts])
-        decoding = 1 - prefill_s / (sum(map(self.work_s, shapes)) or 1)
+        decoding = 1 - prefill_s / (sum(map(self.work_s, shapes)) or 1.0)
         knee = max([replica.learned_knee or math.inf for replica in replicas])
         return replicas_needed(busy, knee, decoding, self.prices.arrived_at)
 

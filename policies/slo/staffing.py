@@ -24,4 +24,4 @@ def _peakedness(arrivals: Sequence[float]) -> float:
     """Return the variance of the count over its mean: 1 at random, and more in bursts."""
     gaps = [later - earlier for earlier, later in pairwise(arrivals)]
     span = sum(gaps)
-    return len(gaps) * sum([gap * gap for gap in gaps]) / (2 * span * span) if span else 1.0
+    return sum([gap * gap for gap in gaps]) * len(gaps) / (2 * span * span) if span else 1.0

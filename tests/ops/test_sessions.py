@@ -18,11 +18,13 @@ from policies.sessions.keeper import SessionFigures
 from policies.ticket import Usage
 from tests.support.admin import admin_bench
 from tests.support.browser import browser_page
+from tests.support.compiled import skip_if_compiled
 from tests.support.gateways import FREE_PORTS
 
 
 def have_sessions(bench, *figures):
     (model,) = bench.gate.fleet.models.values()
+    skip_if_compiled()
     model.sessions.figures = lambda now: SessionFigures(*figures)
     model.sessions.matter = not model.config.is_strict
 

@@ -17,9 +17,11 @@ from policies.slo.classes import keep
 from policies.slo.costs import Work
 from policies.slo.decision import Standing
 from policies.slo.floor import Floor
+from policies.slo.meter import Meter
 from policies.slo.price import Prices
 from policies.slo.shape import Shape
 from policies.slo.stream import Stream
+from tests.support.compiled import skip_if_compiled
 from tests.support.desk import Desk
 
 COSTS = Work(steps=0.05, prefill_tokens=0.001)
@@ -32,6 +34,7 @@ class KnownDesk(Desk):
     """It has learned the costs and learns no more. Streams are as fast as the costs say."""
 
     def __init__(self, config=CONFIG, replicas="a", load=0.6, **info):
+        skip_if_compiled()
         super().__init__(config, replicas, **info)
         self.finish(self.send(A, limit=0), outcome=Outcome.CANCELLED)
         self.slo = self.admission.dispatcher.slo
@@ -90,7 +93,7 @@ def shape(lengths, prompt_tokens=100):
     ],
 )
 def test_a_stream_misses_if_it_ends_before_it_has_caught_up(generated, behind_s, gain_s, chance):
-    stream = Stream(None, shape(lengths_of(10, 100, 200, 400)), None, 0, 0, 0)
+    stream = Stream(Desk().send(), shape(lengths_of(10, 100, 200, 400)), Meter().mark(), 0, 0, 0)
     assert stream.miss_chance(generated, behind_s, gain_s) == pytest.approx(chance)
 
 

@@ -16,6 +16,7 @@ from policies.request import Request
 from policies.slo.meter import Meter
 from policies.ticket import Ticket
 from tests.policies.test_harm import CONFIG, COSTS, A, KnownDesk
+from tests.support.compiled import skip_if_compiled
 from tests.support.desk import Desk, demand
 
 
@@ -78,6 +79,8 @@ def test_a_pool_whose_size_is_no_longer_known_keeps_no_forecast():
 
 
 def test_a_distant_retry_does_not_put_off_a_nearer_one():
+    skip_if_compiled()
+
     async def admitted_at():
         gate = Gate(Config(), MemoryLedger())
         gate.update("a", ReplicaInfo(("m",), healthy=True))

@@ -29,7 +29,7 @@ def a_request_is_refused_or_sent_with_its_meaning(data, size):
             assert demand.max_new_tokens is None or demand.max_new_tokens >= 0
             drop_steering(body, document)
             if ask := usage_ask(document, route):
-                ask.make(body)
+                ask(body)
             sent, meant = json.loads(b"".join(body.pieces)), json.loads(data)
             if ask:
                 assert sent.pop("stream_options")["include_usage"] is True
