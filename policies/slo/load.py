@@ -81,7 +81,8 @@ class Load:
         shapes, costs = self.prices.typical(_TYPICAL_ARRIVALS), self._costs
         prompts = [(shape.prompt_tokens, shape.cached_tokens) for shape in shapes]
         prefill_s = sum([costs.prefill_s(tokens - cached, cached) for tokens, cached in prompts])
-        decoding = 1 - prefill_s / (sum(map(self.work_s, shapes)) or 1.0)
+        work_s = sum(map(self.work_s, shapes))
+        decoding = 1 - prefill_s / (work_s or 1.0)
         knee = max([replica.learned_knee or math.inf for replica in replicas])
         return replicas_needed(busy, knee, decoding, self.prices.arrived_at)
 
@@ -89,9 +90,8 @@ class Load:
         """Find the fastest replica and each one's knee. Return their mean speed beside it."""
         shapes, works_s = self.prices.typical(_TYPICAL_ARRIVALS), {}
         for replica, batch in known.items():
-            works = [
-                each.work(batch.meter.costs.each_s, *_limits(replica, batch)) for each in shapes
-            ]
+            costs, (pool_tokens, slots) = batch.meter.costs.each_s, _limits(replica, batch)
+            works = [each.work(costs, pool_tokens, slots) for each in shapes]
             works_s[replica] = work_s = sum([each_s for each_s, _ in works])
             if work_s and (knee := sum([each_s * n for each_s, n in works]) / work_s) < math.inf:
                 replica.learned_knee = max(1.0, knee)
