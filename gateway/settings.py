@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, SecretStr
+from pydantic import Field, SecretStr
+from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
 
 from gateway.replicas.address import Address, parse_replicas
 from gateway.setting_types import (
@@ -42,8 +43,8 @@ def _setting(default: str | None, meaning: str) -> Any:
     return Field(default, description=meaning, validate_default=True)
 
 
-class Settings(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", hide_input_in_errors=True)
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(frozen=True, hide_input_in_errors=True)
 
     replicas: Annotated[Sequence[Address], _REPLICAS] = Field(
         (), description="Replica URLs, separated by commas, each with its own limits."
@@ -111,6 +112,13 @@ class Settings(BaseModel):
     otlp_endpoint: (
         Annotated[str, matching(r"https?://\S+", "give a URL like http://collector:4318")] | None
     ) = _setting(None, "An OpenTelemetry collector (OTLP over HTTP) to send spans to.")
+
+    @classmethod
+    def settings_customise_sources(
+        cls, settings_cls: type[BaseSettings], *sources: PydanticBaseSettingsSource, **named: Any
+    ) -> tuple[PydanticBaseSettingsSource, ...]:
+        # `settings_from` gathers the values, since a message must say where a wrong one stands.
+        return (named["init_settings"],)
 
     @property
     def config(self) -> Config:
