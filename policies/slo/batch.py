@@ -143,11 +143,12 @@ class Batch:
     def first_token(self, ticket: Ticket, now: float) -> None:
         stream, meter = self.streams[ticket], self.meter
         meter.first_token(ticket, now)
+        late_s, far_s = now - stream.first_token_at, stream.shape.ttft_s / 2
+        # The prediction has the delay in it. One that is far from none is an error of the costs.
+        if stream.start.samples >= tuning.COLD_SAMPLES and abs(meter.delay_s + late_s) < far_s:
+            meter.note_delay(late_s)
         # A first token far later than predicted is the end of output that was not shown.
-        if (late_s := now - stream.first_token_at) < (far_s := stream.shape.ttft_s / 2):
-            # The prediction has the delay in it, which would otherwise creep up step by step.
-            if stream.start.samples >= tuning.COLD_SAMPLES and meter.delay_s + late_s < far_s:
-                meter.note_delay(late_s)
+        if late_s < far_s:
             stream.first_token_at, stream.first_step = now, meter.steps
             stream.reckon(1.0, self._tokens_since(self._surveyed_step))
 

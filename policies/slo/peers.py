@@ -6,14 +6,14 @@ from policies.claims import Counters, Hold
 from policies.slo.batch import Batch, Totals
 from policies.slo.prefills import Prefill
 
-_PROMPT_TOKENS = (0, 250, 1000, 4000, 16_000)  # The sizes whose harm is told.
+_PROMPT_TOKENS = (250, 1000, 4000, 16_000)  # The sizes whose harm is told.
 _MOST_HARM = 4.0
 _MICRO = 1_000_000  # Counters are whole numbers.
 
 
 class Peers:
     def __init__(self, replica: str, counters: Counters, batch: Batch) -> None:
-        harms = [f"harm-{tokens}" for tokens in _PROMPT_TOKENS[1:]]
+        harms = [f"harm-{tokens}" for tokens in _PROMPT_TOKENS]
         self.counters = [f"{name}:{replica}" for name in ("prefilled", "held", "load", *harms)]
         self.prefilled_tokens = 0  # By this gateway, since it last had nothing in flight.
         self._ledger, self._batch = counters, batch
@@ -23,11 +23,11 @@ class Peers:
         """Return how many of the others' streams a stall would make miss."""
         if not self._batch.others.sequences:
             return 0.0
-        harms = [0, *self._heard[3:]]
-        tokens = stall_s / self._batch.meter.costs.each_s.prefill_tokens
-        above = min(max(1, bisect_left(_PROMPT_TOKENS, tokens)), len(harms) - 1)
-        low, high = _PROMPT_TOKENS[above - 1 : above + 1]
-        rise = (harms[above] - harms[above - 1]) * (tokens - low) / (high - low)
+        harms, costs = [0, *self._heard[3:]], self._batch.meter.costs.each_s
+        stalls_s = [0.0, *map(costs.prefill_s, _PROMPT_TOKENS)]
+        above = min(max(1, bisect_left(stalls_s, stall_s)), len(harms) - 1)
+        low, high = stalls_s[above - 1 : above + 1]
+        rise = (harms[above] - harms[above - 1]) * (stall_s - low) / (high - low)
         return (harms[above - 1] + rise) / _MICRO
 
     def tell(self, now: float) -> None:
@@ -35,8 +35,8 @@ class Peers:
         if batch.streams and self._ledger.gateways > 1:
             own, costs = batch.own, batch.meter.costs.each_s
             figures = [self.prefilled_tokens, round(own.held_tokens), round(own.load_s * _MICRO)]
-            for tokens in _PROMPT_TOKENS[1:]:
-                stall_s, slower_s = tokens * costs.prefill_tokens, costs.own_step_s(1, tokens)
+            for tokens in _PROMPT_TOKENS:
+                stall_s, slower_s = costs.prefill_s(tokens), costs.own_step_s(1, tokens)
                 figures.append(round(_MICRO * batch.harm(stall_s, slower_s, _MOST_HARM, now)))
         if figures is self._nothing:
             self.withdraw()

@@ -111,3 +111,22 @@ def test_hidden_reasoning_is_not_learned_as_a_delay_that_makes_everyone_late():
         desk.stream(ticket, 1)
         desk.finish(ticket)
     assert desk.batch().meter.delay_s < CONFIG.target_ttft_s / 2
+
+
+def test_a_first_token_far_sooner_than_predicted_is_not_learned_as_a_delay_below_none():
+    desk = KnownDesk()
+    for _ in range(3):
+        ticket = desk.send(prompt=9000)  # Taken to need nine seconds.
+        desk.now += 0.1
+        desk.stream(ticket, 1)
+        desk.finish(ticket)
+    assert desk.batch().meter.delay_s == 0
+
+
+def test_other_gateways_harm_is_read_by_a_prompts_whole_cost_however_that_is_split():
+    desk = KnownDesk()
+    batch, peers = desk.batch(), desk.slo._peers[desk.replicas["a"]]
+    batch.others.sequences, peers._heard = 1, [0, 0, 0, 100_000, 400_000, 1_600_000, 4_000_000]
+    for costs in (COSTS, replace(COSTS, prefill_tokens=1e-5, prompts=0.3, attention_pairs=1e-6)):
+        batch.meter.costs.each_s = costs
+        assert peers.harm(costs.prefill_s(1000)) == pytest.approx(0.4)
