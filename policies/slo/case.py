@@ -22,6 +22,7 @@ class Case:
     is_turn: bool  # Of a session that is kept. Refused, it would only come back, and maybe cold.
     due_at: float
     late_at: float  # From then on, not even an idle replica would give its first token in time.
+    may_pass_on: bool = False  # The floor owes it an answer, which it could have on time.
     last_moment_at: float = 0.0  # As the replicas stood when it was last tried.
     has_started: bool = False
 
@@ -51,10 +52,14 @@ class Case:
         )
         # The other orders choose nobody by cost, so there everyone is owed an answer.
         is_turn = model.sessions.keeps(ticket)
+        is_chosen = model.by_goodput and not is_turn
         is_owed = not ticket.request.is_batch and (
-            not model.by_goodput or is_turn or load.floor.is_owed(size.prompt_tokens)
+            not is_chosen or load.floor.is_owed(size.prompt_tokens)
         )
-        return cls(ticket, shape, load, is_owed, model.queue.fair, is_turn, due_at, late_at)
+        may_pass_on = is_chosen and is_owed and late_at > ticket.arrived_at
+        return cls(
+            ticket, shape, load, is_owed, model.queue.fair, is_turn, due_at, late_at, may_pass_on
+        )
 
     @property
     def moment_s(self) -> float:
@@ -69,6 +74,9 @@ class Case:
         ticket = self.ticket
         if ticket.request.is_batch:
             return Tier.BATCH, 0
+        if self.may_pass_on and now >= self.late_at:
+            self.may_pass_on = False
+            self.is_owed = not self.load.floor.pass_on(ticket.size.prompt_tokens)
         if self.is_owed:
             return Tier.FIRST if ticket.is_aged(now) else Tier.OWED, 0
         if now >= self.late_at:

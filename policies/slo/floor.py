@@ -25,6 +25,16 @@ class Floor:
         self._earned[size] = earned - (earned >= 0.5)
         return earned >= 0.5
 
+    def pass_on(self, prompt_tokens: int) -> bool:
+        """Keep a late request's answer for the next of its size, which may be on time.
+
+        Return False if that would leave the size a whole answer behind.
+        """
+        size = _size(prompt_tokens)
+        if is_passed := self._earned[size] < 0:
+            self._earned[size] += 1
+        return is_passed
+
     def count(self, prompt_tokens: int, was_owed: bool, answered: bool) -> None:
         self.answered_share += answered / _REMEMBERED
         size = _size(prompt_tokens)

@@ -24,7 +24,7 @@ BATCH_HARM = 0.005
 KEPT_ROOM = 0.7
 """Times the root of the others' load: the part of a replica that those who yield leave free."""
 
-FLOOR = 0.41
+FLOOR = 0.46
 """Of the mean share answered, for prompts of each size. A third, and a margin for chance."""
 
 PLACEMENT = 0.01

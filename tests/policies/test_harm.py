@@ -21,6 +21,7 @@ from policies.slo.meter import Meter
 from policies.slo.price import Prices
 from policies.slo.shape import Shape
 from policies.slo.stream import Stream
+from policies.ticket import Tier
 from tests.support.compiled import skip_if_compiled
 from tests.support.desk import Desk
 
@@ -202,14 +203,27 @@ def test_only_a_principal_past_its_weighted_share_pays():
     assert list(priced(2, (A, 900), (heavy, 1500))[0].past_share) == ["a"]
 
 
-def test_a_size_that_is_never_chosen_is_owed_two_fifths_of_the_mean():
+def test_a_size_that_is_never_chosen_is_owed_nearly_half_of_the_mean():
     floor, answers = Floor(), {100: 0, 8000: 0}
     for _ in range(1000):
         for tokens in answers:
             is_owed = floor.is_owed(tokens)
             floor.count(tokens, is_owed, answered=is_owed or tokens == 100)
             answers[tokens] += is_owed or tokens == 100
-    assert answers[8000] / (sum(answers.values()) / 2) == pytest.approx(0.41, abs=0.02)
+    assert answers[8000] / (sum(answers.values()) / 2) == pytest.approx(0.46, abs=0.02)
+
+
+def test_an_owed_request_that_turns_late_passes_its_answer_on_until_a_whole_one_is_behind():
+    desk = KnownDesk(knee=1)
+    desk.begin(10_000)
+    del desk.load.floor.is_owed
+    tiers = []
+    for _ in range(3):
+        ticket = desk.send(prompt=1000)
+        tiers.append([ticket.tier])
+        desk.run(3.5)
+        tiers[-1].append(ticket.tier)
+    assert tiers == [[Tier.TIMELY, Tier.LATE], [Tier.OWED, Tier.LATE], [Tier.OWED, Tier.OWED]]
 
 
 def test_slightly_shorter_prompts_do_not_take_a_sizes_answers():

@@ -42,7 +42,7 @@ def good(records, from_s=0):
 
 @pytest.fixture(scope="module")
 def plain_good():
-    return good(play(chats(2.5))[0], from_s=30)
+    return good(play(chats(2.5, 300))[0], from_s=30)
 
 
 @pytest.mark.parametrize(
@@ -57,7 +57,7 @@ def plain_good():
     ids=["half held", "all held", "hidden reasoning", "ten tokens an event", "unstreamed"],
 )
 def test_overload_is_served_as_well_whatever_the_streams_show(answers, plain_good):
-    records, meter = play(shaped(chats(2.5), answers))
+    records, meter = play(shaped(chats(2.5, 300), answers))
     assert good(records, from_s=30) > 0.9 * plain_good
     assert meter.costs.each_s.steps == pytest.approx(L4.cost.base_s, rel=0.15)
 
