@@ -43,6 +43,8 @@ class Rule:
 RULES = [
     Rule("FREE_HARM", math.inf, "long-prompts", 3),
     Rule("PATIENCE", math.inf, "chat-l4", 1.2),
+    Rule("LAST_MOMENT", 0.005, "chat-l4", 1.2),
+    Rule("PLACEMENT", 0, "mooncake", 6.5),
     Rule("FUTURE_PREFILL", 0, "equal, on H100s", 24),
     Rule("MARGIN_STEPS", 0, "equal, on H100s", 24),
     Rule("LATE_HARM", math.inf, "chat-l4", 1.5),
@@ -50,7 +52,7 @@ RULES = [
     Rule("FLOOR", 0, "chat-l4", 3, "% of the worst tenth answered"),
     Rule("KEPT_ROOM", 0, "chat-l4", 0.4, flood_rate=1.6),
     Rule("BATCH_HARM", math.inf, "batch", 0.5),
-    Rule("COLD_SEQUENCES", math.inf, "batch", 0.5),
+    Rule("COLD_SEQUENCES", math.inf, "equal, on H100s", 48),
 ]
 
 

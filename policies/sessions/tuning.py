@@ -1,4 +1,4 @@
-"""Every constant of the session gate. docs/method.md has what each earns."""
+"""The constants that the session gate is tuned by. docs/method.md has what each earns."""
 
 LEAST_TOKENS = 4096
 """A shorter prompt is cheap to read again, and is followed as no session."""

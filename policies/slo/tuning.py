@@ -1,4 +1,4 @@
-"""Every constant of SLO admission, with what it earns.
+"""The constants that SLO admission is tuned by, with what each earns.
 
 The figures are the share on target with and without it, simulated, and come from
 `python -m benchmarks.goodput.ablation`. docs/method.md has the table.
