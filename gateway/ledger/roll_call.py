@@ -58,8 +58,8 @@ class RollCall:
     def hear(self, update: Update, now: float) -> list[str]:
         ledger, gateway = self._ledger, update["gateway"]
         if ledger.absences.binding:
-            for counter, draw in update.get("spends", {}).items():
-                ledger.note_spend(counter, draw, now)
+            for counter, (amount, refill_per_s) in update.get("spends", {}).items():
+                ledger.note_spend(counter, (amount, refill_per_s), now)
         changed = ledger.peers.hear(update, now)
         ledger.note_held(changed)
         if ledger.absences.by_id.pop(gateway, None):

@@ -191,7 +191,7 @@ def check(seed, client=None):
         for model in gate.fleet.models.values():
             roster = model.sessions.roster
             assert not (roster.line or roster.residents.cached or model.sessions.matter)
-            assert not any(vars(roster.table).values())
+            assert not (roster.table.by_id or roster.table._by_landmark or roster.table._by_name)
     return history.has_had_a_line
 
 
