@@ -28,6 +28,7 @@ _INTERPRETED = (
     # Their objects are pickled, which those of a compiled class mostly cannot be.
     *(f"gateway/proxy/{name}.py" for name in ("errors", "routes")),
     *(f"policies/{name}.py" for name in ("config", "engine", "principal", "refusal")),
+    "policies/sessions/note.py",  # pydantic reads its annotations, which compiling drops.
     # They would gain nothing.
     *(f"gateway/proxy/{name}.py" for name in ("decoding", "port", "tls", "tokenizer", "worker")),
     *(f"{name}/__init__.py" for name in ("gateway/proxy", "policies")),
