@@ -62,7 +62,7 @@ def size() -> None:
             row(f"{streams:,} open streams", request_us(server, 3), small_us, server)
 
     sockets, _ = resource.getrlimit(resource.RLIMIT_NOFILE)  # A stream takes two.
-    with replicas(256, step_s=3600) as ports:
+    with replicas(256, step_s=4) as ports:  # A replica that stays silent is taken to have hung.
         two = ports[:2]
         with kneegate(two, **_ROOMY) as server:
             small_us = request_us(server, 3)
