@@ -51,7 +51,7 @@ RULES = [
     Rule("PRICED_FROM", math.inf, "reasoning", 2.7),
     Rule("FLOOR", 0, "chat-l4", 3, "% of the worst tenth answered"),
     Rule("KEPT_ROOM", 0, "chat-l4", 0.4, flood_rate=1.6),
-    Rule("BATCH_HARM", math.inf, "batch", 0.5),
+    Rule("BATCH_HARM", math.inf, "batch", 0.2),
     Rule("COLD_SEQUENCES", math.inf, "equal, on H100s", 48),
 ]
 

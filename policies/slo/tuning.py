@@ -16,7 +16,7 @@ LAST_MOMENT = 0.07
 """The end of the first-token target, in which a request stops waiting. It is tried twice in it."""
 
 LATE_HARM = 0.15
-"""What a late request is worth. Served as they come, late ones make the rest late: 87 to 47."""
+"""What a late request is worth. Served as they come, late ones make the rest late: 89 to 50."""
 
 BATCH_HARM = 0.005
 """There may be thousands of batch requests for each interactive one, so each may do little."""
@@ -25,7 +25,7 @@ KEPT_ROOM = 0.7
 """Times the root of the others' load: the part of a replica that those who yield leave free."""
 
 FLOOR = 0.46
-"""Of the mean share answered, for prompts of each size. A third, and a margin for chance."""
+"""Of the mean share answered, for prompts of each size. A third, and a margin for chance and lag."""
 
 PLACEMENT = 0.01
 """The harm that placement's own choice, by cache and crowding, outweighs."""

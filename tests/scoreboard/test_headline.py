@@ -19,5 +19,5 @@ def test_the_readmes_picture_is_drawn_only_with_both_chat_and_agents():
     assert "headline.svg" not in pictures.plots([chat])
     svg = ElementTree.fromstring(pictures.plots([chat, agents])["headline.svg"])
     texts = [each.strip() for each in svg.itertext()]
-    assert texts.count("best tuned rival") == 2 and texts.count("sticky sessions") == 1
+    assert texts.count("best tuned rival") == 3 and texts.count("sticky sessions") == 2
     assert {"requests sent a second", "users at once"} <= set(texts)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from statistics import median
 
 from gateway.loadtest.reports import charts
@@ -13,10 +14,12 @@ from gateway.loadtest.scoreboard.hindsight import KNEE_SHARE
 from gateway.loadtest.scoreboard.rows import ROWS
 
 _LOAD = "load, as a multiple of the knee"
-_HEADLINES = {
-    "chat-h100": "Chat: a 32B model on 4 H100s, simulated",
-    "agents-long": "Agents: a 70B model on 8 H100s, simulated",
-}
+_GOODPUT = attrgetter("good_per_s"), "answers on target a second"
+_HEADLINES = (
+    ("chat-h100", "Chat: a 32B model on 4 H100s, simulated", *_GOODPUT),
+    ("agents-long", "Agents: a 70B model on 8 H100s, simulated", *_GOODPUT),
+    ("agents-long", "The same agents: the longest wait", attrgetter("longest_wait_s"), "seconds"),
+)
 
 
 def plots(results: Sequence[RowResult]) -> dict[str, str]:
@@ -34,9 +37,9 @@ def plots(results: Sequence[RowResult]) -> dict[str, str]:
             for result in agents
             for label, (read, _) in tables.AGENT_FIGURES.items()
         ]
-    headlines = [result for result in results if result.name in _HEADLINES]
-    if len(headlines) == len(_HEADLINES) and TARGETS in results[0].cells[0].ours:
-        grids["headline.svg"] = list(map(_headline, headlines))
+    by_name = {result.name: result for result in results}
+    if all(name in by_name for name, *_ in _HEADLINES) and TARGETS in results[0].cells[0].ours:
+        grids["headline.svg"] = [_headline(by_name[name], *rest) for name, *rest in _HEADLINES]
     drawn = {
         name: charts.svg(*grid, columns=min(3, len(grid)), width_in=4.6, height_in=3.2)
         for name, grid in grids.items()
@@ -53,18 +56,20 @@ def plots(results: Sequence[RowResult]) -> dict[str, str]:
     return drawn
 
 
-def _headline(result: RowResult) -> charts.Chart:
-    """The README's picture, in words and units that need no other page."""
+def _headline(
+    result: RowResult, title: str, read: Callable[[Figures], float], y_label: str
+) -> charts.Chart:
+    """A part of the README's picture, in words and units that need no other page."""
     closed_loop = ROWS[result.name].closed_loop
     series: dict[str, list[tuple[float, float]]] = {}
     for load, cells in sorted(result.columns.items()):
         shown = {"kneegate": TARGETS, "best tuned rival": tables.best_rival(cells)}
         shown |= {who: who for who in ((NO_GATEWAY, STICKY) if closed_loop else (NO_GATEWAY,))}
         for name, who in shown.items():
-            series.setdefault(name, []).append((load * result.knee, tables.goodput(cells, who)))
+            value = median(read(cell.figures[who]) for cell in cells)
+            series.setdefault(name, []).append((load * result.knee, value))
     x_label = "users at once" if closed_loop else "requests sent a second"
-    y_label = "answers on target a second"
-    return charts.lines(_HEADLINES[result.name], series, x_label, y_label, dots=True)
+    return charts.lines(title, series, x_label, y_label, dots=True)
 
 
 def _on_target(result: RowResult) -> charts.Chart:
