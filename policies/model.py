@@ -27,6 +27,7 @@ class Model:
         self.placement = Placement()
         self.sessions = Sessions(config, self.placement)
         self.replicas_needed: float | None = None  # For the demand of late, where that is known.
+        self.is_overloaded = False  # That demand is so high that room has a price.
         self.turn_counter = f"queue:{name}"
         self.replicas: list[Replica] = []
         self.serving: list[Replica] = []

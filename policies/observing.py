@@ -114,8 +114,7 @@ class Observing(Admission):
     def _leave_line(self, ticket: Ticket, now: float) -> Verdict:
         verdict = self._lines[ticket.model].pop(ticket)
         model = self.fleet.model_of(ticket)
-        is_overloaded = (model.replicas_needed or 0) > len(model.serving)
-        if verdict.held_by in FOR_TARGETS and not is_overloaded:
+        if verdict.held_by in FOR_TARGETS and not model.is_overloaded:
             now = min(now, ticket.deadline, ticket.arrived_at + (ticket.targets.ttft_s or math.inf))
         elif now >= ticket.deadline and not ticket.request.is_batch:
             now, verdict.refusal = ticket.deadline, expiry(verdict.held_by)[0]

@@ -74,7 +74,7 @@ class Case:
         ticket = self.ticket
         if ticket.request.is_batch:
             return Tier.BATCH, 0
-        if self.may_pass_on and now >= self.late_at:
+        if self.may_pass_on and not self.has_started and now >= self.late_at:
             self.may_pass_on = False
             self.is_owed = not self.load.floor.pass_on(ticket.size.prompt_tokens)
         if self.is_owed:

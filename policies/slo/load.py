@@ -73,6 +73,7 @@ class Load:
             serving, {s: n * total / (asked or 1) for s, n in self.prices.by_tpot.items()}
         )
         self.is_shedding &= self.share > 1
+        self._model.is_overloaded = self.share >= tuning.PRICED_FROM
         self._model.replicas_needed = self._replicas_needed(total, known)
         # Each gateway takes the part of the capacity that its part of the demand is.
         self.prices.set(tuning.PRICED_FROM * capacity * (asked / total if asked and total else 1))

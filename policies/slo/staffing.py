@@ -12,6 +12,7 @@ from statistics import NormalDist
 from policies.slo import tuning
 
 _DEVIATIONS = NormalDist().inv_cdf(tuning.ON_TARGET)
+_MOST_PEAKED = 5.0  # Gaps that vary by three times their mean. More is a lull, which has ended.
 
 
 def replicas_needed(busy: float, knee: float, decoding: float, arrivals: Sequence[float]) -> float:
@@ -24,4 +25,5 @@ def _peakedness(arrivals: Sequence[float]) -> float:
     """Return the variance of the count over its mean: 1 at random, and more in bursts."""
     gaps = [later - earlier for earlier, later in pairwise(arrivals)]
     span = sum(gaps)
-    return sum([gap * gap for gap in gaps]) * len(gaps) / (2 * span * span) if span else 1.0
+    squares = sum([gap * gap for gap in gaps])
+    return min(_MOST_PEAKED, squares * len(gaps) / (2 * span * span)) if span else 1.0

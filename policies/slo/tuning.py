@@ -25,7 +25,7 @@ KEPT_ROOM = 0.7
 """Times the root of the others' load: the part of a replica that those who yield leave free."""
 
 FLOOR = 0.46
-"""Of the mean share answered, for prompts of each size. A third, and a margin for chance and lag."""
+"""Of the mean share answered, for each size. A third, and a margin for chance and lag."""
 
 PLACEMENT = 0.01
 """The harm that placement's own choice, by cache and crowding, outweighs."""

@@ -226,6 +226,15 @@ def test_an_owed_request_that_turns_late_passes_its_answer_on_until_a_whole_one_
     assert tiers == [[Tier.TIMELY, Tier.LATE], [Tier.OWED, Tier.LATE], [Tier.OWED, Tier.OWED]]
 
 
+def test_an_owed_request_that_was_answered_once_has_nothing_to_pass_on():
+    desk = KnownDesk(knee=1)
+    del desk.load.floor.is_owed
+    desk.load.floor.is_owed(1000)
+    ticket = desk.send(prompt=1000)
+    assert ticket.replica
+    assert desk.slo._cases[ticket].place(desk.now + 3.5) == (Tier.OWED, 0)
+
+
 def test_slightly_shorter_prompts_do_not_take_a_sizes_answers():
     floor = Floor()
     for _ in range(20):

@@ -9,6 +9,7 @@ from gateway.loadtest.scoreboard.rows import ROWS
 from policies.slo.staffing import replicas_needed
 
 RANDOM = [0, 0, 2]  # Gaps whose deviation is their mean.
+AFTER_A_LULL = [-100, *(n / 20 for n in range(255))]
 
 
 @pytest.mark.parametrize(
@@ -19,6 +20,7 @@ RANDOM = [0, 0, 2]  # Gaps whose deviation is their mean.
         (4, 256, 1, RANDOM, 3.8 + 1.645 / 8),
         (4, 16, 0, RANDOM, 3.8),
         (4, 16, 1, [0] * 8 + [1], 3.8 + 1.645),
+        (4, 20, 1, AFTER_A_LULL, 3.8 + 1.645),
         (4, 16, 1, [5, 5], 3.8 + 1.645 / 2),
         (0, 16, 1, [], 0),
     ],
