@@ -39,7 +39,9 @@ def plots(results: Sequence[RowResult]) -> dict[str, str]:
         ]
     by_name = {result.name: result for result in results}
     if all(name in by_name for name, *_ in _HEADLINES) and TARGETS in results[0].cells[0].ours:
-        grids["headline.svg"] = [_headline(by_name[name], *rest) for name, *rest in _HEADLINES]
+        grids["headline.svg"] = [
+            _headline(by_name[name], title, read, unit) for name, title, read, unit in _HEADLINES
+        ]
     drawn = {
         name: charts.svg(*grid, columns=min(3, len(grid)), width_in=4.6, height_in=3.2)
         for name, grid in grids.items()
