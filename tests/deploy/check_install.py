@@ -21,7 +21,8 @@ def installed(tmp_path_factory):
     (source := root / "src").mkdir()
     environment = os.environ | {"PATH": f"{sys.prefix}/bin:{os.defpath}"}
     allowed = (REPOSITORY / ".dockerignore").read_text().split()
-    for verb, rest in re.findall(r"^(ARG|COPY|RUN) (.*)", DOCKERFILE.split("\nFROM")[0], re.M):
+    build_stage = re.split("^FROM ", DOCKERFILE, flags=re.M)[1]
+    for verb, rest in re.findall(r"^(ARG|COPY|RUN) (.*)", build_stage, re.M):
         if verb == "ARG":
             environment.update([rest.split("=")])
         elif verb == "RUN":

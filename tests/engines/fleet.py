@@ -64,12 +64,12 @@ class Fleet:
 
             async def idle_readings():
                 await asyncio.sleep(0.1)
-                readings = [await probe.read() for probe in probes]
+                readings = [await _reading(probe) for probe in probes]
                 return not any(each.running or each.waiting for each in readings) and readings
 
             async def sample(index):
                 while True:
-                    reading = await probes[index].read()
+                    reading = await _reading(probes[index])
                     load.peaks[index] = max(load.peaks[index], reading.running + reading.waiting)
                     await asyncio.sleep(0.1)
 
@@ -84,3 +84,8 @@ class Fleet:
                 load.retractions = sum(each.retractions_total for each in after) - sum(
                     each.retractions_total for each in before
                 )
+
+
+async def _reading(probe):
+    [stats] = (await probe.read()).values()  # These engines have one rank each.
+    return stats
