@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 from contextlib import suppress
 
 import aiohttp
@@ -14,10 +15,13 @@ from tests.support.programs import REPOSITORY, output_of
 
 PANELS = json.loads((REPOSITORY / "deploy/helm/monitoring/dashboard.json").read_text())["panels"]
 QUERIES = {
-    target["expr"].replace("$job", "kneegate").replace("$__rate_interval", "1m")
+    re.sub(r"\$__(rate_interval|range)", "1m", target["expr"]).replace("$job", "kneegate")
     for panel in PANELS
     for target in panel.get("targets", ())
 }
+# The stack has no observe mode, agents, fallback or monthly budget.
+UNUSED_FEATURES = re.compile('_would_|_session|_fallbacks|budget="tokens_per_month"')
+UNUSED = set(filter(UNUSED_FEATURES.search, QUERIES))
 WITH_VLLM = ("docker-compose.yml", "docker-compose.vllm.yml")
 
 
@@ -83,7 +87,8 @@ async def test_the_stack_fills_the_dashboard_and_real_trouble_fires_its_alerts(t
                     assert r.status in (200, 503)
                     await asyncio.sleep(2)
 
-            await wait_for_data(QUERIES, 240)
+            await wait_for_data(QUERIES - UNUSED, 240)
+            assert not [each for each in UNUSED if await query(each)]
             assert not await query('ALERTS{alertstate="firing"}')
             curl = block("deploying.md", "sk-you").replace("127.0.0.1", stack.hosts["gateway-1"])
             assert json.loads(output_of("bash", "-c", curl))["usage"]["completion_tokens"] == 5
