@@ -54,9 +54,7 @@ def main(argv: list[str]) -> int:
     if page is not None:
         files[arguments.page] = pictures.with_tables(page, named)
     for path, text in files.items():
-        with options.writing(path):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(text, encoding="utf-8")
+        options.write_text(path, text)
     print("Wrote", ", ".join(map(str, files)))
     return 0
 
