@@ -8,7 +8,7 @@ from statistics import median
 from gateway.loadtest.reports import charts
 from gateway.loadtest.rivals.families import NO_GATEWAY, STICKY
 from gateway.loadtest.scoreboard import tables
-from gateway.loadtest.scoreboard.board import TARGETS, RowResult
+from gateway.loadtest.scoreboard.board import TARGETS, Cell, RowResult
 from gateway.loadtest.scoreboard.figures import Figures
 from gateway.loadtest.scoreboard.hindsight import KNEE_SHARE
 from gateway.loadtest.scoreboard.rows import ROWS
@@ -63,13 +63,13 @@ def _headline(
 ) -> charts.Chart:
     """A part of the README's picture, in words and units that need no other page."""
     closed_loop = ROWS[result.name].closed_loop
-    series: dict[str, list[tuple[float, float]]] = {}
-    for load, cells in sorted(result.columns.items()):
-        shown = {"kneegate": TARGETS, "best tuned rival": tables.best_rival(cells)}
-        shown |= {who: who for who in ((NO_GATEWAY, STICKY) if closed_loop else (NO_GATEWAY,))}
-        for name, who in shown.items():
-            value = median(read(cell.figures[who]) for cell in cells)
-            series.setdefault(name, []).append((load * result.knee, value))
+    baselines = (NO_GATEWAY, STICKY) if closed_loop else (NO_GATEWAY,)
+
+    def shown(cells: Sequence[Cell]) -> dict[str, str]:
+        leaders = {"kneegate": TARGETS, "best tuned rival": tables.best_rival(cells)}
+        return leaders | {who: who for who in baselines}
+
+    series = _series(result, read, shown, result.knee)
     x_label = "users at once" if closed_loop else "requests sent a second"
     return charts.lines(title, series, x_label, y_label, dots=True)
 
@@ -83,20 +83,33 @@ def _on_target(result: RowResult) -> charts.Chart:
 def _by_load(
     result: RowResult, read: Callable[[Figures], float], label: str, percent: bool
 ) -> charts.Chart:
-    series: dict[str, list[tuple[float, float]]] = {}
-    for load, cells in sorted(result.columns.items()):
-        shown = {tables.LABELS[who]: who for who in cells[0].ours}
-        shown["best rival"] = tables.best_rival(cells)
+    def shown(cells: Sequence[Cell]) -> dict[str, str]:
+        named = {tables.LABELS[who]: who for who in cells[0].ours}
+        named["best rival"] = tables.best_rival(cells)
         if ROWS[result.name].closed_loop:
-            shown[STICKY] = STICKY
+            named[STICKY] = STICKY
         else:
-            shown["best with no cut-off"] = tables.best_rival(cells, cut_off=False)
-        shown[NO_GATEWAY] = NO_GATEWAY
-        for name, who in shown.items():
-            value = median(read(cell.figures[who]) for cell in cells)
-            series.setdefault(name, []).append((load, value))
+            named["best with no cut-off"] = tables.best_rival(cells, cut_off=False)
+        return named | {NO_GATEWAY: NO_GATEWAY}
+
+    series = _series(result, read, shown)
     title = f"{result.name}, simulated: 1× is {tables.knee(result)}"
     return charts.lines(title, series, _LOAD, label, percent=percent, dots=True)
+
+
+def _series(
+    result: RowResult,
+    read: Callable[[Figures], float],
+    shown: Callable[[Sequence[Cell]], dict[str, str]],
+    unit: float = 1,
+) -> dict[str, list[tuple[float, float]]]:
+    """Return each line's median against load times `unit`. `shown` says whose it is at a load."""
+    series: dict[str, list[tuple[float, float]]] = {}
+    for load, cells in sorted(result.columns.items()):
+        for name, who in shown(cells).items():
+            value = median(read(cell.figures[who]) for cell in cells)
+            series.setdefault(name, []).append((load * unit, value))
+    return series
 
 
 def with_tables(page: str, named: dict[str, tables.Table]) -> str:
